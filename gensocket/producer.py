@@ -1,0 +1,75 @@
+"""The base class of everything that makes batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Producer"]
+
+
+class Producer:
+    """Makes batches. Override `make` (an indexed producer) or `batches` (a sequential one).
+
+    An indexed producer is told which samples to make, so the server can shuffle it, let
+    trainers join mid-epoch, resume it and spread it over replicas. A sequential producer yields
+    batches in its own order.
+
+    Keep `__init__` cheap and picklable, and load models and list files in `setup`. The server
+    reads the attributes below after `setup`, and calls every method from one thread.
+    """
+
+    batch_size: int = 32
+    """Samples in a full batch."""
+
+    size: int | None = None
+    """Samples in an epoch. `None` means endless if indexed, and unknown if sequential."""
+
+    shuffle: bool = False
+    """Indexed, with a size: visit the samples in a new order in each epoch."""
+
+    drop_last: bool = False
+    """Indexed, with a size: leave out an epoch's last batch if it is short."""
+
+    endless: bool = False
+    """Sequential: `batches` never ends, so a late trainer need not wait for the next epoch."""
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        """Get ready to make batches on `device`. Derive all randomness from `seed`."""
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        """Return the batch of these samples. An endless producer is always in epoch 0."""
+        raise NotImplementedError
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        """Yield one batch per request, in order. Override it to read ahead.
+
+        `requests` may be endless, and the server may close the iterator early.
+        """
+        for indices in requests:
+            yield self.make(indices, epoch)
+
+    def batches(self, epoch: int) -> Iterable[Any]:
+        """Yield one epoch's batches."""
+        if isinstance(self, Iterable):
+            return self
+        raise NotImplementedError(
+            f"{type(self).__name__} makes no batches. "
+            "Give it make(self, indices, epoch) or batches(self, epoch)."
+        )
+
+    def info(self) -> dict[str, Any]:
+        """Plain data for `Consumer.info`, such as `classes`. Asked again as the stream runs."""
+        return {}
+
+    def close(self) -> None:
+        """Free what `setup` took. Also called when `setup` raised."""
+
+    @property
+    def indexed(self) -> bool:
+        """Whether batches come from `make`. A producer that wraps another may override it."""
+        cls = type(self)
+        return cls.make is not Producer.make or cls.make_many is not Producer.make_many

@@ -1,0 +1,1 @@
+"""Built-in producers, one per module. Import them as `gensocket.producers.<name>`."""
