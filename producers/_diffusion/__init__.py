@@ -1,0 +1,1 @@
+"""What the diffusion producers share."""

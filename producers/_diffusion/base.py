@@ -1,0 +1,123 @@
+"""The options and the set-up that all diffusion producers have."""
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._diffusion.loading import load_pipeline
+from gensocket.producers._diffusion.noise import sample_generators
+from gensocket.producers._diffusion.sampler import decoder_of, denoiser_of
+from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def check_count(name: str, value: int | None) -> None:
+    """Raise unless `value` is a positive integer or `None`."""
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f"{name} must be a positive whole number or null, not {value!r}.")
+
+
+def check_flag(name: str, value: bool) -> None:
+    """Raise unless `value` is a boolean: the text 'no' would count as true."""
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+
+
+def check_guidance(value: float) -> None:
+    """Raise unless `value` can be a guidance scale."""
+    if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+        raise UsageError(f"guidance must be a number from 0 up (1 is none), not {value!r}.")
+
+
+class DiffusionBase(Producer):
+    """An indexed producer whose sample i depends on the seed, the split and i alone."""
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        batch_size: int | None,
+        steps: int | None,
+        scheduler: str,
+        dtype: str,
+        compile: bool,
+        size: int | None,
+        split: str,
+    ) -> None:
+        if not isinstance(model, (str, os.PathLike)) or not str(model):
+            raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
+        for name, value in (("batch_size", batch_size), ("steps", steps), ("size", size)):
+            check_count(name, value)
+        check_scheduler(scheduler)
+        check_flag("compile", compile)
+        if dtype not in ("auto", *_DTYPES):
+            raise UsageError(f"No dtype {dtype!r}. Choose from: auto, {', '.join(_DTYPES)}.")
+        self.size = size
+        self.shuffle = size is not None
+        if batch_size is not None:
+            self.batch_size = batch_size
+        self._picks_batch_size = batch_size is None
+        self._model = os.fspath(model)
+        self._revision = None if revision is None else str(revision)
+        self._steps = steps
+        self._scheduler = scheduler
+        self._dtype = dtype
+        self._compile = compile
+        self._split = str(split)
+        self._seed = 0
+        self._device = torch.device("cpu")
+        self._commit: str | None = None
+
+    def info(self) -> dict[str, Any]:
+        return {"revision": self._commit} if self._commit else {}
+
+    def _load(self, device: torch.device, seed: int) -> Any:
+        """The checkpoint's pipeline, still on the CPU, so that it can be refused cheaply."""
+        self._device, self._seed = device, seed
+        automatic = torch.float16 if device.type == "cuda" else torch.float32
+        dtype = _DTYPES.get(self._dtype, automatic)
+        pipeline, self._commit = load_pipeline(self._model, self._revision, dtype)
+        return pipeline
+
+    def _prepare(self, pipeline: Any, scheduler: str) -> int:
+        """Put the pipeline on the device with its scheduler, and return the number of steps."""
+        pipeline.scheduler, steps = build_scheduler(scheduler, pipeline)
+        pipeline.to(self._device)
+        for part in (denoiser_of(pipeline), decoder_of(pipeline)):
+            for module in part.modules() if part is not None else ():
+                if isinstance(module, torch.nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self._picks_batch_size:
+            self.batch_size = _batch_size_for(pipeline, self._device)
+        return self._steps or steps
+
+    def _generators(self, indices: list[int]) -> list[torch.Generator]:
+        return sample_generators(self._seed, self._split, indices)
+
+    def _tensor(self, numbers: Any) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=torch.int64, device=self._device)
+
+    def _checked(self, samples: torch.Tensor) -> torch.Tensor:
+        """`samples`, unless the model overflowed: no trainer should learn from NaN."""
+        if not samples.isfinite().all():
+            raise UsageError(
+                f"{self._model!r} gave NaN or infinite values. In half precision, set "
+                "dtype=bfloat16 or float32; otherwise try scheduler=checkpoint."
+            )
+        return samples
+
+
+def _batch_size_for(pipeline: Any, device: torch.device) -> int:
+    """Enough pixels to fill a GPU, or few enough that a CPU's first batch comes in seconds."""
+    size = getattr(getattr(denoiser_of(pipeline), "config", None), "sample_size", None) or 128
+    pixels = size * size if isinstance(size, int) else math.prod(size)
+    if decoder_of(pipeline) is not None:
+        pixels *= 16  # Latent models are far larger, and decoding takes memory too.
+    budget, most = (256 * 32 * 32, 256) if device.type == "cuda" else (8 * 32 * 32, 64)
+    return max(1, min(most, budget // pixels))

@@ -1,0 +1,43 @@
+"""Randomness that belongs to a sample, whatever batch the sample is in."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gensocket._core.seeds import derive_seed
+
+# Where the Mersenne Twister's words lie in a CPU generator's state. Checkpoints hold this
+# state, so torch keeps its layout.
+_HEADER_BYTES = 24
+_WORDS = 624
+
+
+def sample_generators(seed: int, split: str, indices: Sequence[int]) -> list[torch.Generator]:
+    """One CPU generator per sample, which is the form that diffusers takes.
+
+    `manual_seed` keeps 32 bits, so a million samples would hold about a hundred twins, some of
+    them across splits. Filling the whole state from the hash keeps all 63.
+    """
+    state = torch.Generator().manual_seed(0).get_state()
+    words = state.numpy()[_HEADER_BYTES:][: 8 * _WORDS].view(np.uint64)
+    generators = []
+    for index in indices:
+        key = derive_seed(seed, split, index, "noise").to_bytes(8, "little")
+        words[:] = np.frombuffer(hashlib.shake_128(key).digest(4 * _WORDS), "<u4")
+        generators.append(torch.Generator().set_state(state))
+    return generators
+
+
+def draw_noise(generators: Sequence[torch.Generator], shape: Sequence[int]) -> torch.Tensor:
+    """A float32 row from each generator, on the CPU so that every device gets the same."""
+    noise = torch.empty(len(generators), *shape, dtype=torch.float32)
+    for row, generator in zip(noise, generators, strict=True):
+        row.normal_(generator=generator)
+    return noise
+
+
+def uniforms(seed: int, split: str, indices: Sequence[int], purpose: str) -> np.ndarray:
+    """A number in [0, 1) per sample, independent of its noise and of other purposes."""
+    return np.array([(derive_seed(seed, split, i, purpose) >> 10) / 2**53 for i in indices])
