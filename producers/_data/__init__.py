@@ -1,0 +1,1 @@
+"""What the dataset, folder and text producers are made of."""

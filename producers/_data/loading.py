@@ -1,0 +1,170 @@
+"""The work of `DatasetProducer`: all that runs a user's code, and so needs seeded generators."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from gensocket._errors import UsageError
+from gensocket.producers._data.generators import seed_globals
+
+
+def is_factory(dataset: Any) -> bool:
+    return isinstance(dataset, type) or (
+        callable(dataset) and not isinstance(dataset, (Dataset, Iterable, Sized))
+    )
+
+
+def with_split(dataset: Any, split: str) -> Any:
+    """`dataset`, told which split to load. Training data is never passed off as another split."""
+    if is_factory(dataset):
+        bound = dataset.keywords if isinstance(dataset, partial) else {}
+        try:
+            parameters = set(inspect.signature(dataset).parameters)
+        except ValueError:  # Built-in types have no signature.
+            parameters = set()
+        options: dict[str, Any] = {"split": split}
+        if split in ("train", "test"):
+            options["train"] = split == "train"
+        for name, value in options.items():
+            if name in bound and bound[name] == value:
+                return dataset
+            if name in parameters and name not in bound:
+                return partial(dataset, **{name: value})
+    if split != "train":
+        raise UsageError(
+            f"split={split} cannot be passed on to this dataset. That takes a class or function "
+            "(_partial_: true) with a `split` or `train` argument that is left unset. "
+            "Or keep split=train, and choose the data with the dataset's own arguments."
+        )
+    return dataset
+
+
+@dataclass
+class Description:
+    indexed: bool
+    size: int | None
+    classes: list[str] | None
+
+
+@dataclass
+class Loading:
+    """Builds the dataset at its first use, in whichever process that happens."""
+
+    source: Any
+    transform: Callable[[Any], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._passes: dict[int, Iterator[Any]] = {}
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return self._build()
+
+    def _build(self) -> Any:
+        if not is_factory(self.source):
+            return self.source
+        try:
+            inspect.signature(self.source).bind()
+        except TypeError as error:
+            name = getattr(getattr(self.source, "func", self.source), "__name__", "it")
+            raise UsageError(
+                f"The dataset cannot be built: {name}: {error}. "
+                "Give it arguments as in +producer.dataset.root=data"
+            ) from None
+        except ValueError:  # It has no signature, or a partial holds an argument too many.
+            pass
+        seed_globals(self.seed, "dataset")
+        return self.source()
+
+    def describe(self) -> Description:
+        dataset = self._dataset
+        kind = type(dataset).__name__
+        if isinstance(dataset, (str, bytes)) or (isinstance(dataset, Mapping) and 0 not in dataset):
+            raise UsageError(
+                f"dataset is a {kind}, not a dataset of samples. Name its class or function with "
+                "producer.dataset._target_=my_module.MyData, and choose one split of it."
+            )
+        try:
+            size = len(dataset)
+        except (TypeError, NotImplementedError):
+            size = None
+        indexed = (
+            size is not None
+            and hasattr(dataset, "__getitem__")
+            and not isinstance(dataset, IterableDataset)
+        )
+        if not indexed and not isinstance(dataset, Iterable):
+            raise UsageError(f"The dataset ({kind}) needs __getitem__ and __len__, or __iter__.")
+        if size == 0:
+            raise UsageError(f"The dataset ({kind}) is empty. Check its path and split.")
+        return Description(indexed, size, _classes(dataset))
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        """The batch of these samples of a map-style dataset."""
+        dataset, samples = self._dataset, []
+        self._set_epoch(dataset, epoch)
+        for index in indices:
+            seed_globals(self.seed, "sample", epoch, index)
+            sample = dataset[index]
+            samples.append(sample if self.transform is None else self.transform(sample))
+        return self._collate(samples, epoch, indices[0])
+
+    def read(self, key: int, epoch: int, first: int, count: int) -> list[Any]:
+        """The next samples of the pass `key` over an iterable dataset; fewer at its end."""
+        if first == 0:
+            dataset = self._dataset
+            if isinstance(dataset, Generator):  # It runs once, so each pass needs a new one.
+                dataset = self._build()
+            self._set_epoch(dataset, epoch)
+            self._passes[key] = iter(dataset)
+        samples: list[Any] = []
+        for position in range(first, first + count):
+            seed_globals(self.seed, "read", epoch, position)
+            samples.extend(itertools.islice(self._passes[key], 1))
+            if len(samples) <= position - first:
+                break
+        return samples
+
+    def forget(self, key: int) -> None:
+        self._passes.pop(key, None)
+
+    def finish(self, samples: list[Any], epoch: int, first: int) -> Any:
+        """The batch of samples that `read` returned."""
+        if self.transform is not None:
+            for row, sample in enumerate(samples):
+                seed_globals(self.seed, "sample", epoch, first + row)
+                samples[row] = self.transform(sample)
+        return self._collate(samples, epoch, first)
+
+    def _set_epoch(self, dataset: Any, epoch: int) -> None:
+        seed_globals(self.seed, "epoch", epoch)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+
+    def _collate(self, samples: list[Any], epoch: int, first: int) -> Any:
+        seed_globals(self.seed, "collate", epoch, first)
+        if self.collate_fn is not None:
+            return self.collate_fn(samples)
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"The dataset's samples cannot be stacked into a batch: {error}. Give the "
+                "producer a transform that returns tensors of one shape, or a collate_fn."
+            ) from error
+
+
+def _classes(dataset: Any) -> list[str] | None:
+    """Class names, where torchvision or Hugging Face datasets keep them."""
+    names = getattr(dataset, "classes", None)
+    features = getattr(dataset, "features", None)
+    if names is None and isinstance(features, Mapping):
+        names = getattr(features.get("label"), "names", None)
+    return [str(name) for name in names] if isinstance(names, Iterable) else None

@@ -1,0 +1,220 @@
+"""Calling an object's methods in forked workers, or in this process, behind one interface.
+
+A DataLoader would not do: it seeds per worker, draws from its caller's generator, takes its
+requests from a sampler fixed at construction, and puts each batch in fresh /dev/shm pages.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._errors import GensocketError
+from gensocket.producers._data.buffers import Buffers
+from gensocket.producers._data.generators import globals_restored
+from gensocket.producers._data.mailbox import Mailbox
+
+_AHEAD = 2  # Calls in flight per worker.
+_POLL = 0.25  # Seconds between looks at whether the other side still lives.
+_STARTS = 8
+
+
+class InProcess:
+    """Runs each call at once, and leaves the global generators as they were."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+
+    def map(self, method: str, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        for arguments in calls:
+            with globals_restored():
+                result = getattr(self._target, method)(*arguments)
+            yield result
+
+    def close(self) -> None:
+        pass
+
+
+class Workers:
+    """Processes that each hold a forked copy of `target`, until `close` or this process's end."""
+
+    def __init__(self, target: object, count: int) -> None:
+        self._workers: list[_Worker] = []
+        buffers = Buffers(keep=_AHEAD * count + 4)
+        try:
+            for _ in range(count):
+                self._workers.append(_start(target, buffers))
+        except BaseException:
+            self.close()
+            raise
+
+    def map(self, method: str, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        """Results and errors in the order of `calls`, which is read only a little ahead."""
+        results: deque[Callable[[], Any]] = deque()
+        source, failure, turn = iter(calls), None, 0
+        while True:
+            try:
+                arguments = next(source)
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            results.append(self._workers[turn].submit(method, arguments))
+            turn = (turn + 1) % len(self._workers)
+            if len(results) == _AHEAD * len(self._workers):
+                yield results.popleft()()
+        while results:
+            yield results.popleft()()
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+
+def _start(target: object, buffers: Buffers) -> "_Worker":
+    """Fork until a worker answers: one forked while another thread draws numbers never will."""
+    for attempt in range(_STARTS):
+        worker = _Worker(target, buffers)
+        if worker.is_ready(timeout=1 + attempt):
+            return worker
+        worker.close()
+    raise GensocketError(
+        "Dataset workers hang as they start, on a lock that another thread of this process "
+        "holds. Serve the dataset from a process of its own: python -m gensocket"
+    )
+
+
+class _Worker:
+    def __init__(self, target: object, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._boxes = deque(Mailbox() for _ in range(_AHEAD))
+        self._waiting: deque[list[Any]] = deque()
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_work, args=(target, theirs, self._boxes, os.getpid()), daemon=True
+        )
+        # A daemon may have no children lest it orphan them, but these end with their parent.
+        parent = multiprocessing.current_process()
+        was_daemon, parent.daemon = parent.daemon, False
+        try:
+            torch.get_rng_state()  # Waits out a draw in another thread, whose lock a fork keeps.
+            self._process.start()
+        finally:
+            parent.daemon = was_daemon
+            theirs.close()
+
+    def is_ready(self, timeout: float) -> bool:
+        return self._pipe.poll(timeout) and self._receive() is None
+
+    def submit(self, method: str, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+        """Start a call. The function returned waits for its result, and may be thrown away."""
+        if len(self._waiting) == _AHEAD:
+            self._collect()
+        try:
+            self._pipe.send_bytes(pickle.dumps((method, arguments), protocol=5))
+        except ConnectionError:
+            raise self._died() from None
+        outcome: list[Any] = []
+        self._waiting.append(outcome)
+
+        def result() -> Any:
+            while not outcome:
+                self._collect()
+            value, trace = outcome
+            if trace is not None:
+                raise value from _WorkerTraceback(trace)
+            return value
+
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
+        for box in self._boxes:
+            box.close()
+
+    def _collect(self) -> None:
+        sizes = self._receive()
+        box, outcome = self._boxes[0], self._waiting.popleft()
+        self._boxes.rotate(-1)
+        outcome.extend(box.get(sizes, self._buffers))
+
+    def _receive(self) -> Any:
+        # Another fork of this process may hold the worker's end of the pipe open.
+        while not self._pipe.poll(_POLL):
+            if not self._process.is_alive():
+                raise self._died()
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self._died() from None
+
+    def _died(self) -> GensocketError:
+        self._process.join(1)
+        code = self._process.exitcode or 0
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return GensocketError(
+            f"A dataset worker (pid {self._process.pid}) died: {cause}. If memory ran out, lower "
+            "num_workers or batch_size. Otherwise look for a crash in the dataset's own code."
+        )
+
+
+class _WorkerTraceback(Exception):
+    """Where in the worker an error was raised."""
+
+
+def _work(target: object, pipe: Connection, boxes: deque[Mailbox], parent: int) -> None:
+    try:
+        signal.set_wakeup_fd(-1)
+        # Both signals may be sent to the whole process group. The parent decides what they mean,
+        # but at its exit multiprocessing ends a forgotten worker with SIGTERM.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        torch.set_num_threads(1)
+        torch.get_rng_state()  # These two hang if the fork copied a held lock.
+        np.random.random()
+        pipe.send(None)
+        while True:
+            method, arguments = pickle.loads(pipe.recv_bytes())
+            try:
+                sizes = boxes[0].put((getattr(target, method)(*arguments), None))
+            except Exception as error:
+                sizes = boxes[0].put((_portable(error), f"\n{traceback.format_exc()}"))
+            boxes.rotate(-1)
+            with contextlib.suppress(Exception):  # A worker ends by SIGKILL, with no flush.
+                sys.stdout.flush()
+            pipe.send(sizes)
+    finally:
+        os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL)
+    os._exit(1)
+
+
+def _portable(error: Exception) -> Exception:
+    """`error`, or a stand-in if it would not survive the trip."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

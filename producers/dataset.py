@@ -1,0 +1,128 @@
+"""Any torch dataset as a producer."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import flag, whole
+from gensocket.producers._data.loading import Description, Loading, with_split
+from gensocket.producers._data.workers import InProcess, Workers
+
+__all__ = ["DatasetProducer"]
+
+
+class DatasetProducer(Producer):
+    """Serves a map-style dataset (indexed) or an iterable one (sequential).
+
+    `dataset` is a dataset, or a class or function that `setup` calls to build one, passing
+    `split` on. The global Python, NumPy and torch generators are seeded for each sample from the
+    seed, the epoch and the sample's index, so `num_workers` never changes a batch. An iterable
+    dataset is read by one process, and the workers share its `transform` and `collate_fn`.
+    """
+
+    def __init__(
+        self,
+        *,
+        dataset: Any,
+        split: str = "train",
+        batch_size: int = 64,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        num_workers: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        for name, function in (("transform", transform), ("collate_fn", collate_fn)):
+            if function is not None and not callable(function):
+                raise UsageError(
+                    f"{name} must be callable, not {function!r}. In a config, name a function "
+                    "as {_target_: my_module.my_function, _partial_: true}."
+                )
+        self.batch_size = whole("batch_size", batch_size)
+        self.drop_last = flag("drop_last", drop_last)
+        self._wants_shuffle = None if shuffle is None else flag("shuffle", shuffle)
+        self._num_workers = whole("num_workers", num_workers, least=0)
+        self._parts = with_split(dataset, split), transform, collate_fn
+        self._description: Description | None = None
+        # The first reads an iterable dataset and the last makes batches. They may be the same.
+        self._runners: list[InProcess | Workers] = []
+        self._passes = 0
+        self._closed_passes: list[int] = []
+
+    @property
+    def indexed(self) -> bool:
+        """Whether the dataset is map-style. Known after `setup`."""
+        return self._description is None or self._description.indexed
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self.close()
+        loading = Loading(*self._parts, seed)
+        # Off the main thread, the global generators belong to a trainer that is using them.
+        on_main = threading.current_thread() is threading.main_thread()
+        self._runners = [InProcess(loading) if on_main else Workers(loading, 1)]
+        self._description = found = self._ask("describe")
+        if self._wants_shuffle and not found.indexed:
+            raise UsageError(
+                "An iterable dataset keeps its own order. Set shuffle=null, and shuffle inside "
+                "the dataset."
+            )
+        self.shuffle = found.indexed and self._wants_shuffle is not False
+        self.size = found.size
+        if self.size is not None and self.drop_last:
+            if self.size < self.batch_size:
+                raise UsageError(
+                    f"drop_last leaves no batch of {self.batch_size} in {self.size} samples. "
+                    "Lower batch_size."
+                )
+            if not found.indexed:
+                self.size -= self.size % self.batch_size
+        if self._num_workers > (0 if on_main else 1):
+            if found.indexed:
+                self._runners.pop().close()
+            self._runners.append(Workers(loading, self._num_workers))
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        return next(self.make_many([indices], epoch))
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        yield from self._runners[-1].map("make", ((indices, epoch) for indices in requests))
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        while self._closed_passes:
+            self._ask("forget", self._closed_passes.pop())
+        key = self._passes = self._passes + 1
+        try:
+            yield from self._runners[-1].map("finish", self._read(key, epoch))
+        finally:
+            self._closed_passes.append(key)  # Closing an iterator must not wait for a worker.
+
+    def info(self) -> dict[str, Any]:
+        classes = self._description and self._description.classes
+        return {"classes": classes} if classes else {}
+
+    def close(self) -> None:
+        while self._runners:
+            self._runners.pop().close()
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return next(self._runners[0].map(method, [arguments]))
+
+    def _read(self, key: int, epoch: int) -> Iterator[tuple[list[Any], int, int]]:
+        step = self.batch_size
+        for first in itertools.count(0, step):
+            samples = self._ask("read", key, epoch, first, step)
+            is_full = len(samples) == step
+            if is_full or (samples and not self.drop_last):
+                yield samples, epoch, first
+            elif first == 0:
+                raise UsageError(
+                    f"The dataset gave {len(samples)} samples in epoch {epoch}, which makes no "
+                    "batch. Check its path, drop_last, and that each iter() starts it afresh."
+                )
+            if not is_full:
+                return
