@@ -201,8 +201,8 @@ def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
     for batch in epoch_batches(producer, seed, 0):
         count += splitter.count(batch, producer.batch_size)
         _need(count <= size, f"size is {size}, but an epoch has more samples")
-    skipped = producer.info().get("skipped", 0)
-    _need(count + skipped >= size, f"size is {size}, but an epoch has {count} samples")
+    skips = producer.info().get("skipped")
+    _need(count == size or skips, f"size is {size}, but an epoch has {count} samples")
 
 
 def _resources() -> set[str]:

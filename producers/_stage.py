@@ -1,12 +1,133 @@
 """What the producers that wrap another share."""
 
-from typing import Any
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
+import torch
+
+from gensocket._core.samples import Samples
 from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import whole
+
+T = TypeVar("T")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """`value`, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return value
+def check_source(name: str, source: Any) -> Producer:
+    """`source`, if it is a producer."""
+    if not isinstance(source, Producer):
+        raise UsageError(
+            f"{name} must be a gensocket.Producer, not {source!r}. "
+            f"On the command line, choose one with: producer@producer.{name}=shapes"
+        )
+    return source
+
+
+def configure(source: Producer, config: dict[str, Any] | None) -> None:
+    """Pass on the command's config, which a recorder at any depth keeps."""
+    if hook := getattr(source, "_configured", None):
+        hook(config)
+
+
+def is_endless(source: Producer) -> bool:
+    return source.size is None if source.indexed else source.endless
+
+
+@contextlib.contextmanager
+def opened(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """An iterator that is closed on leaving, so that its read-ahead stops then."""
+    iterator = iter(batches)
+    try:
+        yield iterator
+    finally:
+        # A producer that is its own iterator is closed by whoever set it up.
+        if not isinstance(iterator, Producer):
+            getattr(iterator, "close", lambda: None)()
+
+
+def fork(items: Iterable[T], ways: int) -> list[Iterator[T]]:
+    """Like `itertools.tee`, for sources that may read their requests on a thread of their own."""
+    lock = threading.Lock()
+
+    def branch(copy: Iterator[T]) -> Iterator[T]:
+        while True:
+            with lock:
+                found = list(itertools.islice(copy, 1))
+            if not found:
+                return
+            yield found[0]
+
+    return [branch(copy) for copy in itertools.tee(items, ways)]
+
+
+def field_of(batch: Any, field: str | int) -> Any:
+    """One item of a dict, list or tuple. A batch that is a single tensor is its own item 0."""
+    if isinstance(batch, Mapping):
+        known: list[Any] = list(batch)
+    else:
+        batch = batch if isinstance(batch, (list, tuple)) else (batch,)
+        known = list(range(len(batch)))
+    if field not in known:
+        raise UsageError(f"The source's batches have no {field!r}. Set field to one of {known}.")
+    return batch[field]
+
+
+def with_field(batch: Any, key: str, value: Any) -> Any:
+    """`batch` with one more item: under `key` in a dict, and otherwise at the end."""
+    if isinstance(batch, Mapping):
+        return {**batch, key: value}
+    if isinstance(batch, list):
+        return [*batch, value]
+    return (*batch, value) if isinstance(batch, tuple) else (batch, value)
+
+
+def served_places(samples: Samples, indices: list[int]) -> list[int] | None:
+    """Where in `indices` each row belongs, or `None` if skipped samples leave that unknown."""
+    if samples.count == len(indices):
+        return list(range(samples.count))
+    if samples.count == 0:
+        return []
+    served = samples.columns.get(("index",))
+    if not isinstance(served, torch.Tensor) or served.ndim != 1:
+        return None
+    kept = set(served.tolist())
+    places = [place for place, index in enumerate(indices) if index in kept]
+    return places if len(places) == samples.count else None
+
+
+class Stage(Producer):
+    """A producer that has the size, order and form of the one that it wraps."""
+
+    def __init__(self, source: Producer, batch_size: int | None) -> None:
+        self.source = check_source("source", source)
+        self.batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
+
+    def _configured(self, config: dict[str, Any] | None) -> None:
+        configure(self.source, config)
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        source, wanted = self.source, self.batch_size
+        if wanted:
+            source.batch_size = wanted
+        source.setup(device, seed)
+        if wanted:  # Again, because a source may choose its own in setup.
+            source.batch_size = wanted
+        for name in ("batch_size", "size", "shuffle", "drop_last", "endless"):
+            setattr(self, name, getattr(source, name))
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        with opened(self.make_many([indices], epoch)) as batches:
+            return next(batches)
+
+    def info(self) -> dict[str, Any]:
+        return self.source.info()
+
+    def close(self) -> None:
+        self.source.close()
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed

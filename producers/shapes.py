@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gensocket._core.seeds import derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._stage import check_count
+from gensocket.producers._data.checks import flag, whole
 
 __all__ = ["Shapes"]
 
@@ -51,11 +51,11 @@ class Shapes(Producer):
         split: str = "train",
         shuffle: bool = True,
     ) -> None:
-        self.batch_size = check_count("batch_size", batch_size)
-        self.resolution = check_count("resolution", resolution)
-        self.size = None if size is None else check_count("size", size)
+        self.batch_size = whole("batch_size", batch_size)
+        self.resolution = whole("resolution", resolution)
+        self.size = None if size is None else whole("size", size)
         self.split = split
-        self.shuffle = shuffle and size is not None
+        self.shuffle = flag("shuffle", shuffle) and size is not None
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._key = np.uint64(derive_seed(seed, "shapes", self.split))

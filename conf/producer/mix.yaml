@@ -1,0 +1,10 @@
+# Several producers in a set ratio, such as real and synthetic data, with a `source` field
+defaults:
+  - /producer@sources.real: shapes  # choose with producer@producer.sources.real=NAME
+  - /producer@sources.synthetic: shapes  # and producer@producer.sources.synthetic=NAME
+  - _self_
+_target_: gensocket.producers.mix.Mix
+batch_size: 64  # samples in a batch
+weights:  # each source's share of the samples; 0 turns a source off
+  real: 1
+  synthetic: 1

@@ -1,0 +1,12 @@
+# Serves each sample of a slow producer several times, augmented afresh each time
+defaults:
+  - /producer@source: shapes  # choose with producer@producer.source=NAME
+  - _self_
+_target_: gensocket.producers.replay.Replay
+reuse: 4  # how many times each sample is served
+capacity: 4096  # the most samples in the buffer; more spreads a sample's uses further apart
+batch_size: null  # samples in a batch; null takes the source's
+shift: 0.125  # move each image by up to this fraction of its side
+flip: false  # mirror half of the images
+transform: null  # then call this on each sample's tensor, such as a torchvision transform
+field: null  # what to augment; null is `image`, if there is one

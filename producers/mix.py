@@ -1,0 +1,181 @@
+"""Several producers in one stream, in a set ratio."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._core.order import Order
+from gensocket._core.samples import Samples, Splitter, Unjoinable, map_leaves
+from gensocket._core.seeds import derive_seed
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import whole
+from gensocket.producers._feed import Feed, Part
+from gensocket.producers._ratio import Plan, Ratio
+from gensocket.producers._stage import (
+    check_source,
+    configure,
+    fork,
+    opened,
+    with_field,
+)
+
+__all__ = ["Mix"]
+
+logger = logging.getLogger(__name__)
+
+
+class Mix(Producer):
+    """An endless stream that draws on each source in proportion to its weight (1 if not given).
+
+    Each source runs through its own epochs, with a seed of its own. Batches keep the fields that
+    all sources have, and gain `source`, a position in `info()["sources"]`. A mix of indexed
+    sources is indexed.
+    """
+
+    endless = True
+
+    def __init__(
+        self,
+        *,
+        sources: Mapping[str, Producer],
+        weights: Mapping[str, float] | None = None,
+        batch_size: int = 64,
+    ) -> None:
+        if not isinstance(sources, Mapping) or not sources:
+            raise UsageError("sources must map names to producers, such as {'real': Mine()}.")
+        self.sources = {name: check_source(f"sources.{name}", p) for name, p in sources.items()}
+        self.batch_size = whole("batch_size", batch_size)
+        if not isinstance(weights, Mapping | None):
+            raise UsageError(f"weights must map the names {list(sources)} to numbers.")
+        if unknown := [name for name in weights or {} if name not in sources]:
+            raise UsageError(f"weights names {unknown}, but the sources are {list(sources)}.")
+        self._ratio = Ratio({name: (weights or {}).get(name, 1) for name in sources})
+        self._used = {name: p for name, p in self.sources.items() if self._ratio.shares[name]}
+        self._feeds: dict[str, Feed] = {}
+
+    def _configured(self, config: dict[str, Any] | None) -> None:
+        for source in self._used.values():
+            configure(source, config)
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._seed = seed
+        for name, source in self._used.items():
+            own_seed = derive_seed(seed, "mix", name)
+            source.setup(device, own_seed)
+            self._feeds[name] = Feed(name, source, own_seed)
+        examples = {name: feed.example() for name, feed in self._feeds.items()}
+        self._fields = _shared_fields({name: one.batch() for name, one in examples.items()})
+        on_device = any(
+            isinstance(column, torch.Tensor) and not column.is_cpu
+            for example in examples.values()
+            for column in example.columns.values()
+        )
+        self._device = device if on_device else torch.device("cpu")
+        self._splitter = Splitter()
+        self._join(list(examples.items()))
+        self._classes = _shared_classes({name: p.info() for name, p in self._used.items()})
+
+    @property
+    def indexed(self) -> bool:
+        return all(source.indexed for source in self._used.values())
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        with opened(self.make_many([indices], epoch)) as batches:
+            return next(batches)
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        return self.make_many(Order(self, self._seed).requests(epoch), epoch)
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        located = (self._ratio.locate(indices, self._seed) for indices in requests)
+        plans, *copies = fork(located, len(self._feeds) + 1)
+        with contextlib.ExitStack() as stack:
+            readers = {
+                name: stack.enter_context(opened(feed.read(_numbers(copy, name))))
+                for (name, feed), copy in zip(self._feeds.items(), copies, strict=True)
+            }
+            for plan in plans:
+                yield self._batch(plan, {name: next(reader) for name, reader in readers.items()})
+
+    def _batch(self, plan: Plan, answers: dict[str, list[Part]]) -> Any:
+        parts, rows, sources = [], [], []
+        for number, name in enumerate(self.sources):
+            for places, samples in answers.get(name, ()):
+                parts.append((name, samples))
+                rows += [plan[name].rows[place] for place in places]
+                sources += [number] * len(places)
+        order = np.argsort(rows).tolist()
+        joined = self._join([part for part in parts if part[1].count] or parts[:1])
+        source = torch.tensor([sources[row] for row in order], dtype=torch.int64)
+        return with_field(joined.take(order).batch(), "source", source.to(self._device))
+
+    def _join(self, parts: list[tuple[str, Samples]]) -> Samples:
+        ready: list[Samples] = []
+        for name, samples in parts:
+            batch = samples.batch()
+            if self._fields is not None:
+                batch = {key: batch[key] for key in self._fields}
+            ready.append(self._splitter.split(map_leaves(self._move, batch), samples.count))
+            try:
+                ready[0].check_joins(ready[-1])
+            except Unjoinable as error:
+                raise UsageError(
+                    f"Cannot mix {parts[0][0]!r} with {name!r}: {error}. "
+                    "Give the sources the same resolution, length and dtype."
+                ) from None
+        return Samples.join(ready)
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device) if isinstance(value, torch.Tensor) else value
+
+    def info(self) -> dict[str, Any]:
+        infos = {name: source.info() for name, source in self._used.items()}
+        info: dict[str, Any] = {"sources": list(self.sources), "source_info": infos}
+        if self._classes:
+            info["classes"] = self._classes
+        if any("skipped" in one for one in infos.values()):
+            info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())
+        return info
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for part in [*self._used.values(), *self._feeds.values()]:
+                stack.callback(part.close)
+
+
+def _numbers(plans: Iterator[Plan], name: str) -> Iterator[list[int]]:
+    return (plan[name].numbers for plan in plans)
+
+
+def _shared_fields(examples: dict[str, Any]) -> list[Any] | None:
+    """The keys that all sources have, or `None` unless all their batches are dicts."""
+    if not all(isinstance(batch, Mapping) for batch in examples.values()):
+        return None
+    keys = {name: list(batch) for name, batch in examples.items()}
+    shared = [key for key in next(iter(keys.values())) if all(key in k for k in keys.values())]
+    if not set(shared) - {"index"} and any(set(own) - {"index"} for own in keys.values()):
+        raise UsageError(f"Cannot mix sources that have no data field in common: {keys}.")
+    for name, own in keys.items():
+        if dropped := [key for key in own if key not in shared]:
+            logger.warning("The mix leaves out %s of %r: not every source has it.", dropped, name)
+    return shared
+
+
+def _shared_classes(infos: dict[str, dict[str, Any]]) -> list[str]:
+    named = {name: list(info["classes"]) for name, info in infos.items() if info.get("classes")}
+    for (one, ours), (other, theirs) in itertools.combinations(named.items(), 2):
+        for label, (our_name, their_name) in enumerate(zip(ours, theirs, strict=False)):
+            if our_name != their_name and (our_name in theirs or their_name in ours):
+                raise UsageError(
+                    f"Label {label} is {our_name!r} in {one!r} but {their_name!r} in {other!r}. "
+                    "List the classes in the same order in both."
+                )
+        if ours != theirs:
+            logger.warning("%r and %r name different classes; labels stay as they are.", one, other)
+    return max(named.values(), key=len, default=[])
