@@ -1,0 +1,134 @@
+"""`producer=image_folder` beside torchvision's recipe and SPDL, on the same JPEGs.
+
+Every contender reads 500x375 files, takes a random resized crop to 224x224 with antialiasing,
+flips half, and gives float32 NCHW batches in [0, 1]. One epoch warms it up, and the next is timed.
+"""
+
+import math
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision import datasets, transforms
+
+from benchmarks.harness import Row, alternate
+from benchmarks.jpegs import HEIGHT, WIDTH, write_jpegs
+from gensocket._core.local import epoch_batches
+from gensocket.producers._data.pixels import choose_crop
+from gensocket.producers.image_folder import ImageFolder
+
+_BATCH = 64
+_SIDE = 224
+_BATCHES_PER_CORE = 6
+
+
+def run(repeats: int) -> list[Row]:
+    cores = sorted(os.sched_getaffinity(0))[:8]
+    contenders = {"gensocket": _ours, "torchvision": _torchvision}
+    if not (missing := _why_no_spdl()):
+        contenders["SPDL"] = _spdl
+    rows = []
+    for count in sorted({1, len(cores)}):
+        with tempfile.TemporaryDirectory() as folder, _pinned(cores[:count]):
+            write_jpegs(Path(folder), _BATCH * _BATCHES_PER_CORE * count)
+            measures: dict[str, Callable[[], float]] = {
+                name: partial(measure, folder, count) for name, measure in contenders.items()
+            }
+            figures = alternate(measures, repeats)
+        work = f"500×375 JPEGs to 224×224 with crop and flip, {count} core{'s' * (count > 1)}"
+        for rival, target in (("torchvision", 2.5), ("SPDL", 1.0)):
+            row = Row(f"{work}, beside {rival}", "images/s", against=rival, at_least=target)
+            if rival in figures:
+                row.figures = {name: figures[name] for name in ("gensocket", rival)}
+            else:
+                row.note = missing
+            rows.append(row)
+    return rows
+
+
+@contextmanager
+def _pinned(cores: list[int]) -> Iterator[None]:
+    """Keep this thread, and all that it starts, on `cores`."""
+    before, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+        torch.set_num_threads(threads)
+
+
+def _rate(epoch: Callable[[int], Iterable[torch.Tensor]]) -> float:
+    for images in epoch(0):
+        assert (images.shape, images.dtype) == ((_BATCH, 3, _SIDE, _SIDE), torch.float32)
+    start = time.perf_counter()
+    return sum(len(images) for images in epoch(1)) / (time.perf_counter() - start)
+
+
+def _ours(root: str, cores: int) -> float:
+    with closing(ImageFolder(root=root, batch_size=_BATCH, resolution=_SIDE)) as producer:
+        producer.setup(torch.device("cpu"), 0)
+        return _rate(lambda epoch: (batch["image"] for batch in epoch_batches(producer, 0, epoch)))
+
+
+def _torchvision(root: str, cores: int) -> float:
+    steps = [transforms.RandomResizedCrop(_SIDE), transforms.RandomHorizontalFlip()]
+    dataset = datasets.ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor()]))
+    workers = cores if cores > 1 else 0  # On one core a worker would only add a copy.
+    loader = torch.utils.data.DataLoader(
+        dataset, _BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+    )
+    return _rate(lambda epoch: (images for images, _ in loader))
+
+
+def _why_no_spdl() -> str:
+    try:
+        import spdl.io
+
+        spdl.io.decode_config()
+    except (ImportError, RuntimeError):
+        return "Not run: it needs the spdl package and FFmpeg's shared libraries."
+    return ""
+
+
+def _spdl(root: str, cores: int) -> float:
+    """SPDL's own decoder and pipeline. FFmpeg crops and scales before it converts to RGB."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    paths = [str(path) for path in Path(root).glob("*/*.jpg")]
+    rng = random.Random(0)
+    # It gets reused output memory, as ours has, though a real loader would have to manage that.
+    outputs = [torch.zeros(_BATCH, 3, _SIDE, _SIDE) for _ in range(cores + 2)]
+
+    def load(numbered: tuple[int, list[str]]) -> torch.Tensor:
+        number, batch = numbered
+        frames: list[Any] = []
+        for path in batch:
+            crop = choose_crop(WIDTH, HEIGHT, rng, 0.08)
+            filters = (
+                f"crop={crop.width}:{crop.height}:{crop.left}:{crop.top},{'hflip,' * crop.flip}"
+                f"scale={_SIDE}:{_SIDE}:flags=bilinear,format=pix_fmts=rgb24"
+            )
+            frames.append(spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=filters))
+        pixels = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
+        return outputs[number % len(outputs)].copy_(pixels).mul_(1 / 255)
+
+    def epoch(_: int) -> Iterator[torch.Tensor]:
+        rng.shuffle(paths)
+        count = math.ceil(len(paths) / _BATCH)
+        source = enumerate(paths[at * _BATCH : (at + 1) * _BATCH] for at in range(count))
+        builder = PipelineBuilder().add_source(source).pipe(load, concurrency=cores).add_sink(2)
+        pipeline = builder.build(num_threads=cores)
+        with pipeline.auto_stop():
+            yield from pipeline.get_iterator(timeout=60)
+
+    return _rate(epoch)

@@ -1,0 +1,12 @@
+# A folder of images, with a class per sub-folder or no labels
+_target_: gensocket.producers.image_folder.ImageFolder
+root: ???  # the folder
+resolution: 224  # height and width, in pixels
+augment: true  # a random resized crop and flip; false takes the central square
+min_area: 0.08  # the smallest random crop, as a share of the image
+labels: true  # a class per sub-folder, if there are any; false reads all files with no label
+batch_size: 64  # samples in a batch
+shuffle: true  # a new order in each epoch
+drop_last: false  # leave out an epoch's last batch if it is short
+num_workers: null  # decoding threads; null is one per core, up to 16
+on_error: raise  # or skip: log a broken file, count it, and leave it out

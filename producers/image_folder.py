@@ -1,0 +1,68 @@
+"""A folder of images."""
+
+import os
+import random
+from functools import partial
+
+import numpy as np
+import torch
+
+from gensocket.producers._data.checks import positive, whole
+from gensocket.producers._data.folder import Folder
+from gensocket.producers._data.images import Decoder
+from gensocket.producers._data.pixels import Resampler, choose_crop
+
+__all__ = ["ImageFolder"]
+
+
+class ImageFolder(Folder):
+    """Batches of `image` (float32, N x 3 x resolution x resolution, in [0, 1]), `label`, `index`.
+
+    Each sub-folder of `root` is a class. With none, or with `labels=False`, there is no `label`.
+    `augment` takes a random crop of at least `min_area` of the image and flips half of them;
+    without it a sample is the image's central square.
+    """
+
+    _extensions = frozenset(
+        {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".jp2"}
+        | {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
+    )
+
+    def __init__(
+        self,
+        *,
+        root: str | os.PathLike[str],
+        resolution: int = 224,
+        augment: bool = True,
+        min_area: float = 0.08,
+        labels: bool = True,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        on_error: str = "raise",
+    ) -> None:
+        super().__init__(
+            root=root,
+            labels=labels,
+            augment=augment,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            on_error=on_error,
+        )
+        self._resolution = whole("resolution", resolution)
+        self._min_area = positive("min_area", min_area, most=1)
+        self._columns = {"image": ((3, resolution, resolution), np.float32)}
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._decoder = Decoder(self._resolution)
+        self._resampler = Resampler("image")
+        super().setup(device, seed)
+
+    def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
+        with open(path, "rb", buffering=0) as file:
+            data = file.read()
+        choose = partial(choose_crop, rng=rng, min_area=self._min_area)
+        self._resampler.write(*self._decoder.decode(data, choose), row["image"])

@@ -1,0 +1,168 @@
+"""Text files, tokenised and packed into sequences of one length."""
+
+import codecs
+import itertools
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from gensocket._errors import UsageError
+from gensocket._extras import require
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import flag, location, one_of, whole
+from gensocket.producers._data.documents import Piece, read_pieces
+from gensocket.producers._data.files import BrokenFiles, list_files
+
+__all__ = ["Text"]
+
+log = logging.getLogger(__name__)
+
+_EXTENSIONS = frozenset({".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson"})
+_TOKEN = np.dtype(np.uint32)
+_GROUP = 1 << 19  # Characters given to the tokenizer at once.
+
+
+class Text(Producer):
+    """Batches of `input_ids` (int64, N x length) and `index`, with no padding.
+
+    `setup` tokenises a file, or a folder of them, into a temporary file. Documents follow each
+    other with the tokenizer's end token between them, and the result is cut every `length`
+    tokens. A document is a file or a line; in JSON Lines it is each record's `field`.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: str | os.PathLike[str],
+        tokenizer: str = "distilbert/distilgpt2",
+        length: int = 128,
+        document: str = "file",
+        field: str = "text",
+        encoding: str = "utf-8",
+        batch_size: int = 32,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        on_error: str = "raise",
+    ) -> None:
+        try:
+            codecs.lookup(encoding)
+        except (LookupError, TypeError):
+            raise UsageError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
+        self.batch_size = whole("batch_size", batch_size)
+        self.shuffle = flag("shuffle", shuffle)
+        self.drop_last = flag("drop_last", drop_last)
+        self._path = location("path", path)
+        self._tokenizer = os.path.expanduser(str(tokenizer))
+        self._length = whole("length", length)
+        self._reading = encoding, one_of("document", document, "file", "line") == "line", str(field)
+        self._broken = BrokenFiles(on_error)
+        self._about: dict[str, int] = {}
+        self._tokens: IO[bytes] | None = None
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        if os.path.isdir(self._path):
+            paths = [os.path.join(self._path, name) for name in list_files(self._path, _EXTENSIONS)]
+        elif os.path.isfile(self._path):
+            paths = [self._path]
+        else:
+            raise UsageError(f"There is no file or folder {self._path!r}. Check the path.")
+        tokenizer, end = self._load_tokenizer()
+        self._about = {"vocab_size": len(tokenizer), "eos_token_id": end}
+        log.info("Tokenising %d file(s) in %r.", len(paths), self._path)
+        self._tokens = tokens = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        for path in paths:
+            start = tokens.tell()
+            try:
+                for group in self._groups(path):
+                    tokens.write(_encode(tokenizer, group, end))
+            except _Unreadable as error:
+                self._broken.report(path, error)
+                tokens.seek(start)
+        tokens.flush()
+        count = tokens.tell() // _TOKEN.itemsize
+        self.size, rest = divmod(count, self._length)
+        if self.size == 0:
+            raise UsageError(
+                f"{self._path!r} has {count} tokens, fewer than length={self._length}. "
+                "Lower length, or add text."
+            )
+        log.info("%d sequences; the last %d tokens fill none and are left out.", self.size, rest)
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
+        assert self._tokens is not None, "setup comes first"
+        step = self._length * _TOKEN.itemsize
+        data = b"".join(os.pread(self._tokens.fileno(), step, index * step) for index in indices)
+        ids = np.frombuffer(data, _TOKEN).reshape(len(indices), self._length)
+        return {
+            "input_ids": torch.from_numpy(ids.astype(np.int64)),
+            "index": torch.tensor(indices, dtype=torch.int64),
+        }
+
+    def info(self) -> dict[str, Any]:
+        return {"skipped": len(self._broken), **self._about}
+
+    def close(self) -> None:
+        if self._tokens is not None:
+            self._tokens.close()
+            self._tokens = None
+
+    def _load_tokenizer(self) -> tuple[Any, int]:
+        transformers = require("transformers", "text")
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._tokenizer, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"Cannot load the tokenizer {self._tokenizer!r}. Give a hub name (which needs the "
+                f"network once) or a folder. {str(error).splitlines()[0]}"
+            ) from error
+        for end in (tokenizer.eos_token_id, tokenizer.sep_token_id):
+            if end is not None:
+                return tokenizer, end
+        raise UsageError(
+            f"The tokenizer {self._tokenizer!r} has no eos or sep token to put between documents. "
+            "Save a copy that has one, and give its folder."
+        )
+
+    def _groups(self, path: str) -> Iterator[list[Piece]]:
+        def bad_line(number: int, error: Exception) -> None:
+            self._broken.report(f"{path}:{number}", error)
+
+        group: list[Piece] = []
+        characters = 0
+        try:
+            for piece in read_pieces(path, *self._reading, bad_line):
+                group.append(piece)
+                characters += len(piece[0])
+                if characters >= _GROUP:
+                    yield group
+                    group, characters = [], 0
+        except UsageError:
+            raise
+        except (OSError, ValueError) as error:
+            raise _Unreadable(str(error)) from error
+        if group:
+            yield group
+
+
+class _Unreadable(Exception):
+    """The input's fault, unlike a full disk or a failing tokenizer, and so fit to be skipped."""
+
+
+def _encode(tokenizer: Any, pieces: list[Piece], end: int) -> bytes:
+    rows = tokenizer(
+        [text for text, _ in pieces],
+        add_special_tokens=False,
+        return_attention_mask=False,
+        verbose=False,
+    )["input_ids"]
+    for row, (_, is_last) in zip(rows, pieces, strict=True):
+        if is_last:
+            row.append(end)
+    return np.fromiter(itertools.chain.from_iterable(rows), _TOKEN).tobytes()

@@ -1,0 +1,121 @@
+"""A folder of videos."""
+
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._extras import require
+from gensocket.producers._data.checks import positive, whole
+from gensocket.producers._data.folder import Folder
+from gensocket.producers._data.pixels import Resampler, choose_crop
+
+__all__ = ["VideoFolder"]
+
+_SLACK = 1e-3  # Seconds. Some containers round their times to a millisecond.
+
+
+class VideoFolder(Folder):
+    """Batches of `video` (float32, N x frames x 3 x H x W, in [0, 1]), `label` and `index`.
+
+    Each sub-folder of `root` is a class. A sample is `frames` pictures of a file, `1 / fps`
+    seconds apart whatever the file's own rate; a file that is too short repeats its last one.
+    `augment` picks a random start, and one crop and flip for the whole clip. Without it a sample
+    is the central square of the middle of the file.
+    """
+
+    _extensions = frozenset(
+        {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"}
+    )
+
+    def __init__(
+        self,
+        *,
+        root: str | os.PathLike[str],
+        frames: int = 16,
+        fps: float = 8.0,
+        resolution: int = 112,
+        augment: bool = True,
+        min_area: float = 0.3,
+        labels: bool = True,
+        batch_size: int = 8,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        on_error: str = "raise",
+    ) -> None:
+        super().__init__(
+            root=root,
+            labels=labels,
+            augment=augment,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            on_error=on_error,
+        )
+        self._frames = whole("frames", frames)
+        self._fps = positive("fps", fps)
+        self._min_area = positive("min_area", min_area, most=1)
+        side = whole("resolution", resolution)
+        self._columns = {"video": ((frames, 3, side, side), np.float32)}
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._av = require("av", "video")
+        self._resampler = Resampler("video")
+        super().setup(device, seed)
+
+    def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
+        with self._av.open(path, metadata_errors="ignore") as container:
+            if not container.streams.video:
+                raise ValueError("it has no video track")
+            stream = container.streams.video[0]
+            stream.codec_context.thread_count = 1  # The pool already has a thread per core.
+            if stream.duration:
+                duration = float(stream.duration * stream.time_base)
+            else:
+                duration = (container.duration or 0) / self._av.time_base
+            spare = max(0.0, duration - self._frames / self._fps)
+            offset = spare / 2 if rng is None else rng.uniform(0, spare)
+            first = float((stream.start_time or 0) * stream.time_base) + offset
+            times = [first + number / self._fps for number in range(self._frames)]
+            frames = _shown_at(times, _decode(container, stream, first if offset else None))
+            crop = None
+            for frame, out in zip(frames, row["video"], strict=True):
+                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                height, width = pixels.shape[:2]
+                if crop is None:
+                    # Pixels need not be square, and the crop is chosen on the picture as shown.
+                    stretch = float(stream.sample_aspect_ratio or 1)
+                    stretch = 1 / stretch if frame.rotation % 180 else stretch
+                    shown = max(1, round(width * stretch)), height
+                    crop = choose_crop(*shown, rng, self._min_area)
+                self._resampler.write(pixels, crop.scaled(width / shown[0], height / shown[1]), out)
+
+
+def _decode(container: Any, stream: Any, start: float | None) -> Iterator[Any]:
+    """Frames from no later than `start`, or from the beginning."""
+    if start is not None:
+        container.seek(int(start / stream.time_base), stream=stream)
+        frames = container.decode(stream)
+        head = next(frames, None)
+        if head is not None and head.time is not None and head.time <= start + _SLACK:
+            return itertools.chain([head], frames)
+        container.seek(0)  # Without an index, a seek can land too late.
+    return container.decode(stream)
+
+
+def _shown_at(times: list[float], frames: Iterator[Any]) -> Iterator[Any]:
+    """The frame that a player shows at each of `times`."""
+    current = next(frames, None)
+    if current is None:
+        raise ValueError("it has no frames")
+    coming = next(frames, None)
+    for time in times:
+        while coming is not None and (coming.time or 0) <= time + _SLACK:
+            current, coming = coming, next(frames, None)
+        yield current
