@@ -7,7 +7,8 @@ import torch
 
 from gensocket._errors import UsageError
 from gensocket.producers._diffusion.base import DiffusionBase
-from gensocket.producers._diffusion.sampler import Sampler, denoiser_of
+from gensocket.producers._diffusion.parts import denoiser_of
+from gensocket.producers._diffusion.sampler import Sampler
 
 __all__ = ["Diffusion"]
 
@@ -53,18 +54,33 @@ class Diffusion(DiffusionBase):
                 "producer=class_diffusion if it takes labels, or producer=text_to_image."
             )
         steps = self._prepare(pipeline, self._scheduler)
-        self._sampler = Sampler(pipeline, steps, compile=self._compile)
-        with torch.inference_mode():
+        if hasattr(pipeline.scheduler, "step_correct"):
+            self._sampler = _PredictorCorrector(pipeline, steps)
+        else:
+            self._sampler = Sampler(pipeline, steps, compile=self._compile)
             self._sampler.warm_up(self.batch_size, labelled=False)
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        with torch.inference_mode():
-            images = self._sampler.decode(
-                self._checked(self._sampler.denoise(self._generators(indices)))
-            )
-        # A tensor from inference mode could not be trained on, so hand over an ordinary copy.
-        images = images.clone(memory_format=torch.contiguous_format)
-        return {"image": images, "index": self._tensor(indices)}
+        images = self._sampler.decode(self._sampler.denoise(self._generators(indices)))
+        return {**self._served(images.to(self._device)), "index": self._tensor(indices)}
 
     def close(self) -> None:
         self._sampler = None
+
+
+class _PredictorCorrector:
+    """Score-based models run in their own pipeline.
+
+    It makes one image at a time, because the corrector's step size is an average over the batch.
+    """
+
+    def __init__(self, pipeline: Any, steps: int) -> None:
+        # The pipeline feeds the network float32, and its noise levels overflow half precision.
+        self._pipeline, self._steps = pipeline.to(torch.float32), steps
+
+    def denoise(self, generators: list[torch.Generator]) -> list[Any]:
+        options = {"num_inference_steps": self._steps, "output_type": "np"}
+        return [self._pipeline(generator=one, **options).images[0] for one in generators]
+
+    def decode(self, images: list[Any]) -> torch.Tensor:
+        return torch.stack([torch.from_numpy(image) for image in images]).permute(0, 3, 1, 2)

@@ -8,30 +8,20 @@ import torch
 
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
+from gensocket.producers._data.checks import flag, one_of, whole
 from gensocket.producers._diffusion.loading import load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
-from gensocket.producers._diffusion.sampler import decoder_of, denoiser_of
+from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
 from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def check_count(name: str, value: int | None) -> None:
-    """Raise unless `value` is a positive integer or `None`."""
-    if value is not None and (type(value) is not int or value < 1):
-        raise UsageError(f"{name} must be a positive whole number or null, not {value!r}.")
-
-
-def check_flag(name: str, value: bool) -> None:
-    """Raise unless `value` is a boolean: the text 'no' would count as true."""
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be true or false, not {value!r}.")
-
-
-def check_guidance(value: float) -> None:
-    """Raise unless `value` can be a guidance scale."""
-    if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+def check_guidance(value: float | None) -> float | None:
+    """`value`, if it is `None` or can be a guidance scale."""
+    if value is not None and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
         raise UsageError(f"guidance must be a number from 0 up (1 is none), not {value!r}.")
+    return None if value is None else float(value)
 
 
 class DiffusionBase(Producer):
@@ -53,22 +43,18 @@ class DiffusionBase(Producer):
         if not isinstance(model, (str, os.PathLike)) or not str(model):
             raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
         for name, value in (("batch_size", batch_size), ("steps", steps), ("size", size)):
-            check_count(name, value)
+            if value is not None:
+                whole(name, value)
         check_scheduler(scheduler)
-        check_flag("compile", compile)
-        if dtype not in ("auto", *_DTYPES):
-            raise UsageError(f"No dtype {dtype!r}. Choose from: auto, {', '.join(_DTYPES)}.")
         self.size = size
         self.shuffle = size is not None
-        if batch_size is not None:
-            self.batch_size = batch_size
-        self._picks_batch_size = batch_size is None
+        self.batch_size = batch_size or 0  # Zero is settled in setup, unless a wrapper sets it.
         self._model = os.fspath(model)
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = scheduler
-        self._dtype = dtype
-        self._compile = compile
+        self._dtype = one_of("dtype", dtype, "auto", *_DTYPES)
+        self._compile = flag("compile", compile)
         self._split = str(split)
         self._seed = 0
         self._device = torch.device("cpu")
@@ -87,15 +73,14 @@ class DiffusionBase(Producer):
 
     def _prepare(self, pipeline: Any, scheduler: str) -> int:
         """Put the pipeline on the device with its scheduler, and return the number of steps."""
-        pipeline.scheduler, steps = build_scheduler(scheduler, pipeline)
+        pipeline.scheduler, steps = build_scheduler(scheduler, pipeline, self._steps)
         pipeline.to(self._device)
         for part in (denoiser_of(pipeline), decoder_of(pipeline)):
             for module in part.modules() if part is not None else ():
                 if isinstance(module, torch.nn.Conv2d):
                     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self._picks_batch_size:
-            self.batch_size = _batch_size_for(pipeline, self._device)
-        return self._steps or steps
+        self.batch_size = self.batch_size or _batch_size_for(pipeline, self._device)
+        return steps
 
     def _generators(self, indices: list[int]) -> list[torch.Generator]:
         return sample_generators(self._seed, self._split, indices)
@@ -103,14 +88,16 @@ class DiffusionBase(Producer):
     def _tensor(self, numbers: Any) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
 
-    def _checked(self, samples: torch.Tensor) -> torch.Tensor:
-        """`samples`, unless the model overflowed: no trainer should learn from NaN."""
+    def _served(self, samples: torch.Tensor, latents: bool = False) -> dict[str, Any]:
+        """A batch's first field, unless the model overflowed: no trainer should learn from NaN."""
         if not samples.isfinite().all():
             raise UsageError(
                 f"{self._model!r} gave NaN or infinite values. In half precision, set "
                 "dtype=bfloat16 or float32; otherwise try scheduler=checkpoint."
             )
-        return samples
+        # A copy, because autograd refuses a tensor that was made in inference mode.
+        samples = samples.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return {"latent": samples} if latents else {"image": samples.clamp_(0, 1)}
 
 
 def _batch_size_for(pipeline: Any, device: torch.device) -> int:

@@ -79,12 +79,15 @@ def _read(folder: Path, model: str, dtype: torch.dtype) -> Any:
             f"{model!r} has no model_index.json. Set model to the folder that a diffusers "
             "pipeline's save_pretrained wrote."
         )
-    from diffusers import DiffusionPipeline
+    import diffusers
     from diffusers.utils import is_accelerate_available
 
+    release = tuple(int(part) for part in diffusers.__version__.split(".")[:2])
+    # Releases before 0.43 may know only the old name, and later ones warn about it.
+    key = "dtype" if release >= (0, 43) else "torch_dtype"
     try:
-        pipeline = DiffusionPipeline.from_pretrained(
-            folder, torch_dtype=dtype, low_cpu_mem_usage=is_accelerate_available()
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            folder, low_cpu_mem_usage=is_accelerate_available(), **{key: dtype}
         )
     except ImportError as error:
         raise UsageError(

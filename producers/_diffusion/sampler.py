@@ -6,25 +6,14 @@ from typing import Any
 
 import torch
 
-from gensocket._errors import UsageError
 from gensocket.producers._diffusion.graph import Network, graphed
 from gensocket.producers._diffusion.noise import draw_noise
-
-
-def denoiser_of(pipeline: Any) -> Any:
-    """The pipeline's UNet or transformer, or `None`."""
-    parts = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
-    return next((part for part in parts if part is not None), None)
-
-
-def decoder_of(pipeline: Any) -> Any:
-    """The autoencoder of a latent pipeline, or `None`."""
-    parts = (getattr(pipeline, name, None) for name in ("vae", "vqvae"))
-    return next((part for part in parts if part is not None), None)
+from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, sample_shape
+from gensocket.producers._diffusion.winograd import use_winograd
 
 
 class Sampler:
-    """Turns generators, and labels if the model takes them, into images. Use in inference mode.
+    """Turns generators, and labels if the model takes them, into images.
 
     Only the network runs in half precision. The solver's state stays float32, because it takes
     small differences of large numbers.
@@ -37,7 +26,7 @@ class Sampler:
         *,
         compile: bool = False,
         guidance: float = 1.0,
-        null_label: int | None = None,
+        null_label: int = 0,
     ) -> None:
         self._model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
@@ -46,19 +35,17 @@ class Sampler:
         self._guidance = guidance
         self._null_label = null_label
         self._device, self._dtype = self._model.device, self._model.dtype
-        config = self._model.config
-        if config.sample_size is None:
-            raise UsageError(
-                "The model does not say its image size. Set sample_size in its config."
-            )
-        size = config.sample_size
-        self._shape = (config.in_channels, *((size, size) if isinstance(size, int) else size))
+        self._shape = sample_shape(pipeline)
         self._is_stochastic = "generator" in inspect.signature(self._scheduler.step).parameters
         # DDPM's scheduler uses a learned variance; the others take only the noise channels.
-        variance = getattr(self._scheduler, "variance_type", None)
-        self._keeps_variance = variance in ("learned", "learned_range")
+        variance = self._scheduler.config.get("variance_type") or ""
+        is_ddpm = type(self._scheduler).__name__.startswith("DDPM")
+        self._keeps_variance = is_ddpm and variance.startswith("learned")
+        if (self._device.type, self._dtype) == ("cpu", torch.float32) and not compile:
+            use_winograd(self._model)
         self._network: Network = torch.compile(self._predict) if compile else self._predict
 
+    @torch.inference_mode()
     def warm_up(self, batch_size: int, labelled: bool) -> None:
         """On a GPU, capture the network's CUDA graph for full batches."""
         if self._device.type != "cuda":
@@ -72,6 +59,7 @@ class Sampler:
             examples.append(torch.zeros(batch_size, dtype=torch.int64, device=self._device))
         self._network = graphed(self._network, examples)
 
+    @torch.inference_mode()
     def denoise(
         self, generators: Sequence[torch.Generator], labels: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -89,12 +77,13 @@ class Sampler:
             sample = scheduler.step(prediction, time, sample, **options, return_dict=False)[0]
         return sample
 
+    @torch.inference_mode()
     def decode(self, sample: torch.Tensor) -> torch.Tensor:
-        """Float32 images in [0, 1]."""
+        """Float32 images in about [0, 1]."""
         if self._decoder is not None:
             latents = sample / self._decoder.config.scaling_factor
             sample = self._decoder.decode(latents.to(self._decoder.dtype)).sample.float()
-        return (sample / 2 + 0.5).clamp(0, 1)
+        return sample / 2 + 0.5
 
     def _predict(
         self, sample: torch.Tensor, time: torch.Tensor, labels: torch.Tensor | None = None
@@ -102,7 +91,7 @@ class Sampler:
         guided = labels is not None and self._guidance != 1
         if labels is not None and guided:
             sample = torch.cat([sample, sample])
-            labels = torch.cat([labels, torch.full_like(labels, self._null_label or 0)])
+            labels = torch.cat([labels, torch.full_like(labels, self._null_label)])
         sample = sample.to(self._dtype, memory_format=torch.channels_last)
         output = self._model(sample, time.expand(len(sample)), class_labels=labels).sample.float()
         channels = self._shape[0]

@@ -1,35 +1,86 @@
 """Schedulers by name."""
 
 import difflib
+import inspect
 from typing import Any
 
 from gensocket._errors import UsageError
+from gensocket.producers._diffusion.parts import decoder_of, sample_shape
 
-# name: (class in diffusers, its options, default steps)
-_NAMED: dict[str, tuple[str, dict[str, Any], int]] = {
-    "auto": ("UniPCMultistepScheduler", {"use_karras_sigmas": True}, 10),
-    "unipc": ("UniPCMultistepScheduler", {"use_karras_sigmas": True}, 20),
-    "dpmpp": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}, 20),
-    "euler": ("EulerDiscreteScheduler", {}, 50),
-    "ddim": ("DDIMScheduler", {}, 50),
-    "ddpm": ("DDPMScheduler", {}, 1000),
+# name: (class in diffusers, usual number of steps)
+_NAMED = {
+    "unipc": ("UniPCMultistepScheduler", 20),
+    "dpmpp": ("DPMSolverMultistepScheduler", 20),
+    "euler": ("EulerDiscreteScheduler", 50),
+    "ddim": ("DDIMScheduler", 50),
+    "ddpm": ("DDPMScheduler", 1000),
 }
+_NAMES = ("auto", *_NAMED, "checkpoint")
+# Distilled models have a DDPM's noise schedule, but work only with their own sampler.
+_DISTILLED = ("LCMScheduler", "TCDScheduler")
 
 
 def check_scheduler(name: str) -> None:
     """Raise unless `name` is a scheduler."""
-    names = [*_NAMED, "checkpoint"]
-    if name not in names:
-        close = difflib.get_close_matches(str(name).lower(), names, n=1)
+    if name not in _NAMES:
+        close = difflib.get_close_matches(str(name).lower().split("scheduler")[0], _NAMES, 1, 0.5)
         hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UsageError(f"No scheduler named {name!r}.{hint} Choose from: {', '.join(names)}.")
+        raise UsageError(f"No scheduler named {name!r}.{hint} Choose from: {', '.join(_NAMES)}.")
 
 
-def build_scheduler(name: str, pipeline: Any) -> tuple[Any, int]:
-    """The scheduler for a pipeline's noise schedule, and its default number of steps."""
+def build_scheduler(name: str, pipeline: Any, steps: int | None) -> tuple[Any, int]:
+    """The scheduler for a pipeline's noise schedule, and `steps` or else its usual number."""
+    own = pipeline.scheduler
+    convertible = "beta_schedule" in own.config and hasattr(own, "alphas_cumprod")
+    if name == "auto" and (not convertible or type(own).__name__ in _DISTILLED):
+        name = "checkpoint"
+    if name == "checkpoint":
+        default = inspect.signature(pipeline.__call__).parameters.get("num_inference_steps")
+        scheduler, usual = own, getattr(default, "default", None) or 50
+    elif convertible:
+        scheduler, usual = _convert(name, pipeline)
+    else:
+        raise UsageError(
+            f"scheduler={name} cannot run a model that was made for {type(own).__name__}. "
+            "Set scheduler=checkpoint."
+        )
+    most = len(own.alphas_cumprod) if convertible else None
+    if most and steps and steps > most:
+        raise UsageError(f"steps is {steps}, but the model has only {most} noise levels.")
+    return scheduler, steps or min(usual, most or usual)
+
+
+def _convert(name: str, pipeline: Any) -> tuple[Any, int]:
     import diffusers
 
-    if name == "checkpoint":
-        return pipeline.scheduler, 50
-    class_name, options, steps = _NAMED[name]
-    return getattr(diffusers, class_name).from_config(pipeline.scheduler.config, **options), steps
+    from gensocket.producers._diffusion.few_step import MAX_SIGMA, FewStepScheduler
+
+    own, pixels = pipeline.scheduler, decoder_of(pipeline) is None
+    if name == "auto":
+        # Ten steps were measured on small images only, so other models get a margin.
+        small = pixels and max(sample_shape(pipeline)[1:]) <= 32
+        cls, usual = FewStepScheduler, 10 if small else 20
+    else:
+        cls, usual = getattr(diffusers, _NAMED[name][0]), _NAMED[name][1]
+    options: dict[str, Any] = {}
+    if own.config.beta_schedule not in ("linear", "scaled_linear", "squaredcos_cap_v2"):
+        options["trained_betas"] = own.betas.tolist()
+    if not pixels and name in ("ddim", "ddpm"):
+        options["clip_sample"] = False
+    if name in ("unipc", "dpmpp"):
+        # Karras steps crowd at the top, which is wasted on a schedule that starts very high.
+        top = (1 / own.alphas_cumprod[-1] - 1).sqrt()
+        options.update(use_karras_sigmas=bool(top <= MAX_SIGMA))
+        options.update(use_exponential_sigmas=False, use_beta_sigmas=False)
+    if name == "dpmpp":
+        options["variance_type"] = None  # The loop has already dropped a learned variance.
+    clips = own.config.get("clip_sample") and own.config.get("clip_sample_range", 1) == 1
+    if (
+        name in ("auto", "unipc", "dpmpp")
+        and pixels
+        and clips
+        and not own.config.get("thresholding")
+    ):
+        # These solvers have no clip_sample, and a threshold of 1 does the same.
+        options.update(thresholding=True, sample_max_value=1.0)
+    return cls.from_config(own.config, **options), usual

@@ -1,0 +1,20 @@
+# Images from prompts, with Stable Diffusion and its kin
+_target_: gensocket.producers.text_to_image.TextToImage
+model: stable-diffusion-v1-5/stable-diffusion-v1-5  # a diffusers pipeline: a hub name or a folder
+revision: null  # a hub branch, tag or commit; null: the cached copy, or else the newest
+prompts: null  # a list of prompts; give this, prompt_file or classes
+prompt_file: null  # one prompt per line, or a .csv or .tsv with a `prompt` column and maybe a `label`
+classes: null  # class names, for the template or to order a file's labels
+template: a photo of a {}  # one or a list; {} stands for the class name
+class_weights: null  # a list, or {name or number: weight}, which leaves out the rest; null: each prompt in turn
+negative_prompt: null  # what guidance steers away from
+guidance: null  # the pipeline's guidance scale; null: its default
+resolution: null  # the image's side in pixels; null: the model's own
+latents: false  # serve `latent` in place of `image`, with no decoding and no safety check
+batch_size: null  # null: suits the device and the model's image size
+steps: null  # null: the scheduler's usual number
+scheduler: checkpoint  # checkpoint (its own), auto (a few-step solver), unipc, dpmpp, euler, ddim or ddpm
+dtype: auto  # auto (float16 on a GPU, float32 on a CPU), float32, float16 or bfloat16
+compile: false  # torch.compile the network: faster steps after a slow start
+size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
+split: train  # any name; splits share no sample, so use another for validation

@@ -1,0 +1,29 @@
+"""The parts of a pipeline, whatever it calls them."""
+
+from typing import Any
+
+from gensocket._errors import UsageError
+
+
+def _first(pipeline: Any, *names: str) -> Any:
+    parts = (getattr(pipeline, name, None) for name in names)
+    return next((part for part in parts if part is not None), None)
+
+
+def denoiser_of(pipeline: Any) -> Any:
+    """The pipeline's UNet or transformer, or `None`."""
+    return _first(pipeline, "unet", "transformer")
+
+
+def decoder_of(pipeline: Any) -> Any:
+    """The autoencoder of a latent pipeline, or `None`."""
+    return _first(pipeline, "vae", "vqvae")
+
+
+def sample_shape(pipeline: Any) -> tuple[int, ...]:
+    """The channels, height and width that the denoiser works on."""
+    config = denoiser_of(pipeline).config
+    size = config.get("sample_size")
+    if size is None:
+        raise UsageError("The model does not say its image size. Set sample_size in its config.")
+    return (config.in_channels, *((size, size) if isinstance(size, int) else size))

@@ -1,0 +1,146 @@
+"""Labelled images from a class-conditional diffusion model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._errors import UsageError
+from gensocket.producers._data.checks import flag, whole
+from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
+from gensocket.producers._diffusion.classes import (
+    Weights,
+    check_names,
+    check_weights,
+    class_shares,
+    draw,
+)
+from gensocket.producers._diffusion.noise import uniforms
+from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
+from gensocket.producers._diffusion.sampler import Sampler
+
+__all__ = ["ClassDiffusion"]
+
+_DIT_GUIDANCE = 4.0  # As in DiT's own pipeline.
+
+
+class ClassDiffusion(DiffusionBase):
+    """Batches of `image`, `label`, `prompt` and `index` from a DiT or a class-conditional UNet.
+
+    `conf/producer/class_diffusion.yaml` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str] = "facebook/DiT-XL-2-256",
+        revision: str | None = None,
+        classes: Sequence[str] | None = None,
+        class_weights: Weights | None = None,
+        guidance: float | None = None,
+        null_label: int | None = None,
+        latents: bool = False,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        scheduler: str = "auto",
+        dtype: str = "auto",
+        compile: bool = False,
+        size: int | None = None,
+        split: str = "train",
+    ) -> None:
+        super().__init__(
+            model=model,
+            revision=revision,
+            batch_size=batch_size,
+            steps=steps,
+            scheduler=scheduler,
+            dtype=dtype,
+            compile=compile,
+            size=size,
+            split=split,
+        )
+        check_weights(class_weights)
+        self._classes = check_names(classes) or []
+        self._weights = class_weights
+        self._guidance = check_guidance(guidance)
+        self._null_label = None if null_label is None else whole("null_label", null_label, least=0)
+        self._latents = flag("latents", latents)
+        self._sampler: Any = None
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        pipeline = self._load(device, seed)
+        count, null_label, guidance = self._conditioning(denoiser_of(pipeline))
+        if guidance != 1 and null_label is None:
+            raise UsageError(
+                "guidance needs the label that the model was trained to read as 'no class'. "
+                "Set null_label, or guidance=1 if it has none."
+            )
+        if self._latents and decoder_of(pipeline) is None:
+            raise UsageError(f"{self._model!r} works on pixels, not latents. Set latents=false.")
+        # A batch's labels count from 0 with no gap, wherever the model keeps its null label.
+        self._embeddings = np.array([number for number in range(count) if number != null_label])
+        self._classes = self._names(pipeline)
+        self._shares = class_shares(self._weights, self._classes)
+        steps = self._prepare(pipeline, self._scheduler)
+        self._sampler = Sampler(
+            pipeline, steps, compile=self._compile, guidance=guidance, null_label=null_label or 0
+        )
+        self._sampler.warm_up(self.batch_size, labelled=True)
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        labels = draw(self._shares, uniforms(self._seed, self._split, indices, "label"))
+        condition = self._tensor(self._embeddings[labels])
+        samples = self._sampler.denoise(self._generators(indices), condition)
+        return {
+            **self._served(
+                samples if self._latents else self._sampler.decode(samples), self._latents
+            ),
+            "label": self._tensor(labels),
+            "prompt": [self._classes[label] for label in labels],
+            "index": self._tensor(indices),
+        }
+
+    def info(self) -> dict[str, Any]:
+        return {**super().info(), "classes": list(self._classes)}
+
+    def close(self) -> None:
+        self._sampler = None
+
+    def _conditioning(self, model: Any) -> tuple[int, int | None, float]:
+        """How many labels the model takes, which of them means no class, and the guidance."""
+        null_label, usual = self._null_label, 1.0
+        is_unet = type(model).__name__ == "UNet2DModel"
+        if is_unet and isinstance(model.class_embedding, torch.nn.Embedding):
+            count = model.class_embedding.num_embeddings
+        elif is_unet and model.config.class_embed_type == "timestep":
+            if not self._classes:
+                raise UsageError(f"{self._model!r} does not say its classes. Name them in classes.")
+            count = len(self._classes) + (null_label is not None)
+        elif type(model).__name__ == "DiTTransformer2DModel":
+            count, usual = model.config.num_embeds_ada_norm + 1, _DIT_GUIDANCE
+            null_label = count - 1 if null_label is None else null_label
+        else:
+            raise UsageError(
+                f"{self._model!r} is neither a DiT nor a UNet with class embeddings. Use "
+                "producer=diffusion if it takes no labels, or producer=text_to_image."
+            )
+        if null_label is not None and null_label >= count:
+            raise UsageError(
+                f"null_label is {null_label}, but the model's labels end at {count - 1}."
+            )
+        return count, null_label, usual if self._guidance is None else self._guidance
+
+    def _names(self, pipeline: Any) -> list[str]:
+        if not self._classes:
+            # Read from the file, as the pipeline keeps only the reverse map, which loses twins.
+            known = pipeline.load_config(pipeline.name_or_path).get("id2label") or {}
+            return [known.get(str(label), str(label)) for label in range(len(self._embeddings))]
+        if len(self._classes) != len(self._embeddings):
+            raise UsageError(
+                f"classes has {len(self._classes)} names, but the model has "
+                f"{len(self._embeddings)} classes. Name them all, and choose among them with "
+                "class_weights. If one of its labels means 'no class', set null_label."
+            )
+        return self._classes
