@@ -67,15 +67,13 @@ def check_producer(
             f"close() must work when setup() did not finish, but raised {error!r}"
         ) from error
 
-    with contextlib.closing(first):
-        first.setup(torch.device(device), seed)
+    with _running(first, device, seed):
         _check_attributes(first)
         expected = [_start(first, seed, epoch, batches) for epoch in _epochs(first)]
 
     # Libraries start threads and open files on first use, so only the second run is watched.
     before = _resources()
-    with contextlib.closing(second):
-        second.setup(torch.device(device), seed)
+    with _running(second, device, seed):
         for epoch, old in enumerate(expected):
             new = _start(second, seed, epoch, batches)
             _need_same(old, new, tolerance, "the same seed must give the same batches")
@@ -87,6 +85,20 @@ def check_producer(
         gc.collect()
         time.sleep(0.02)
     _need(not left, f"close() must free what the producer took, but left: {sorted(left)}")
+
+
+@contextlib.contextmanager
+def _running(producer: Producer, device: str | torch.device, seed: int) -> Iterator[None]:
+    with contextlib.closing(producer):
+        producer.setup(torch.device(device), seed)
+        try:
+            yield
+        except IndexError as error:
+            if not producer.indexed:
+                raise
+            raise AssertionError(
+                f"size is {producer.size}, but an index within it raised {error!r}"
+            ) from error
 
 
 def _need(condition: object, message: str) -> None:
@@ -179,10 +191,7 @@ def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
     indices = next(Order(producer, seed).requests(0))
     if producer.size is not None and producer.size - 1 not in indices:
         indices[-1] = producer.size - 1
-    try:
-        whole = samples([indices])
-    except LookupError as error:
-        raise AssertionError(f"size is {producer.size}, but {indices} raised {error!r}") from error
+    whole = samples([indices])
     for how, again in {
         "in reverse order": samples([indices[::-1]])[::-1],
         "in smaller batches": samples([part for part in (indices[:1], indices[1:]) if part]),
@@ -199,7 +208,7 @@ def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
         return
     splitter, count = Splitter(), 0
     for batch in epoch_batches(producer, seed, 0):
-        count += splitter.count(batch, producer.batch_size)
+        count += splitter.count(batch, producer.batch_size if producer.indexed else None)
         _need(count <= size, f"size is {size}, but an epoch has more samples")
     skips = producer.info().get("skipped")
     _need(count == size or skips, f"size is {size}, but an epoch has {count} samples")

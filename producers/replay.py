@@ -13,9 +13,10 @@ from gensocket._core.samples import Samples, Unjoinable, rebuild
 from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._augment import OwnGenerators, shifted, transformed
+from gensocket.producers._augment import shifted, transformed
 from gensocket.producers._background import Background
 from gensocket.producers._data.checks import flag, whole
+from gensocket.producers._own_generators import OwnGenerators
 from gensocket.producers._stage import check_source, configure, field_of, is_endless, opened
 
 __all__ = ["Replay"]

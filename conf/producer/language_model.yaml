@@ -1,0 +1,14 @@
+# Token sequences sampled on the fly from a causal language model
+_target_: gensocket.producers.language_model.LanguageModel
+model: distilbert/distilgpt2  # a transformers model: hub name or folder
+revision: null  # a branch, tag or commit of a hub model
+batch_size: 16  # samples in a batch
+length: 64  # tokens in a sample, its prompt included
+prompts: null  # a list of openings, one drawn per sample; null starts from nothing
+temperature: 1.0  # lower is more predictable; 0 always takes the likeliest token
+top_k: 50  # sample among this many of the likeliest tokens; null is all
+top_p: 1.0  # and among the likeliest that add up to this probability
+text: false  # also serve the decoded strings, as `text`
+dtype: auto  # float32, float16 or bfloat16; auto is half precision on a GPU
+size: null  # samples in an epoch; null is endless
+split: train  # any name; each split has its own samples

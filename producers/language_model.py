@@ -1,0 +1,151 @@
+"""Token sequences sampled from a causal language model."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gensocket._core.seeds import derive_seed
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import flag, whole
+from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
+
+__all__ = ["LanguageModel"]
+
+
+class LanguageModel(Producer):
+    """Batches of `input_ids` (int64, `length` to a sample, never padded) and `index`.
+
+    A sample's prompt and random numbers depend only on the seed, `split` and its index.
+    `conf/producer/language_model.yaml` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str] = "distilbert/distilgpt2",
+        revision: str | None = None,
+        batch_size: int = 16,
+        length: int = 64,
+        prompts: Sequence[str] | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = 50,
+        top_p: float = 1.0,
+        text: bool = False,
+        dtype: str = "auto",
+        size: int | None = None,
+        split: str = "train",
+    ) -> None:
+        if not isinstance(temperature, int | float) or not temperature >= 0:
+            raise UsageError(f"temperature must be 0 or more, not {temperature!r}.")
+        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
+            raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+        prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
+        if not isinstance(prompts, Sequence) or not all(isinstance(one, str) for one in prompts):
+            raise UsageError(f"prompts must be a list of strings, not {prompts!r}. Quote each one.")
+        self.batch_size = whole("batch_size", batch_size)
+        self.size = None if size is None else whole("size", size)
+        self.shuffle = size is not None
+        self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
+        self._length, self._prompts, self._split = whole("length", length), list(prompts), split
+        self._temperature, self._top_p = temperature, top_p
+        self._top_k = None if top_k is None else whole("top_k", top_k)
+        self._text = flag("text", text)
+        self._model: Any = None
+        self._info: dict[str, Any] = {}
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        checkpoint = Checkpoint(self._name, self._revision, "text")
+        model, missing = checkpoint.model("AutoModelForCausalLM")
+        if missing:
+            raise UsageError(
+                f"{self._name!r} has no weights for {missing[:3]}. Choose a causal language model."
+            )
+        most = getattr(model.config, "max_position_embeddings", None)
+        if most and 0 < most < self._length:
+            raise UsageError(f"{self._name!r} reads at most {most} tokens. Lower length.")
+        self._tokenizer = checkpoint.load("AutoTokenizer")
+        self._starts = [self._tokenize(prompt) for prompt in self._prompts]
+        self._model = model.to(device, dtype_for(self._dtype, device))
+        self._device, self._seed = device, seed
+        keeps = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True, **({"logits_to_keep": 1} if keeps else {})}
+        vocabulary = model.get_output_embeddings().weight.shape[0]
+        self._info = {"revision": checkpoint.commit, "vocab_size": vocabulary}
+
+    def _tokenize(self, prompt: str) -> list[int]:
+        tokens: list[int] = self._tokenizer(prompt)["input_ids"]
+        if not tokens:  # A model with no start token has seen documents start after an end token.
+            special = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+            tokens = [token for token in special if token is not None][:1]
+        if not tokens:
+            raise UsageError(f"{self._name!r} has no start token. Give it prompts.")
+        if len(tokens) >= self._length:
+            raise UsageError(
+                f"The prompt {prompt[:60]!r} has {len(tokens)} tokens, which leaves none of "
+                f"length={self._length} to sample. Raise length."
+            )
+        return tokens
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        given = np.full((len(indices), self._length), -1, np.int64)
+        draws = np.empty(given.shape)
+        for row, index in enumerate(indices):
+            random = np.random.default_rng(derive_seed(self._seed, "tokens", self._split, index))
+            start = self._starts[random.integers(len(self._starts))]
+            given[row, : len(start)] = start
+            draws[row] = random.random(self._length)
+        tokens = torch.from_numpy(given).to(self._device)
+        self._fill(tokens, torch.from_numpy(draws).to(self._device), (given >= 0).sum(1).min())
+        batch: dict[str, Any] = {"input_ids": tokens}
+        if self._text:
+            batch["text"] = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
+        batch["index"] = torch.tensor(indices, dtype=torch.int64, device=self._device)
+        return batch
+
+    @torch.no_grad()
+    def _fill(self, tokens: Tensor, draws: Tensor, start: int) -> None:
+        """Sample the tokens that are -1. Longer prompts are fed in step, so no row is padded."""
+        cache: dict[str, Any] = {}
+        cached = 0
+        mask = torch.ones_like(tokens)
+        for at in range(start, self._length):
+            output = self._model(
+                input_ids=tokens[:, cached:at],
+                attention_mask=mask[:, :at],
+                **cache,
+                **self._options,
+            )
+            # The cache's name depends on the release of transformers.
+            cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
+            cached = at if cache else 0
+            logits = output.logits[:, -1]
+            chosen = self._choose(logits, draws[:, at])
+            tokens[:, at] = torch.where(tokens[:, at] < 0, chosen, tokens[:, at])
+        if logits.isnan().any():
+            raise UsageError(f"{self._name!r} gave NaN. Set dtype=bfloat16 or float32.")
+
+    def _choose(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """For each row, the token at which the running probability passes its draw."""
+        if not self._temperature:
+            return logits.argmax(-1)
+        candidates = None
+        if self._top_k or self._top_p < 1:
+            logits, candidates = logits.topk(min(self._top_k or logits.shape[1], logits.shape[1]))
+        chances = (logits.double() / self._temperature).softmax(-1)
+        if self._top_p < 1:
+            chances = chances * (chances.cumsum(-1) - chances < self._top_p)
+        running = chances.cumsum(-1)
+        place = (running <= draws[:, None] * running[:, -1:]).sum(-1, keepdim=True)
+        return (place if candidates is None else candidates.gather(1, place))[:, 0]
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._info)
+
+    def close(self) -> None:
+        self._model = None

@@ -1,0 +1,110 @@
+"""Serving a recording."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._core.samples import Samples, Splitter, map_leaves
+from gensocket._core.seeds import derive_seed
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import flag, whole
+from gensocket.producers._recording.folder import as_folder
+from gensocket.producers._recording.reader import Reader
+
+__all__ = ["Playback"]
+
+logger = logging.getLogger(__name__)
+
+_MAPPED_BATCHES = 8192
+
+
+class Playback(Producer):
+    """The batches that `Record` wrote, bit for bit; or its samples, with `shuffle` or `batch_size`.
+
+    It is indexed unless that would change the batches. Where their shapes differ, samples stay in
+    their recorded batches, and `shuffle` reorders those.
+    """
+
+    def __init__(
+        self, *, path: str | os.PathLike[str], batch_size: int | None = None, shuffle: bool = False
+    ) -> None:
+        self._folder = as_folder(path)
+        self.batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
+        self.shuffle = flag("shuffle", shuffle)
+        self._reader: Any = None
+        self._samples: Any = None
+        self._indexed = True
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._reader = reader = Reader(self._folder)
+        self._seed, self._splitter = seed, Splitter()
+        self._samples = functools.lru_cache(_MAPPED_BATCHES)(self._split)
+        self._starts = np.cumsum([0, *reader.counts])
+        self.size, recorded = int(self._starts[-1]), max(reader.counts)
+        if not reader.joinable and self.batch_size not in (0, recorded):
+            raise UsageError(
+                f"The batches at {str(self._folder)!r} differ in shape or fields, so they can only "
+                "be served as recorded. Leave batch_size null."
+            )
+        regular = all(count == recorded for count in reader.counts[:-1])
+        self._indexed = reader.joinable and (regular or self.shuffle or self.batch_size > 0)
+        self.batch_size = self.batch_size or recorded
+        if self._indexed:
+            self._samples(0)  # The splitter keeps its first reading, which must be the recorder's.
+        if not reader.manifest["complete"]:
+            logger.warning("This recording was stopped early. It has %d samples.", self.size)
+
+    @property
+    def indexed(self) -> bool:
+        return self._indexed
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        numbers = self._starts.searchsorted(indices, side="right") - 1
+        rows = indices - self._starts[numbers]
+        # Neighbours in one recorded batch are read as one slice.
+        breaks = np.flatnonzero((np.diff(numbers) != 0) | (np.diff(rows) != 1)) + 1
+        edges = [0, *breaks.tolist(), len(indices)]
+        parts = [
+            self._samples(int(numbers[a])).take(slice(int(rows[a]), int(rows[a]) + b - a))
+            for a, b in itertools.pairwise(edges)
+        ]
+        return _owned((parts[0] if len(parts) == 1 else Samples.join(parts)).batch())
+
+    def _split(self, number: int) -> Samples:
+        return self._splitter.split(self._reader.batch(number), self._reader.counts[number])
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        numbers = np.arange(len(self._reader.counts))
+        if self.shuffle:
+            np.random.default_rng(derive_seed(self._seed, "playback", epoch)).shuffle(numbers)
+        return (_owned(self._reader.batch(number)) for number in numbers.tolist())
+
+    def info(self) -> dict[str, Any]:
+        if self._reader is None:
+            return {}
+        manifest = self._reader.manifest
+        about = {key: manifest.get(key) for key in ("version", "complete", "seed", "config")}
+        return {**manifest["info"], "recording": about}
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._samples = None
+
+
+def _owned(batch: Any) -> Any:
+    """A copy, so that a stage that changes a batch in place does not change the next epoch."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.clone()
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    return map_leaves(copy, batch)

@@ -1,0 +1,153 @@
+"""Writing a stream to disk as it is served."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gensocket._core.samples import Splitter
+from gensocket._errors import UsageError
+from gensocket.producer import Producer
+from gensocket.producers._data.checks import whole
+from gensocket.producers._recording.folder import as_folder
+from gensocket.producers._recording.writer import Writer, check_unused
+from gensocket.producers._stage import Stage, fork, is_endless, opened, served_places
+
+__all__ = ["Record"]
+
+logger = logging.getLogger(__name__)
+
+_BLOCK = 1024
+
+
+class Record(Stage):
+    """Passes the source's batches on unchanged, and writes each sample once, as first made.
+
+    Later epochs and restarts add no duplicates. Recording ends with the source's last sample, at
+    `max_samples`, or on `close`; the stream itself goes on. `Playback` serves the result.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: Producer,
+        path: str | os.PathLike[str],
+        max_samples: int | None = None,
+        shard_mb: float = 128,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(source, batch_size)
+        if not isinstance(shard_mb, int | float) or not shard_mb > 0:
+            raise UsageError(f"shard_mb must be above 0, not {shard_mb!r}.")
+        self._folder, self._shard_bytes = as_folder(path), shard_mb * 2**20
+        self._limit = None if max_samples is None else whole("max_samples", max_samples)
+        self._config: dict[str, Any] | None = None
+        self._writer: Writer | None = None
+
+    def _configured(self, config: dict[str, Any] | None) -> None:
+        self._config = config
+        super()._configured(config)
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        check_unused(self._folder)  # Before the source spends minutes loading a model.
+        super().setup(device, seed)
+        self._splitter = Splitter()
+        self._seen = _Seen()
+        self._epoch: int | None = None
+        self._batches = 0
+        info = self.source.info()
+        about = {"seed": seed, "revision": info.get("revision"), "info": info}
+        self._writer = Writer(self._folder, {**about, "config": self._config}, self._shard_bytes)
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        ours, theirs = fork(requests, 2)
+        with opened(self.source.make_many(theirs, epoch)) as batches:
+            for batch, indices in zip(batches, ours, strict=False):
+                if self._writer is not None:
+                    self._keep_new(batch, indices)
+                yield batch
+
+    def _keep_new(self, batch: Any, indices: list[int]) -> None:
+        new = [index not in self._seen for index in indices]
+        if all(new):
+            self._add(batch, self._splitter.count(batch, len(indices)))
+        elif any(new):  # An epoch was left early, and the next one mixes old samples with new.
+            try:
+                samples = self._splitter.split(batch, len(indices))
+            except UsageError:
+                return  # They stay unseen, so the recording does not call itself complete.
+            if (places := served_places(samples, indices)) is None:
+                return
+            rows = [row for row, place in enumerate(places) if new[place]]
+            self._add(samples.take(rows).batch(), len(rows))
+        self._seen.update(indices)
+        if self._seen.count == self.size:
+            self._finish(complete=True)
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        if self._epoch is None:
+            self._epoch = epoch
+        elif epoch != self._epoch:
+            # Samples of a sequential source cannot be told apart, and this order may differ.
+            self._finish(complete=False)
+        with opened(self.source.batches(epoch)) as batches:
+            for position, batch in enumerate(batches):
+                if self._writer is not None and position == self._batches:
+                    self._batches += 1
+                    self._add(batch, self._splitter.count(batch))
+                yield batch
+        self._finish(complete=True)
+
+    def _add(self, batch: Any, count: int) -> None:
+        assert self._writer is not None
+        if self._limit is not None and count > self._limit - self._writer.samples:
+            # A batch that cannot be cut is kept whole.
+            with contextlib.suppress(UsageError):
+                cut = self._splitter.split(batch, count)
+                cut = cut.take(slice(self._limit - self._writer.samples))
+                batch, count = cut.batch(), cut.count
+        if count:
+            self._writer.add(batch, count)
+        if self._limit is not None and self._writer.samples >= self._limit:
+            self._finish(complete=True)
+
+    def _finish(self, complete: bool) -> None:
+        writer, self._writer = self._writer, None
+        if writer is None or writer.broken:
+            return
+        writer.finish(complete, self.source.info())
+        if complete or is_endless(self):
+            logger.info("Recorded %d samples to %s", writer.samples, self._folder)
+        else:
+            logger.warning(
+                "Recorded only %d samples to %s: the epoch was not read to its end.",
+                writer.samples,
+                self._folder,
+            )
+
+    def close(self) -> None:
+        try:
+            self._finish(complete=self._writer is not None and self._writer.samples == self.size)
+        finally:
+            super().close()
+
+
+class _Seen:
+    """A set of indices, at about a bit each."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._blocks: dict[int, int] = {}
+
+    def __contains__(self, index: int) -> bool:
+        return bool(self._blocks.get(index // _BLOCK, 0) >> index % _BLOCK & 1)
+
+    def update(self, indices: list[int]) -> None:
+        for index in indices:
+            if index not in self:
+                block = index // _BLOCK
+                self._blocks[block] = self._blocks.get(block, 0) | 1 << index % _BLOCK
+                self.count += 1

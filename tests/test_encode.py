@@ -1,0 +1,147 @@
+import pytest
+import torch
+from torch import nn
+from toy_producers import Counting, Numbers, ReadsAhead, Skipping, first
+
+from gensocket._errors import UsageError
+from gensocket.producers.encode import Encode
+from gensocket.producers.shapes import Shapes
+from gensocket.testing import check_producer
+
+RESNET = "timm/resnet18.a1_in1k"
+
+
+def doubled(source, **options):
+    return Encode(source=source, model=lambda value: value * 2, field="value", **options)
+
+
+@pytest.fixture(scope="module")
+def tiny_vit(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("vit")
+    config = transformers.ViTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32, num_labels=3
+    )
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder, model
+
+
+@pytest.mark.parametrize(
+    "source", [Numbers, ReadsAhead, lambda: Skipping(size=9), lambda: Counting(size=9)]
+)
+def test_contract(source):
+    check_producer(lambda: doubled(source()))
+
+
+def test_it_takes_the_form_of_its_source():
+    source = ReadsAhead(size=20, shuffle=True)
+    encode = doubled(source, batch_size=5)
+    [batch] = first(encode, 1)
+    assert batch["features"].equal(batch["value"] * 2)
+    assert (encode.indexed, encode.size, encode.shuffle, len(batch["value"])) == (True, 20, True, 5)
+    assert (len(source.requested), source.open) == (3, 0)
+    assert not doubled(Counting()).indexed
+
+
+def test_a_module_is_frozen_and_soft_labels_have_a_temperature():
+    model = nn.Sequential(nn.Linear(1, 3), nn.Dropout())
+    encode = Encode(
+        source=Numbers(), model=model, field="value", output="soft_label", temperature=4
+    )
+    [batch] = first(encode, 1)
+    torch.testing.assert_close(batch["soft_label"], (model[0](batch["value"]) / 4).softmax(1))
+    assert not batch["soft_label"].requires_grad and not batch["soft_label"].is_inference()
+
+
+def test_two_encoders_and_no_input():
+    [batch] = first(doubled(doubled(Numbers()), key="again", keep_field=False), 1)
+    assert list(batch) == ["index", "epoch", "features", "again"]
+
+
+def test_a_tuple_gains_a_last_item():
+    class Pairs(Numbers):
+        def make(self, indices, epoch):
+            return torch.tensor(indices).numpy(), "constant"
+
+    [(_, constant, features)] = first(Encode(source=Pairs(), model=torch.neg, field=0), 1)
+    assert (constant, features.tolist()) == ("constant", [0, -1, -2, -3])
+
+
+def test_timm_teacher_matches_timm():
+    import timm
+
+    state = torch.get_rng_state()
+    encode = Encode(source=Shapes(batch_size=2, resolution=224), model=RESNET, output="logits")
+    [batch] = first(encode, 1)
+    assert torch.get_rng_state().equal(state)
+    model = timm.create_model(f"hf-hub:{RESNET}", pretrained=True).eval()
+    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = model((batch["image"] - mean) / std)
+    torch.testing.assert_close(batch["logits"], expected, atol=1e-3, rtol=0)
+    about = encode.info()["encoders"]["logits"]
+    assert (len(about["revision"]), len(about["classes"])) == (40, 1000)
+    assert encode.info()["classes"] == Shapes().info()["classes"]
+
+
+def test_dinov2_matches_its_own_preprocessing():
+    import transformers
+
+    [batch] = first(Encode(source=Shapes(batch_size=1)), 1)
+    name = "facebook/dinov2-small"
+    picture = (batch["image"][0].permute(1, 2, 0) * 255).round().byte().numpy()
+    processor = transformers.AutoImageProcessor.from_pretrained(name, local_files_only=True)
+    pixels = processor(picture, size={"shortest_edge": 224}, return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(name, local_files_only=True)(**pixels)
+    assert batch["features"].shape == (1, 384)
+    assert torch.cosine_similarity(batch["features"], expected.pooler_output) > 0.98
+
+
+def test_a_local_classifier_gives_features_of_grey_bytes(tiny_vit):
+    class Grey(Shapes):
+        def make(self, indices, epoch):
+            return {"image": (super().make(indices, epoch)["image"][:, :1] * 255).byte()}
+
+    folder, model = tiny_vit
+    check_producer(lambda: Encode(source=Grey(resolution=9), model=folder), tolerance=1e-4)
+    [batch] = first(Encode(source=Grey(), model=folder), 1)
+    pixels = (batch["image"] / 255 * 2 - 1).expand(-1, 3, -1, -1)
+    torch.testing.assert_close(batch["features"], model.vit(pixels).last_hidden_state[:, 0])
+
+
+def test_images_that_are_already_normalised_are_refused(tiny_vit):
+    source = Encode(source=Shapes(), model=lambda image: image * 2 - 1, key="signed")
+    with pytest.raises(UsageError, match="normalises them itself"):
+        first(Encode(source=source, model=tiny_vit[0], field="signed"), 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output": "soft_label"}, "no weights for .*classifier"),
+        ({"output": "pixels"}, "output must be one of"),
+        ({"dtype": "half"}, "dtype must be one of"),
+        ({"model": "./no/such/folder"}, "No model './no/such/folder'"),
+        ({"model": torch.neg, "field": "picture"}, r"Set field to one of \['image'"),
+        ({"model": torch.neg, "key": "label"}, "already has 'label'"),
+        ({"model": lambda image: [image]}, "must return a tensor"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(UsageError, match=message):
+        first(Encode(source=Shapes(), **options), 1)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], ids=["cpu", "gpu"]
+)
+def test_half_precision_stays_close(device, tiny_vit):
+    def features(dtype, device):
+        encode = Encode(source=Shapes(), model=tiny_vit[0], dtype=dtype)
+        return first(encode, 1, device=torch.device(device))[0]["features"]
+
+    half = features("bfloat16" if device == "cpu" else "auto", device)
+    assert (half.dtype, half.device.type) == (torch.float32, device)
+    assert 0 < (half.cpu() - features("float32", "cpu")).abs().max() < 0.1
