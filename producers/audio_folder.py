@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -62,7 +63,8 @@ class AudioFolder(Folder):
         super().setup(device, seed)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
-        with self._soundfile.SoundFile(os.fsencode(path)) as file:
+        # Given a path, libsndfile would also read a Mac's `._` file beside it, and can fail on it.
+        with open(path, "rb") as raw, self._open(raw) as file:
             rate = file.samplerate
             wanted = math.ceil(self._samples * rate / self._rate)
             spare = max(0, file.frames - wanted)
@@ -82,3 +84,9 @@ class AudioFolder(Folder):
         row["audio"][: len(wave)] = wave
         row["audio"][len(wave) :] = 0
         row["length"][...] = len(wave)
+
+    def _open(self, raw: BinaryIO) -> Any:
+        try:
+            return self._soundfile.SoundFile(raw)
+        except self._soundfile.LibsndfileError as error:
+            raise ValueError(error.error_string) from None

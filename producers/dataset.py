@@ -1,7 +1,6 @@
 """Any torch dataset as a producer."""
 
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._data.checks import flag, whole
 from gensocket.producers._data.loading import Description, Loading, with_split
-from gensocket.producers._data.workers import InProcess, Workers
+from gensocket.producers._data.workers import InProcess, Workers, on_main_thread
 
 __all__ = ["DatasetProducer"]
 
@@ -33,6 +32,7 @@ class DatasetProducer(Producer):
         batch_size: int = 64,
         shuffle: bool | None = None,
         drop_last: bool = False,
+        endless: bool = False,
         num_workers: int = 0,
         transform: Callable[[Any], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -45,6 +45,7 @@ class DatasetProducer(Producer):
                 )
         self.batch_size = whole("batch_size", batch_size)
         self.drop_last = flag("drop_last", drop_last)
+        self.endless = flag("endless", endless)
         self._wants_shuffle = None if shuffle is None else flag("shuffle", shuffle)
         self._num_workers = whole("num_workers", num_workers, least=0)
         self._parts = with_split(dataset, split), transform, collate_fn
@@ -62,9 +63,7 @@ class DatasetProducer(Producer):
     def setup(self, device: torch.device, seed: int) -> None:
         self.close()
         loading = Loading(*self._parts, seed)
-        # Off the main thread, the global generators belong to a trainer that is using them.
-        on_main = threading.current_thread() is threading.main_thread()
-        self._runners = [InProcess(loading) if on_main else Workers(loading, 1)]
+        self._runners = [InProcess(loading)]
         self._description = found = self._ask("describe")
         if self._wants_shuffle and not found.indexed:
             raise UsageError(
@@ -72,7 +71,9 @@ class DatasetProducer(Producer):
                 "the dataset."
             )
         self.shuffle = found.indexed and self._wants_shuffle is not False
-        self.size = found.size
+        if self.endless and found.indexed:
+            raise UsageError("endless is for iterable datasets, and this one is map-style.")
+        self.size = None if self.endless else found.size
         if self.size is not None and self.drop_last:
             if self.size < self.batch_size:
                 raise UsageError(
@@ -81,7 +82,8 @@ class DatasetProducer(Producer):
                 )
             if not found.indexed:
                 self.size -= self.size % self.batch_size
-        if self._num_workers > (0 if on_main else 1):
+        # Off the main thread, `InProcess` has already started one worker.
+        if self._num_workers > (0 if on_main_thread() else 1):
             if found.indexed:
                 self._runners.pop().close()
             self._runners.append(Workers(loading, self._num_workers))

@@ -9,6 +9,7 @@ split: train  # passed to the dataset's `split` or `train` argument; the digits 
 batch_size: 64  # samples in a batch
 shuffle: null  # null shuffles a map-style dataset, and keeps the order of an iterable one
 drop_last: false  # leave out an epoch's last batch if it is short
+endless: false  # true for an iterable dataset that never ends, so that late trainers start at once
 num_workers: 0  # worker processes; the batches are the same for any number
 transform: null  # called on each sample, as in {_target_: my_module.augment, _partial_: true}
 collate_fn: null  # turns a list of samples into a batch; null is torch's default

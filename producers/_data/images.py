@@ -69,6 +69,8 @@ class Decoder:
             data,
             min_width=math.ceil(width / shrink),
             min_height=math.ceil(height / shrink),
+            # Smoothing the half-size colour planes shows only where the crop is enlarged.
+            fastupsample=min(crop.width, crop.height) > self._side,
             strict=not is_whole,
         )
         if pixels.shape[:2] != (math.ceil(height / shrink), math.ceil(width / shrink)):

@@ -22,9 +22,9 @@ def is_factory(dataset: Any) -> bool:
 def with_split(dataset: Any, split: str) -> Any:
     """`dataset`, told which split to load. Training data is never passed off as another split."""
     if is_factory(dataset):
-        bound = dataset.keywords if isinstance(dataset, partial) else {}
+        bound = _as_partial(dataset).keywords
         try:
-            parameters = set(inspect.signature(dataset).parameters)
+            parameters = set(inspect.signature(_as_partial(dataset).func).parameters)
         except ValueError:  # Built-in types have no signature.
             parameters = set()
         options: dict[str, Any] = {"split": split}
@@ -70,16 +70,7 @@ class Loading:
     def _build(self) -> Any:
         if not is_factory(self.source):
             return self.source
-        try:
-            inspect.signature(self.source).bind()
-        except TypeError as error:
-            name = getattr(getattr(self.source, "func", self.source), "__name__", "it")
-            raise UsageError(
-                f"The dataset cannot be built: {name}: {error}. "
-                "Give it arguments as in +producer.dataset.root=data"
-            ) from None
-        except ValueError:  # It has no signature, or a partial holds an argument too many.
-            pass
+        _check_arguments(self.source)
         seed_globals(self.seed, "dataset")
         return self.source()
 
@@ -159,6 +150,23 @@ class Loading:
                 f"The dataset's samples cannot be stacked into a batch: {error}. Give the "
                 "producer a transform that returns tensors of one shape, or a collate_fn."
             ) from error
+
+
+def _as_partial(factory: Any) -> partial[Any]:
+    return factory if isinstance(factory, partial) else partial(factory)
+
+
+def _check_arguments(source: Any) -> None:
+    factory = _as_partial(source)
+    try:
+        inspect.signature(factory.func).bind(*factory.args, **factory.keywords)
+    except ValueError:  # Built-in types have no signature.
+        pass
+    except TypeError as error:
+        raise UsageError(
+            f"Cannot build the dataset {getattr(factory.func, '__name__', factory.func)}: {error}. "
+            "Give it its arguments as in +producer.dataset.root=data"
+        ) from None
 
 
 def _classes(dataset: Any) -> list[str] | None:

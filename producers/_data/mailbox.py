@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,8 @@ class Mailbox:
 
     def put(self, value: Any) -> list[int]:
         """Store `value`, and return the sizes that `get` needs."""
-        head = io.BytesIO()
         arrays: list[pickle.PickleBuffer] = []
-        _Pickler(head, protocol=5, buffer_callback=arrays.append).dump(value)
-        parts = [head.getbuffer(), *(array.raw() for array in arrays)]
+        parts = [dumps(value, arrays.append), *(array.raw() for array in arrays)]
         at = 0
         for rest in parts:
             while rest:
@@ -45,6 +44,13 @@ class Mailbox:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def dumps(value: Any, set_aside: Callable[[Any], None] | None = None) -> memoryview:
+    """A pickle of `value`. The bytes of its arrays go to `set_aside` if that is given."""
+    out = io.BytesIO()
+    _Pickler(out, protocol=5, buffer_callback=set_aside).dump(value)
+    return out.getbuffer()
 
 
 class _Pickler(pickle.Pickler):

@@ -10,7 +10,7 @@ import numpy as np
 from gensocket._extras import require
 
 _LOG_ASPECT = math.log(4 / 3)
-_SHARP_ENOUGH = 1.15  # Shrinking by less than this aliases too little to need a filter.
+_SHARP_ENOUGH = 1.25  # Shrinking by less than this aliases too little to need a filter.
 
 
 @dataclass
@@ -23,9 +23,10 @@ class Crop:
 
     def scaled(self, x: float, y: float) -> "Crop":
         """The same region of an image whose sides were multiplied by `x` and `y`."""
-        left, top = int(self.left * x), int(self.top * y)
-        right, bottom = round((self.left + self.width) * x), round((self.top + self.height) * y)
-        return Crop(left, top, max(1, right - left), max(1, bottom - top), self.flip)
+        right = max(1, round((self.left + self.width) * x))
+        bottom = max(1, round((self.top + self.height) * y))
+        left, top = min(round(self.left * x), right - 1), min(round(self.top * y), bottom - 1)
+        return Crop(left, top, right - left, bottom - top, self.flip)
 
 
 def choose_crop(width: int, height: int, rng: random.Random | None, min_area: float) -> Crop:
@@ -68,7 +69,8 @@ class Resampler:
         if crop.flip:
             pixels = cv2.flip(pixels, 1)
         for plane, channel in zip(cv2.split(pixels), out, strict=True):
-            np.divide(plane, np.float32(255), out=channel)
+            # OpenCV's one call that converts and scales in a single pass; NumPy takes two.
+            cv2.addWeighted(plane, 1 / 255, plane, 0, 0, dst=channel, dtype=cv2.CV_32F)
 
 
 def _sigma(shrink: float) -> float:

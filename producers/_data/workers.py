@@ -5,6 +5,8 @@ requests from a sampler fixed at construction, and puts each batch in fresh /dev
 """
 
 import contextlib
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -16,6 +18,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -24,27 +27,42 @@ import torch
 from gensocket._errors import GensocketError
 from gensocket.producers._data.buffers import Buffers
 from gensocket.producers._data.generators import globals_restored
-from gensocket.producers._data.mailbox import Mailbox
+from gensocket.producers._data.mailbox import Mailbox, dumps
 
 _AHEAD = 2  # Calls in flight per worker.
 _POLL = 0.25  # Seconds between looks at whether the other side still lives.
 _STARTS = 8
 
 
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class InProcess:
-    """Runs each call at once, and leaves the global generators as they were."""
+    """Runs each call at once, and leaves the global generators as they were.
+
+    Off the main thread those may be in use by a trainer, so `target` then moves to a worker.
+    """
 
     def __init__(self, target: object) -> None:
         self._target = target
+        self._moved: Workers | None = None
 
     def map(self, method: str, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        calls = iter(calls)
         for arguments in calls:
+            if self._moved is None and not on_main_thread():
+                self._moved = Workers(self._target, 1)
+            if self._moved is not None:
+                yield from self._moved.map(method, itertools.chain([arguments], calls))
+                return
             with globals_restored():
                 result = getattr(self._target, method)(*arguments)
             yield result
 
     def close(self) -> None:
-        pass
+        if self._moved is not None:
+            self._moved.close()
 
 
 class Workers:
@@ -117,6 +135,8 @@ class _Worker:
         finally:
             parent.daemon = was_daemon
             theirs.close()
+        # Also runs if the worker is forgotten: at exit, multiprocessing would wait for it.
+        self.close = Finalize(self, _stop, (self._process, self._pipe, self._boxes), exitpriority=0)
 
     def is_ready(self, timeout: float) -> bool:
         return self._pipe.poll(timeout) and self._receive() is None
@@ -126,7 +146,7 @@ class _Worker:
         if len(self._waiting) == _AHEAD:
             self._collect()
         try:
-            self._pipe.send_bytes(pickle.dumps((method, arguments), protocol=5))
+            self._pipe.send_bytes(dumps((method, arguments)))
         except ConnectionError:
             raise self._died() from None
         outcome: list[Any] = []
@@ -142,19 +162,14 @@ class _Worker:
 
         return result
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._process.close()
-        self._pipe.close()
-        for box in self._boxes:
-            box.close()
-
     def _collect(self) -> None:
         sizes = self._receive()
         box, outcome = self._boxes[0], self._waiting.popleft()
         self._boxes.rotate(-1)
-        outcome.extend(box.get(sizes, self._buffers))
+        try:
+            outcome.extend(box.get(sizes, self._buffers))
+        except Exception as error:  # It belongs to that call, which may not be the one awaited.
+            outcome.extend((error, traceback.format_exc()))
 
     def _receive(self) -> Any:
         # Another fork of this process may hold the worker's end of the pipe open.
@@ -176,6 +191,15 @@ class _Worker:
         )
 
 
+def _stop(process: Any, pipe: Connection, boxes: Iterable[Mailbox]) -> None:
+    process.kill()
+    process.join()
+    process.close()
+    pipe.close()
+    for box in boxes:
+        box.close()
+
+
 class _WorkerTraceback(Exception):
     """Where in the worker an error was raised."""
 
@@ -183,10 +207,10 @@ class _WorkerTraceback(Exception):
 def _work(target: object, pipe: Connection, boxes: deque[Mailbox], parent: int) -> None:
     try:
         signal.set_wakeup_fd(-1)
-        # Both signals may be sent to the whole process group. The parent decides what they mean,
-        # but at its exit multiprocessing ends a forgotten worker with SIGTERM.
+        # Both may be sent to the whole process group. The parent decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        gc.freeze()  # Collecting the parent's objects would copy their pages, and finalize them.
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
         torch.set_num_threads(1)
         torch.get_rng_state()  # These two hang if the fork copied a held lock.
