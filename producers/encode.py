@@ -88,9 +88,7 @@ class Encode(Stage):
                 if not self._keep_field:
                     batch = _without(batch, self._field)
                 if isinstance(batch, Mapping) and self._key in batch:
-                    raise UsageError(
-                        f"The source already has {self._key!r}. Set key to a new name."
-                    )
+                    raise UsageError(f"The source already has {self._key!r}. Choose another key.")
                 yield with_field(batch, self._key, result)
 
     def _encode(self, inputs: Any) -> torch.Tensor:
