@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # Where pipelines report the images that their safety checker blanked.
 _BLANKED = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
+# Trainers would wait for ever on a stream whose every image is blanked.
+_LONGEST_STREAK = 100
 
 
 class TextToImage(DiffusionBase):
@@ -85,6 +87,8 @@ class TextToImage(DiffusionBase):
                 "Give one source of prompts: prompts=[...], prompt_file=FILE, or classes=[...] "
                 "to fill the template."
             )
+        if isinstance(prompts, str) and prompts.lower().endswith((".txt", ".csv", ".tsv")):
+            raise UsageError(f"prompts holds the prompts themselves. Set prompt_file={prompts}.")
         if prompts is not None:
             self._prompts = Prompts(check_texts("prompts", prompts), [], [])
         elif self._classes and self._file is None:
@@ -102,7 +106,7 @@ class TextToImage(DiffusionBase):
         }
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         self._pipeline: Any = None
-        self._skipped = 0
+        self._skipped = self._streak = 0
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._arrange_prompts(seed)  # First, so that a bad file does not wait for a download.
@@ -121,7 +125,7 @@ class TextToImage(DiffusionBase):
         self._options["num_inference_steps"] = self._prepare(pipeline, self._scheduler)
         if self._compile:
             denoiser_of(pipeline).compile()
-        self._pipeline, self._skipped = pipeline, 0
+        self._pipeline = pipeline
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         chosen = self._choose(indices)
@@ -135,14 +139,7 @@ class TextToImage(DiffusionBase):
                 output_type="latent" if self._latents else "pt",
                 **options,
             )
-        reports = [found for name in _BLANKED if (found := getattr(output, name, None)) is not None]
-        kept = [row for row in range(len(indices)) if not any(found[row] for found in reports)]
-        for row in sorted(set(range(len(indices))) - set(kept)):
-            self._skipped += 1
-            prompt = self._prompts.texts[chosen[row]]
-            log.warning(
-                "Skipped sample %d (%r): the safety checker blanked it.", indices[row], prompt
-            )
+        kept = self._unblanked(output, indices, chosen)
         batch = self._served(output.images[kept], self._latents)
         if self._prompts.labels:
             batch["label"] = self._tensor([self._prompts.labels[chosen[row]] for row in kept])
@@ -156,6 +153,26 @@ class TextToImage(DiffusionBase):
 
     def close(self) -> None:
         self._pipeline = None
+
+    def _unblanked(self, output: Any, indices: list[int], chosen: list[int]) -> list[int]:
+        """The rows that the safety checker left alone."""
+        reports = [found for name in _BLANKED if (found := getattr(output, name, None)) is not None]
+        kept = []
+        for row, index in enumerate(indices):
+            if any(found[row] for found in reports):
+                self._skipped += 1
+                self._streak += 1
+                prompt = self._prompts.texts[chosen[row]]
+                log.warning("Skipped sample %d (%r): the safety checker blanked it.", index, prompt)
+            else:
+                self._streak = 0
+                kept.append(row)
+        if self._streak >= _LONGEST_STREAK:
+            raise UsageError(
+                f"The safety checker blanked {self._streak} images in a row. Change the prompts, "
+                "or raise steps or resolution: it also mistakes unfinished images."
+            )
+        return kept
 
     def _arrange_prompts(self, seed: int) -> None:
         if self._file is not None:

@@ -87,7 +87,10 @@ def _table(path: Path, content: str) -> Iterator[tuple[int, str, str | None]]:
     start, delimiter, header = _header(path, lines)
     prompt_at = next(header.index(name) for name in _PROMPT_COLUMNS if name in header)
     label_at = next((header.index(name) for name in _LABEL_COLUMNS if name in header), None)
-    body = io.StringIO("\n".join(line.rstrip() for line in lines[start:]))
+    # The strict reader notices a quote that is left open, but also refuses a space after one.
+    body = io.StringIO(
+        re.sub(rf'" +(?={re.escape(delimiter)}|\n|$)', '"', "\n".join(lines[start:]))
+    )
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:

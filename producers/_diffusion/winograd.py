@@ -15,6 +15,8 @@ _POINTS = (0.0, 0.6875, -0.6875, 1.5, -1.5)
 # With fewer channels or tiles, the transforms and the larger kernel cost more than they save.
 _MIN_CHANNELS = 128
 _MIN_TILES = 16
+# A kernel takes four times the memory of its weights, too much for a large model's widest layers.
+_MAX_CHANNEL_PAIRS = 512 * 512
 # Tiles in hand at a time, so that the intermediate results stay in the cache.
 _CHUNK_TILES = 128
 
@@ -29,12 +31,12 @@ def _both_axes(matrix: torch.Tensor) -> torch.Tensor:
     return torch.kron(matrix.contiguous(), matrix.contiguous())
 
 
-class WinogradConv(nn.Module):
+class WinogradConv(nn.Conv2d):
     """Stands for a frozen 3x3 convolution with stride 1 and zero padding 1."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self.conv = conv
+        super().__init__(conv.in_channels, conv.out_channels, 3, padding=1, device="meta")
+        self.weight, self.bias = conv.weight, conv.bias
         self._spread = _both_axes(torch.linalg.inv(_evaluation(_WINDOW)).T).float()
         self._gather = _both_axes(_evaluation(_TILE).T).float()
         self._kernel: torch.Tensor | None = None
@@ -43,8 +45,8 @@ class WinogradConv(nn.Module):
         count, _, height, width = images.shape
         tiles = (height // _TILE) * (width // _TILE)
         if height % _TILE or width % _TILE or count * tiles < _MIN_TILES:
-            return self.conv(images)
-        output = images.new_empty(count, height, width, self.conv.out_channels)
+            return super().forward(images)
+        output = images.new_empty(count, height, width, self.out_channels)
         step = max(1, _CHUNK_TILES // tiles)
         for source, target in zip(images.split(step), output.split(step), strict=True):
             self._convolve(source.permute(0, 2, 3, 1), target)
@@ -52,8 +54,8 @@ class WinogradConv(nn.Module):
 
     def _convolve(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """Both are shaped (count, height, width, channels)."""
-        if self._kernel is None:  # Four times the weights, so only for layers that use it.
-            weights = self.conv.weight.detach().permute(2, 3, 1, 0).flatten(0, 1).double()
+        if self._kernel is None:  # Made on first use, as layers on tiny images never need it.
+            weights = self.weight.detach().permute(2, 3, 1, 0).flatten(0, 1).double()
             self._kernel = torch.tensordot(_both_axes(_evaluation(3)), weights, dims=1).float()
         count, height, width, channels = source.shape
         rows, columns, area = height // _TILE, width // _TILE, _WINDOW**2
@@ -66,7 +68,7 @@ class WinogradConv(nn.Module):
         )
         torch.add(
             tiles.permute(2, 3, 0, 4, 1, 5),
-            0 if self.conv.bias is None else self.conv.bias,
+            0 if self.bias is None else self.bias,
             out=target.view(count, rows, _TILE, columns, _TILE, -1),
         )
 
@@ -80,5 +82,6 @@ def use_winograd(model: nn.Module) -> None:
                 and (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))
                 and (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
                 and min(conv.in_channels, conv.out_channels) >= _MIN_CHANNELS
+                and conv.in_channels * conv.out_channels <= _MAX_CHANNEL_PAIRS
             ):
                 setattr(parent, name, WinogradConv(conv))

@@ -1,0 +1,126 @@
+"""`producer=diffusion` beside the stock diffusers pipeline, at the same batch size and noise.
+
+Error is the RMS pixel difference, on images in [0, 1], from 150 steps of DPM-Solver++ with Karras
+sigmas and no clipping. That solver is neither contender's.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import DDIMPipeline, DDPMPipeline, DPMSolverMultistepScheduler
+
+from benchmarks.harness import Row, alternate
+from gensocket.producers._diffusion.noise import sample_generators
+from gensocket.producers._diffusion.winograd import use_winograd
+from gensocket.producers.diffusion import Diffusion
+
+MODEL = "google/ddpm-cifar10-32"
+SEED, SPLIT = 0, "benchmark"
+CPU = torch.device("cpu")
+OURS, STOCK, STOCK_HALF = "gensocket", "stock pipeline", "stock pipeline, float16"
+
+
+class Contender:
+    """Measures images per second, and keeps the last images."""
+
+    def __init__(self, make: Callable[[], torch.Tensor], batch_size: int) -> None:
+        self._make, self.batch_size = make, batch_size
+        self.images = torch.empty(0)
+
+    def __call__(self) -> float:
+        start = time.perf_counter()
+        self.images = self._make()
+        self.images.sum().item()  # Waits for a GPU.
+        return len(self.images) / (time.perf_counter() - start)
+
+
+def ours(device: torch.device, **options: Any) -> Contender:
+    producer = Diffusion(model=MODEL, split=SPLIT, **options)
+    producer.setup(device, SEED)
+    indices = list(range(producer.batch_size))
+    producer.make(indices, 0)
+    return Contender(lambda: producer.make(indices, 0)["image"], len(indices))
+
+
+def pipeline_images(pipeline: Any, count: int, steps: int) -> torch.Tensor:
+    pipeline.set_progress_bar_config(disable=True)
+    # On a GPU the stock pipeline is timed with its own noise, which it draws there.
+    noise = sample_generators(SEED, SPLIT, range(count)) if pipeline.device == CPU else None
+    images = pipeline(count, generator=noise, num_inference_steps=steps, output_type="np").images
+    return torch.from_numpy(images).permute(0, 3, 1, 2)
+
+
+def stock(device: torch.device, count: int, steps: int, half: bool = False) -> Contender:
+    pipeline = DDIMPipeline.from_pretrained(MODEL).to(device, torch.float16 if half else None)
+    pipeline_images(pipeline, count, 1)
+    return Contender(lambda: pipeline_images(pipeline, count, steps), count)
+
+
+def converged(count: int) -> torch.Tensor:
+    pipeline = DDPMPipeline.from_pretrained(MODEL)
+    config = pipeline.scheduler.config
+    pipeline.scheduler = DPMSolverMultistepScheduler.from_config(config, use_karras_sigmas=True)
+    use_winograd(pipeline.unet)  # The same sums, sooner.
+    return pipeline_images(pipeline, count, 150)
+
+
+def cpu_rows(repeats: int) -> list[Row]:
+    default = ours(CPU)
+    count = default.batch_size
+    defaults = {OURS: default, STOCK: stock(CPU, count, 50)}
+    equal = {OURS: ours(CPU, scheduler="ddim", steps=5), STOCK: stock(CPU, count, 5)}
+    rates, equal_rates = alternate(defaults, repeats), alternate(equal, repeats)
+    reference = converged(count)
+    errors = {
+        name: [(contender.images - reference).square().mean().sqrt().item()]
+        for name, contender in defaults.items()
+    }
+    work = "Diffusion with its defaults, beside 50 DDIM steps"
+    return [
+        Row(work, "images/s", rates, against=STOCK, at_least=6),
+        Row(
+            f"{work}: error",
+            "RMS",
+            errors,
+            against=STOCK,
+            at_most=1,
+            note=f"{count} images, against 150 steps of DPM-Solver++ from the same noise",
+        ),
+        Row(
+            "Diffusion at equal solver and steps",
+            "images/s",
+            equal_rates,
+            against=STOCK,
+            note="5 DDIM steps",
+        ),
+    ]
+
+
+def gpu_rows(repeats: int) -> list[Row]:
+    rates: dict[str, list[float]] = {}
+    if torch.cuda.is_available():
+        gpu = torch.device("cuda")
+        tuned = ours(gpu, scheduler="ddim", steps=50)
+        contenders = {
+            OURS: tuned,
+            STOCK: stock(gpu, tuned.batch_size, 50),
+            STOCK_HALF: stock(gpu, tuned.batch_size, 50, half=True),
+        }
+        rates = alternate(contenders, repeats)
+    return [
+        Row(
+            f"Diffusion on a GPU at equal solver and steps, beside the {peer}",
+            "images/s",
+            {name: rates[name] for name in (OURS, peer) if name in rates},
+            against=peer,
+            at_least=target,
+            note="50 DDIM steps",
+        )
+        for peer, target in ((STOCK, 2.5), (STOCK_HALF, 1.5))
+    ]
+
+
+def run(repeats: int) -> list[Row]:
+    return cpu_rows(repeats) + gpu_rows(repeats)
