@@ -15,10 +15,10 @@ import msgspec
 import numpy as np
 import torch
 
-from gensocket._core.compare import difference, is_sendable, leaves
+from gensocket._core.compare import check_sendable, difference
 from gensocket._core.local import epoch_batches
 from gensocket._core.order import Order
-from gensocket._core.samples import Splitter, key_name, map_leaves
+from gensocket._core.samples import Splitter, map_leaves
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
 
@@ -159,8 +159,10 @@ def _take(source: Iterable[Any], count: int) -> list[Any]:
 
 
 def _copy(batch: Any) -> Any:
-    for path, value in leaves(batch):
-        _need(is_sendable(value), f"{key_name(path)} cannot be sent: it is a {type(value)}")
+    try:
+        check_sendable(batch)
+    except UsageError as error:
+        raise AssertionError(str(error)) from None
 
     def copy(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

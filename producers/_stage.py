@@ -98,25 +98,38 @@ def served_places(samples: Samples, indices: list[int]) -> list[int] | None:
     return places if len(places) == samples.count else None
 
 
+def _sets_batch_size(source: Producer) -> bool:
+    owners = (source, *(cls for cls in type(source).__mro__ if cls is not Producer))
+    return any("batch_size" in vars(owner) for owner in owners)
+
+
 class Stage(Producer):
     """A producer that has the size, order and form of the one that it wraps."""
 
     def __init__(self, source: Producer, batch_size: int | None) -> None:
         self.source = check_source("source", source)
-        self.batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
+        if batch_size is not None:
+            self.batch_size = whole("batch_size", batch_size)
 
     def _configured(self, config: dict[str, Any] | None) -> None:
         configure(self.source, config)
 
     def setup(self, device: torch.device, seed: int) -> None:
-        source, wanted = self.source, self.batch_size
+        source, wanted = self.source, vars(self).get("batch_size")
         if wanted:
+            if not (source.indexed or _sets_batch_size(source) or isinstance(source, Stage)):
+                raise UsageError(
+                    f"{type(source).__name__} has no batch_size to change. Leave batch_size null, "
+                    "or give each trainer its own: Consumer(batch_size=...)."
+                )
             source.batch_size = wanted
         source.setup(device, seed)
         if wanted:  # Again, because a source may choose its own in setup.
             source.batch_size = wanted
         for name in ("batch_size", "size", "shuffle", "drop_last", "endless"):
             setattr(self, name, getattr(source, name))
+        if not _sets_batch_size(source):
+            del self.batch_size  # A server would count an epoch's batches by it.
 
     def make(self, indices: list[int], epoch: int) -> Any:
         with opened(self.make_many([indices], epoch)) as batches:

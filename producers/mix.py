@@ -145,8 +145,10 @@ class Mix(Producer):
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for part in [*self._used.values(), *self._feeds.values()]:
-                stack.callback(part.close)
+            for source in self._used.values():
+                stack.callback(source.close)
+            for feed in self._feeds.values():
+                stack.callback(feed.close)
 
 
 def _numbers(plans: Iterator[Plan], name: str) -> Iterator[list[int]]:

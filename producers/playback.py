@@ -56,10 +56,12 @@ class Playback(Producer):
         regular = all(count == recorded for count in reader.counts[:-1])
         self._indexed = reader.joinable and (regular or self.shuffle or self.batch_size > 0)
         self.batch_size = self.batch_size or recorded
+        if not (self._indexed or regular):
+            self.size = None  # With it, a server would miscount these uneven batches.
         if self._indexed:
             self._samples(0)  # The splitter keeps its first reading, which must be the recorder's.
         if not reader.manifest["complete"]:
-            logger.warning("This recording was stopped early. It has %d samples.", self.size)
+            logger.warning("This recording was stopped early. It has %d samples.", self._starts[-1])
 
     @property
     def indexed(self) -> bool:
@@ -91,7 +93,7 @@ class Playback(Producer):
             return {}
         manifest = self._reader.manifest
         about = {key: manifest.get(key) for key in ("version", "complete", "seed", "config")}
-        return {**manifest["info"], "recording": about}
+        return {**manifest["info"], "recording": {**about, "samples": int(self._starts[-1])}}
 
     def close(self) -> None:
         if self._reader is not None:

@@ -99,7 +99,7 @@ def _uniform(key: np.uint64, indices: list[int]) -> np.ndarray:
     than the drawing.
     """
     counters = np.array(indices, np.uint64)[:, None] * _DRAWS + np.arange(_DRAWS, dtype=np.uint64)
-    bits = key + counters * np.uint64(0x9E3779B97F4A7C15)
+    bits: Any = key + counters * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     return ((bits ^ (bits >> 31)) >> 11) / 2.0**53

@@ -128,7 +128,7 @@ def test_sound_producers_pass(factory):
         (lambda: Yields(5, size=11), "size is 11, but an epoch has 10 samples"),
         (lambda: Yields(5, size=9), "size is 9, but an epoch has more"),
         (lambda: Yields(2, endless=True), "endless is set"),
-        (lambda: Yields(1, batch={"when": object()}), r"batch\['when'\] cannot be sent"),
+        (lambda: Yields(1, batch={"when": object()}), r"batch\['when'\] is a builtins.object"),
         (lambda: Yields(0), "epoch 0 must have a batch"),
         (OneEpochOnly, "epoch 1 must have a batch"),
         (ListsRequests, "must not read all of its requests"),

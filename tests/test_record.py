@@ -56,7 +56,7 @@ def everything(count):
         ],
         "scalars": [np.float64(0.1), np.bool_(True), np.str_("x"), None, True, 2**70, 0.1, 1 - 2j],
         "floats": [-0.0, float("-inf"), struct.unpack(">d", bytes.fromhex("fff8000000000123"))[0]],
-        "text": ["a\0b", "🙂\udc80", b"\xff\0", b""],
+        "text": ["a\0b", "🙂\udc80", b"\xff\0", b"", bytearray(b"ab")],
         "ordered": collections.OrderedDict([(2, {}), ("2", ()), ((1, None), [])]),
         "same names": {1: torch.ones(1), "1": torch.zeros(1)},
         "pair": Pair(rows[:, 0], {"type": "tensor"}),
@@ -218,7 +218,7 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_a_run_that_recorded_nothing_can_be_repeated(tmp_path):
-    with pytest.raises(UsageError, match=r"Cannot record batch\['x'\], a set"):
+    with pytest.raises(UsageError, match=r"batch\['x'\] is a builtins.set"):
         first(Record(source=Listed([{"x": {1}}]), path=tmp_path))
     assert len(first(Record(source=Numbers(), path=tmp_path), 1)) == 1
 

@@ -6,30 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.layout import Packing
 from gensocket._core.samples import Path, key_name
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """All that is not a container in `tree`, with where it is."""
     if isinstance(tree, (Mapping, list, tuple)):
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from leaves(child, (*path, key))
+            yield from _leaves(child, (*path, key))
     else:
         yield path, tree
 
 
-def is_sendable(value: Any) -> bool:
-    """Whether a batch may hold `value`."""
-    if isinstance(value, torch.Tensor):
-        return value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-    if isinstance(value, (np.ndarray, np.generic)):
-        return not value.dtype.hasobject
-    return value is None or isinstance(value, (str, bytes, int, float, complex))
+def check_sendable(batch: Any) -> None:
+    """Raise `UsageError`, naming the key, if a server would refuse `batch`."""
+    Packing(batch, lambda tensor: None)
 
 
 def difference(ours: Any, theirs: Any, tolerance: float = 0.0) -> str | None:
     """The first difference in words, or `None`. Only floats may differ by `tolerance`."""
-    left, right = dict(leaves(ours)), dict(leaves(theirs))
+    left, right = dict(_leaves(ours)), dict(_leaves(theirs))
     for path in left.keys() ^ right.keys():
         return f"{key_name(path)} is in only one of them"
     for path, value in left.items():
@@ -43,6 +40,8 @@ def _leaf_difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
         return f"is {_kind(ours)}, then {_kind(theirs)}"
     if isinstance(ours, torch.Tensor):
         ours, theirs = _as_array(ours), _as_array(theirs)
+    elif isinstance(ours, (str, bytes)):  # NumPy would drop trailing zeros.
+        return None if ours == theirs else "differs"
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     if ours.dtype.kind in "fc":
         apart = ~np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from gensocket._core.compare import is_sendable
-from gensocket._core.samples import Path, key_name
-from gensocket._errors import UsageError
+from gensocket._core.samples import Path
 
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
@@ -38,17 +36,12 @@ class Packer:
                 name = type(value).__name__
                 return {"type": "namedtuple", "name": name, "fields": fields, "items": items}
             return items if isinstance(value, list) else {"type": "tuple", "items": items}
-        if not is_sendable(value):
-            raise UsageError(
-                f"Cannot record {key_name(path)}, a {type(value).__name__}. Batches hold dense "
-                "tensors, arrays, strings, bytes, numbers and None."
-            )
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value, path)
-        if isinstance(value, bytes):
-            return {"type": "bytes", "data": self._store(_as_tensor(value), path)}
+        if isinstance(value, bytes | bytearray):
+            return {"type": type(value).__name__, "data": self._store(_as_tensor(value), path)}
         if isinstance(value, complex):
             return {"type": "complex", "items": [self.pack(value.real), self.pack(value.imag)]}
         if isinstance(value, float) and not math.isfinite(value):
@@ -106,6 +99,8 @@ def unpack(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
             return struct.unpack(">d", bytes.fromhex(node["bits"]))[0]
         case "bytes":
             return tensor(node["data"]).numpy().tobytes()
+        case "bytearray":
+            return bytearray(tensor(node["data"]).numpy().tobytes())
         case "tensor":
             stored, dtype = tensor(node["data"]), getattr(torch, node["dtype"])
             if not stored.numel():
@@ -122,7 +117,7 @@ def unpack(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     raise ValueError(f"unknown type {node['type']!r}")
 
 
-def _as_tensor(data: bytes) -> torch.Tensor:
+def _as_tensor(data: bytes | bytearray) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from gensocket._core.compare import check_sendable
 from gensocket._core.samples import Samples, Splitter
 from gensocket._errors import UsageError
 from gensocket.producers._recording.codec import Packer
@@ -74,6 +75,7 @@ class Writer:
         """Take a copy of `batch`, which holds `count` samples."""
         if self.broken:  # Going on would leave a hole in the recording.
             raise self.broken
+        check_sendable(batch)
         name = str(len(self._counts))
         packer = Packer(name)
         text = json.dumps(packer.pack(batch)).encode()
