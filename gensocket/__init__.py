@@ -1,4 +1,36 @@
-from gensocket._errors import GensocketError
-from gensocket.producer import Producer
+"""Make each batch once, and broadcast it to every trainer on the machine."""
 
-__all__ = ["GensocketError", "Producer"]
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"gensocket shares memory in ways that only Linux has, and this is {sys.platform}. "
+        "Run it under WSL 2, in a Linux container, or on a Linux machine."
+    )
+
+from gensocket._errors import (
+    ConsumerDropped,
+    GensocketError,
+    ProducerError,
+    ProducerLost,
+    StreamEnded,
+    StreamNotFound,
+)
+from gensocket._peek import peek
+from gensocket.consumer import Consumer
+from gensocket.producer import Producer
+from gensocket.server import Server, serve
+
+__all__ = [
+    "Consumer",
+    "ConsumerDropped",
+    "GensocketError",
+    "Producer",
+    "ProducerError",
+    "ProducerLost",
+    "Server",
+    "StreamEnded",
+    "StreamNotFound",
+    "peek",
+    "serve",
+]

@@ -1,5 +1,6 @@
 """Finding the samples in a batch, so that batches can be counted, cut and joined."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ def rebuild(like: Any, values: Sequence[Any]) -> Any:
     """A container of the same kind as `like` that holds `values`."""
     if isinstance(like, Mapping):
         pairs = zip(like, values, strict=True)
-        return type(like)(pairs) if type(like).__name__ == "OrderedDict" else dict(pairs)  # type: ignore[call-arg]
+        return OrderedDict(pairs) if isinstance(like, OrderedDict) else dict(pairs)
     if hasattr(like, "_fields"):
         return type(like)(*values)
     return list(values) if isinstance(like, list) else tuple(values)
@@ -39,6 +40,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, (list, tuple)):
         return rebuild(tree, [map_leaves(function, value) for value in tree])
     return function(tree)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All that is not a container, with where it is."""
+    if isinstance(node, (Mapping, list, tuple)):
+        for key, item in _children(node):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, node
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]]:

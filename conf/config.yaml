@@ -1,0 +1,38 @@
+# python -m gensocket: serve one stream.
+defaults:
+  - producer: diffusion  # What makes the batches. --help lists the choices.
+  - override hydra/job_logging: disabled
+  - override hydra/hydra_logging: disabled
+  - _self_
+
+name: default  # What trainers pass to Consumer.
+seed: 0  # Fixes the order, the noise and the augmentations.
+device: null  # Where batches are shared: cpu, cuda, cuda:1. null leaves them where they are made.
+epochs: null  # Whole passes that each trainer gets before the server exits. null: for ever.
+min_consumers: 1  # Hold the first batch until this many trainers have asked for it...
+start_timeout: 60  # ...or until this many seconds after the first did.
+slots: 8  # Batches in the pool: how far the fastest trainer can lead the slowest.
+late_join: true  # Let trainers join a shuffled source mid-epoch.
+max_stall: null  # Drop a trainer that makes others wait this many seconds inside a pass.
+
+hydra:
+  # A server writes no files of its own.
+  run:
+    dir: .
+  output_subdir: null
+  job:
+    chdir: false
+  help:
+    app_name: gensocket
+    template: |
+      Make each batch once, and broadcast it to every trainer on this machine.
+
+        python -m gensocket producer=diffusion name=cifar producer.batch_size=16
+        python -m gensocket --config-dir my_conf producer=mine
+
+      Producers (add --help after producer=<name> to see its keys):
+      ${gensocket_producers:}
+
+      Keys:
+      $CONFIG
+      Other commands: python -m gensocket.train, gensocket.status and gensocket.doctor.

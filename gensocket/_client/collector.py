@@ -1,0 +1,71 @@
+"""Building a trainer's own batch from pieces of the producer's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._client.slots import Slots
+from gensocket._core.samples import Path, Samples, rebuild
+
+
+class Collector:
+    """Copies each piece straight to its place, so that its slot can be released at once.
+
+    Sample k of the pieces, taken together, goes to rank k modulo the world size.
+    """
+
+    def __init__(self, slots: Slots, rows: int, rank: int, world_size: int) -> None:
+        self.seen = 0
+        """Samples offered so far, for all ranks."""
+        self._slots = slots
+        self._rows = rows
+        self._rank = rank
+        self._world_size = world_size
+        self._filled = 0
+        self._like: Samples | None = None
+        self._columns: dict[Path, Any] = {}
+
+    def add(self, samples: Samples, start: int, stop: int) -> None:
+        """Take this rank's share of those rows. Raises `Unjoinable` before it takes any."""
+        if self._like is None:
+            self._like = samples.take(slice(0, 0))
+            self._like.constants = self._slots.own(samples.constants)
+            self._columns = {path: self._room(rows) for path, rows in samples.columns.items()}
+        else:
+            self._like.check_joins(samples)
+        first = start + (self._rank - self.seen) % self._world_size
+        piece = samples.take(slice(first, stop, self._world_size))
+        for path, rows in piece.columns.items():
+            column = self._columns[path]
+            if isinstance(rows, torch.Tensor):
+                self._slots.copier.copy(column[self._filled : self._filled + piece.count], rows)
+            elif isinstance(rows, np.ndarray):
+                column.append(rows.copy())
+            else:
+                column.extend(self._slots.own(rows))
+        self._slots.copier.wait()
+        self._filled += piece.count
+        self.seen += stop - start
+
+    def batch(self) -> Any:
+        """The batch, cut to the number of samples that every rank has."""
+        assert self._like is not None
+        rows = self.seen // self._world_size
+        for path, like in self._like.columns.items():
+            column = self._columns[path]
+            if isinstance(like, np.ndarray):
+                column = (np.concatenate(column) if len(column) > 1 else column[0])[:rows]
+            elif not isinstance(like, torch.Tensor):
+                column = rebuild(like, column[:rows])
+            elif rows < self._rows:  # A view would keep, and save, the unfilled rows too.
+                column = column[:rows].clone()
+            self._like.columns[path] = column
+        return self._like.batch()
+
+    def _room(self, column: Any) -> Any:
+        if not isinstance(column, torch.Tensor):
+            return []
+        sample = torch.empty_like(column[0], device="meta")
+        shape, strides = (self._rows, *sample.shape), (max(1, sample.numel()), *sample.stride())
+        return self._slots.copier.empty(shape, strides, column.dtype, self._slots.home(column))

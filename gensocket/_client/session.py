@@ -1,0 +1,254 @@
+"""A trainer's attachment to a stream, and the bookkeeping of its passes."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from gensocket._client import state as saved
+from gensocket._client.feed import Feed, Inbox
+from gensocket._client.link import Link
+from gensocket._client.reading import Losses, Reading, Step
+from gensocket._client.shard import Seat, Shard
+from gensocket._client.slots import Slots, Target
+from gensocket._core import protocol
+from gensocket._core.samples import Splitter
+from gensocket._core.schedule.members import Position, Resume, Terms
+from gensocket._errors import GensocketError, ProducerError, StreamEnded, UsageError
+
+log = logging.getLogger("gensocket")
+_ATTACH_TIMEOUT = 30.0
+
+
+class Session:
+    def __init__(
+        self,
+        name: str,
+        terms: Terms,
+        shard: Shard,
+        target: Target,
+        *,
+        copy: bool,
+        timeout: float,
+        label: str | None,
+    ) -> None:
+        self.name = name
+        self.losses = Losses()
+        self.state = saved.State()
+        self._resuming = False
+        self._label = label or _label()
+        self._terms = terms
+        self._shard = shard
+        self._target = target
+        self._copy = copy
+        self._timeout = timeout
+        self._splitter = Splitter()
+        self._feed: Feed | None = None
+        self._step: Step | None = None
+        self._closed = False
+        self._attach(shard.seat())
+
+    def describe(self, *, fields: bool = False) -> protocol.Description:
+        if not self._closed:
+            self._check_usable()
+        elif self._inbox.description is None:
+            raise self._closed_error()
+        else:
+            return self._inbox.description
+        return self._inbox.describe(fields=fields)
+
+    def length(self) -> int | None:
+        """Batches in a whole pass, if that is known."""
+        terms = self._terms
+        if terms.steps is not None:
+            return terms.steps
+        stream = self.describe()
+        world_size = self._seat.world_size
+        if terms.step_size is None and world_size == 1 and not terms.drop_last:
+            return stream.batches
+        if stream.size is None:
+            return None
+        if stream.batch_size is None:
+            stream = self.describe(fields=True)
+        full, rest = divmod(stream.size or 0, self._rows(stream) * world_size)
+        return full + (rest >= world_size and not terms.drop_last)
+
+    def one_pass(self) -> Generator[Any, None, None]:
+        self._check_usable()
+        self._abandon()
+        self._slots.settle()
+        stream = self.describe()
+        length = self.length()
+        resume = self._resume(stream)
+        feed = self._feed = Feed(self._inbox, resume, pull=self._terms.skip)
+        try:
+            started = feed.start()
+            stream = self.describe(fields=True)
+            count = self._steps_done(started, resume)
+            losses = self.losses if self._terms.skip else None
+            reading = Reading(feed, self._slots, started, stream, losses)
+            steps = self._steps(reading, stream)
+            step = next(steps, None)
+            if step is None and not (started.resumed and count):
+                raise UsageError(
+                    f"A pass over stream {self.name!r} holds too few samples for one batch. "
+                    "Use a smaller batch_size or world size, or drop_last=False."
+                )
+            while step is not None:
+                count += 1
+                ahead = None
+                if count == self._terms.steps:
+                    step.final = True
+                elif count == length and not step.final and self._copy:
+                    # Callers that trust len() never ask again, so read past the remainder now.
+                    ahead = next(steps, None)
+                    step.final = ahead is None
+                    step.position = reading.position if step.final else step.position
+                self._step = step
+                self._remember(stream, started, step.position, count)
+                if step.final:
+                    self._finish(stream, started, step.position)
+                    yield step.batch
+                    return
+                yield step.batch
+                self._check_current(feed)
+                step = ahead or next(steps, None)
+            self._finish(stream, started, reading.position)
+        finally:
+            if self._feed is feed:
+                self._abandon()
+
+    def load(self, state: saved.State) -> None:
+        self._abandon()
+        self.state, self._resuming = state, True
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._abandon()
+            self._inbox.link.close()
+            self._slots.close()
+
+    def _attach(self, seat: Seat) -> None:
+        terms = dataclasses.replace(self._terms, job=seat.job, world_size=seat.world_size)
+        deadline = time.monotonic() + self._timeout
+        while True:
+            link = Link(self.name, self._timeout)
+            try:
+                # A failed source is reported where a DataLoader would report it: on first use.
+                with contextlib.suppress(ProducerError):
+                    attach = protocol.Attach(self._label, terms, seat.rank)
+                    link.request(attach, protocol.Attached, max(self._timeout, _ATTACH_TIMEOUT))
+                break
+            except BaseException as error:
+                link.close()
+                # That server was on its way out, and another may follow.
+                if not isinstance(error, StreamEnded) or time.monotonic() > deadline:
+                    raise
+        self._seat, self._inbox, self._slots = seat, Inbox(link), Slots(link, self._target)
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise self._closed_error()
+        if not self._inbox.link.is_ours:
+            raise GensocketError(
+                "This Consumer belongs to the process that made it. Make a new one in the forked "
+                "process, and do not put a Consumer inside a DataLoader."
+            )
+        if (seat := self._shard.seat()) != self._seat:
+            old = self._inbox.link
+            self._abandon()
+            self._attach(seat)
+            old.close()
+
+    def _check_current(self, feed: Feed) -> None:
+        if self._feed is not feed or not self._inbox.link.is_ours:
+            self._check_usable()
+            raise GensocketError(
+                "A newer pass over this Consumer has begun, which ended this one. "
+                "Use a second Consumer for a second loop."
+            )
+        feed.check()
+
+    def _closed_error(self) -> GensocketError:
+        return GensocketError(f"This Consumer of stream {self.name!r} is closed. Make a new one.")
+
+    def _rows(self, stream: protocol.Description) -> int:
+        return self._terms.step_size or stream.batch_size or 1
+
+    def _steps(self, reading: Reading, stream: protocol.Description) -> Iterator[Step]:
+        terms, seat = self._terms, self._seat
+        if terms.step_size is None and seat.world_size == 1 and reading.position[1] == 0:
+            return reading.whole(copy=self._copy, drop_last=terms.drop_last)
+        rows = self._rows(stream)
+        return reading.cut(self._splitter, rows, seat.rank, seat.world_size, terms.drop_last)
+
+    def _resume(self, stream: protocol.Description) -> Resume | None:
+        if not self._resuming or self.state.stream is None:
+            return None
+        resume = saved.as_resume(self.state, stream)
+        if isinstance(resume, str):
+            log.warning("Cannot resume stream %r: %s. Starting a new pass.", self.name, resume)
+            self.state = saved.State()
+            return None
+        return resume
+
+    def _steps_done(self, started: protocol.Started, resume: Resume | None) -> int:
+        """How much of this pass was had before the state was saved."""
+        if resume is None:
+            return 0
+        stream = self.describe()
+        went_on = stream.traits.endless and started.position == resume.position
+        if started.resumed or went_on:
+            return self.state.steps if self.state.steps < (self._terms.steps or 2**62) else 0
+        why = "other trainers are elsewhere" if stream.traits.indexed else "the source cannot seek"
+        log.warning("Cannot resume stream %r exactly: %s. Starting a new pass.", self.name, why)
+        return 0
+
+    def _remember(
+        self,
+        stream: protocol.Description,
+        started: protocol.Started,
+        position: Position,
+        steps: int,
+    ) -> None:
+        state, (mark, offset) = self.state, position
+        self._resuming = False
+        state.stream, state.run = stream.identity, stream.run
+        state.producer_batch_size = stream.batch_size or 0
+        (state.epoch, state.batch), state.offset = mark, offset
+        state.until, state.steps = started.until, steps
+        state.cuts = saved.lineage_at(mark, started.until, self._inbox.lineages)
+
+    def _finish(
+        self, stream: protocol.Description, started: protocol.Started, position: Position
+    ) -> None:
+        self._remember(stream, started, position, 0)
+        self.state.until = None
+        self.state.passes += 1
+        if self._feed is not None:
+            self._feed.stop(position, True, self._step.borrowed if self._step else None)
+
+    def _abandon(self) -> None:
+        """End the pass under way, if any, where it is."""
+        feed, step, stream = self._feed, self._step, self._inbox.description
+        self._feed = self._step = None
+        if feed is None:
+            return
+        if step is None or stream is None:
+            feed.stop(None, False, None)
+            return
+        # The rest of a half-used batch is kept only where passes follow on from each other.
+        flows = stream.traits.endless or stream.traits.one_shot or self._terms.steps is not None
+        feed.stop(step.position if flows else (step.resting, 0), False, step.borrowed)
+
+
+def _label() -> str:
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else ""
+    name = spec.name.removesuffix(".__main__") if spec else script or "python"
+    return name.encode(errors="backslashreplace").decode()[:80]

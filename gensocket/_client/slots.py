@@ -1,0 +1,158 @@
+"""The pool as a trainer sees it: each block is mapped once, when it is first needed."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gensocket._client.link import Link
+from gensocket._core.forks import close_in_children
+from gensocket._core.layout import unpack
+from gensocket._core.protocol import Record, Region
+from gensocket._core.samples import map_leaves
+from gensocket._memory import runtime
+from gensocket._memory.block import Block, Transport
+from gensocket._memory.copier import Copier
+from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.shm import SharedMemory
+
+log = logging.getLogger("gensocket")
+_HOST = SharedMemory()
+
+Target = int | Literal["as made"] | None
+"""Where batches go: a GPU's index, wherever they were made, or the host."""
+
+
+@dataclass(slots=True)
+class _Slot:
+    blocks: dict[int, tuple[int, Block]]
+    """By the server's block: the id of what was mapped for it, and that mapping."""
+    bytes: np.ndarray
+    skeleton: bytes
+    views: Any
+
+
+class Slots:
+    def __init__(self, link: Link, target: Target) -> None:
+        self.copier = Copier(side_streams=True)
+        self._link = link
+        self._target = target
+        self._slots: dict[int | None, _Slot] = {}
+        self._importers: dict[str, Transport | None] = {}
+        self._uploads: list[tuple[Block, int]] = []
+        """Host blocks of the current batch whose tensors belong on a GPU that we can use."""
+        self._gpus: set[int] = set()
+        close_in_children(self)
+
+    def views(self, record: Record) -> Any:
+        """The batch, as views of its slot. They are kept for next time, so change nothing."""
+        slot = self._slots.get(record.slot)
+        known = slot.blocks if slot else {}
+        self._uploads.clear()
+        blocks = {region.block: self._map(region, known) for region in record.regions}
+        if slot is None or blocks != known:
+            host = blocks[record.regions[0].block][1].data.numpy()
+            slot = self._slots[record.slot] = _Slot(blocks, host, b"", None)
+        skeleton = slot.bytes[slice(*record.skeleton)].tobytes()
+        if skeleton != slot.skeleton:
+            slot.views = unpack(skeleton, [block.data for _, block in blocks.values()])
+            slot.skeleton = skeleton
+        return slot.views
+
+    def home(self, tensor: torch.Tensor) -> int | None:
+        """The GPU on which the trainer gets this view's data, if any."""
+        if self._target != "as made":
+            return self._target
+        for block, gpu in self._uploads:
+            if block.data.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+                return gpu
+        return runtime.index_of(tensor)
+
+    def own(self, views: Any) -> Any:
+        """A private copy of some views, which is complete once `copier.wait` has returned."""
+        return map_leaves(self._own, views)
+
+    def borrow(self, views: Any) -> Any:
+        """`views` themselves, but for tensors that have to move to another device."""
+        return map_leaves(self._borrow, views)
+
+    def settle(self) -> None:
+        """Wait until no queued kernel can read a borrowed batch."""
+        while self._gpus:
+            runtime.finish_all(self._gpus.pop())
+
+    def close(self) -> None:
+        self._slots.clear()
+        self._uploads.clear()
+        self.copier.recycler.clear()
+
+    def _own(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return self.copier.clone(leaf, self.home(leaf))
+        if isinstance(leaf, np.ndarray):
+            return self.copier.clone_array(leaf)
+        return leaf.copy() if isinstance(leaf, bytearray) else leaf
+
+    def _borrow(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.view()
+        if not isinstance(leaf, torch.Tensor) or self.home(leaf) != runtime.index_of(leaf):
+            return self._own(leaf)
+        if (gpu := runtime.index_of(leaf)) is not None:
+            self._gpus.add(gpu)
+        return leaf.detach()
+
+    def _map(self, region: Region, known: dict[int, tuple[int, Block]]) -> tuple[int, Block]:
+        mapped = known.get(region.block)
+        if region.gpu is None:
+            return mapped or self._attach(_HOST, region, None)
+        if region.on_gpu and (importer := self._importer(region.gpu)) is not None:
+            try:
+                return mapped or self._attach(importer, region, None)
+            except CudaUnavailable as error:
+                self._fall_back(region.gpu, error)
+        if region.on_gpu:  # The server brings its host copy up to date when asked for it.
+            mapped = self._attach(_HOST, region, mapped, host_copy=True)
+        mapped = mapped or self._attach(_HOST, region, None)
+        if self._target == "as made" and region.gpu in runtime.uuids():
+            self._uploads.append((mapped[1], runtime.uuids().index(region.gpu)))
+        return mapped
+
+    def _attach(
+        self,
+        transport: Transport,
+        region: Region,
+        mapped: tuple[int, Block] | None,
+        host_copy: bool = False,
+    ) -> tuple[int, Block]:
+        handover, fd = self._link.fetch(region.block, host_copy)
+        try:
+            if mapped is not None and mapped[0] == handover.block:
+                return mapped
+            return handover.block, transport.attach(fd, handover.size)
+        finally:
+            os.close(fd)
+
+    def _importer(self, gpu: str) -> Transport | None:
+        if gpu not in self._importers:
+            self._importers[gpu] = None
+            # A trainer that asked for the CPU must not be given a CUDA context.
+            if self._target is not None:
+                try:
+                    if gpu not in runtime.uuids():
+                        raise CudaUnavailable("it is not visible to this process")
+                    self._importers[gpu] = CudaIpc(runtime.uuids().index(gpu))
+                except CudaUnavailable as error:
+                    self._fall_back(gpu, error)
+        return self._importers[gpu]
+
+    def _fall_back(self, gpu: str, error: CudaUnavailable) -> None:
+        self._importers[gpu] = None
+        log.warning(
+            "Stream %r is on a GPU that cannot be mapped here (%s), so this reads a host copy.",
+            self._link.name,
+            error,
+        )

@@ -1,0 +1,76 @@
+"""A consumer's saved state. Every release reads every version that was ever written."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from gensocket._core.order import Lineage
+from gensocket._core.protocol import Description
+from gensocket._core.schedule.members import Resume
+from gensocket._core.schedule.window import Mark, extend, is_complete
+from gensocket._errors import UsageError
+
+VERSION = 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class State(msgspec.Struct, kw_only=True):
+    """Version 1."""
+
+    version: int = VERSION
+    stream: str | None = None
+    """The identity of the stream's order, or `None` before the first batch."""
+    run: str = ""
+    producer_batch_size: _Count = 0
+    epoch: _Count = 0
+    batch: _Count = 0
+    offset: _Count = 0
+    """With `epoch` and `batch`: the next sample."""
+    until: tuple[_Count, _Count] | None = None
+    """Where the pass under way ends."""
+    cuts: Lineage = ()
+    steps: _Count = 0
+    """Batches handed over in the pass under way."""
+    passes: _Count = 0
+
+
+def dump(state: State) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(state))
+
+
+def load(data: Any) -> State:
+    version = data.get("version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(
+            f"This state has version {version}, and this gensocket reads up to {VERSION}. "
+            "Upgrade gensocket."
+        )
+    try:
+        if version != VERSION or "stream" not in data:
+            raise msgspec.ValidationError("it has no version or no stream")
+        return msgspec.convert(data, State)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"This is not what Consumer.state_dict() returned: {error}.") from None
+
+
+def lineage_at(mark: Mark, until: Mark | None, known: dict[int, Lineage]) -> Lineage:
+    """The lineage of the epoch of `mark`, which the server may not have begun yet."""
+    epoch = mark[0]
+    if epoch in known or until is None or until[1] == 0:
+        return known.get(epoch, ())
+    return extend(known.get(epoch - 1, ()), epoch, (until[1],))
+
+
+def as_resume(state: State, stream: Description) -> Resume | str:
+    """What to ask of the server, or why there is nothing to ask."""
+    traits, mark, offset = stream.traits, (state.epoch, state.batch), state.offset
+    if state.stream != stream.identity:
+        return "it was saved from another source, size, batch size or seed"
+    if traits.endless and traits.indexed and stream.batch_size:
+        number, offset = divmod(state.batch * state.producer_batch_size + offset, stream.batch_size)
+        mark = (0, number)
+    elif traits.indexed and not (is_complete(state.cuts) and mark[1] < (stream.batches or 0)):
+        return "the order at that point can no longer be worked out"
+    elif traits.one_shot and state.run != stream.run:
+        return "the source cannot seek"
+    return Resume((mark, offset), state.until, state.cuts, state.passes)

@@ -1,0 +1,125 @@
+"""Running a Hydra app so that a mistake gives a short message with the fix."""
+
+import argparse
+import difflib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.errors import HydraException, InstantiationException, MissingConfigException
+from hydra.utils import instantiate
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, MissingMandatoryValue, OmegaConfBaseException
+
+from gensocket._core.checks import printable
+from gensocket._errors import GensocketError, UsageError
+from gensocket._server.maker import Terminated, explain
+
+_MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+def run(app: Callable[[], object]) -> None:
+    """Call a `hydra.main` function. `HYDRA_FULL_ERROR=1` keeps the tracebacks."""
+    for folder in (Path.cwd(), *config_dirs()):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    OmegaConf.register_new_resolver("gensocket_producers", _list_producers, replace=True)
+    wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, rather than printing and exiting.
+    try:
+        app()
+    except (KeyboardInterrupt, Terminated):
+        print("Stopped.", file=sys.stderr)
+    except _MISTAKES as error:
+        if wants_traceback:
+            raise
+        sys.exit(f"error: {printable(describe_mistake(error))}")
+
+
+def config_dirs() -> list[Path]:
+    """The folder given as --config-dir, if any."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flags in (("--config-dir", "-cd"), ("--cfg", "-c")):
+        parser.add_argument(*flags)
+    folder = parser.parse_known_args()[0].config_dir
+    return [Path(folder).absolute()] if folder else []
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """The config as plain data."""
+    try:
+        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UsageError(f"{error.full_key} has no value. Add {error.full_key}=<value>.") from None
+    return plain
+
+
+def build(node: Any, key: str, **arguments: Any) -> Any:
+    """Instantiate the config under `key`, and report a failure without Hydra's frames."""
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise UsageError(f"The {key} config needs a _target_, such as `_target_: my_module.Mine`.")
+    try:
+        return instantiate(node, _convert_="all", **arguments)
+    except InstantiationException as error:
+        cause: BaseException = error
+        while isinstance(cause, InstantiationException) and cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, GensocketError):
+            raise cause from None
+        if target := re.search(r"Error locating target '(.*?)'", str(error)):
+            raise UsageError(
+                f"Cannot import {target[1]}: {cause.__cause__ or cause}. Check the _target_, and "
+                "keep its module in the working directory or the --config-dir folder."
+            ) from None
+        frames = cause.__traceback__
+        while frames and "/hydra/" in frames.tb_frame.f_code.co_filename:
+            frames = frames.tb_next
+        text = explain(cause.with_traceback(frames))
+        raise UsageError(f"Cannot build the {key} from its config: {text}") from None
+
+
+def describe_mistake(error: BaseException) -> str:
+    text = str(error).split("\nConfig search path:")[0].strip()
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, typed = error.missing_cfg_file.rpartition("/")
+        return (
+            f"There is no {group} named {typed!r}.{_suggest(typed, list(error.options))} "
+            f"The choices are {', '.join(error.options)}. For one of your own, add --config-dir."
+        )
+    cause = error.__cause__
+    if isinstance(cause, ConfigAttributeError) and isinstance(cause.parent_node, DictConfig):
+        keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
+        return (
+            f"There is no key {cause.full_key!r}.{_suggest(str(cause.key), keys)} "
+            f"The keys there are {', '.join(keys)}. To add a new one, write +{cause.full_key}=..."
+        )
+    if override := getattr(error, "override", None):
+        return (
+            f"Cannot read the argument {override!r}. Write key=value, and quote a value that has "
+            "spaces or punctuation twice: 'key=\"a value, (say)\"'."
+        )
+    return f"{text}\n{cause}" if isinstance(cause, OmegaConfBaseException) else text
+
+
+def _suggest(typed: str, choices: list[str]) -> str:
+    near = difflib.get_close_matches(typed, choices, n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def _list_producers() -> str:
+    return "\n".join(f"  {name:<18}{summary}".rstrip() for name, summary in sorted(_producers()))
+
+
+def _producers() -> Iterator[tuple[str, str]]:
+    """Each producer's name, and the comment that opens its file."""
+    for folder in (resources.files("gensocket.conf"), *config_dirs()):
+        group = folder / "producer"
+        for file in group.iterdir() if group.is_dir() else ():
+            if file.name.endswith(".yaml") and not file.name.startswith((".", "_")):
+                first = file.read_bytes().decode("utf-8-sig", "replace").partition("\n")[0].strip()
+                yield file.name[:-5], printable(first[1:].strip()) if first[:1] == "#" else ""

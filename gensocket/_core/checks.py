@@ -1,0 +1,33 @@
+"""Checking options, with errors that say what would do."""
+
+import numbers
+from typing import Any
+
+from gensocket._errors import UsageError
+
+
+def whole(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if (least is None or number >= least) and (most is None or number <= most):
+            return number
+    bounds = "" if least is None else f" from {least} " + ("up" if most is None else f"to {most}")
+    raise UsageError(f"{name} must be a whole number{bounds}, not {value!r}.")
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
+        return float(value)
+    raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        listed = ", ".join(map(repr, choices))
+        raise UsageError(f"{name} must be one of {listed}, not {value!r}.")
+    return value
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that a terminal shows it and obeys none."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))

@@ -1,0 +1,136 @@
+"""CUDA IPC through the driver's virtual memory API.
+
+Only in this API is an importer's mapping promised to outlive the exporter's, and unlike torch's
+own sharing it depends on neither torch's version nor its allocator's settings.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gensocket._memory import runtime
+from gensocket._memory.block import Block
+
+
+class CudaUnavailable(RuntimeError):
+    """The driver cannot share this memory. A host copy still works."""
+
+
+class _Mapping:
+    """Owns a mapped range for as long as torch holds a view of it."""
+
+    def __init__(self, pointer: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (pointer, False),
+            "version": 3,
+        }
+
+
+class CudaIpc:
+    """Blocks on the GPU that torch calls `index`."""
+
+    name = "cuda-ipc"
+
+    def __init__(self, index: int) -> None:
+        try:
+            from cuda.bindings import driver
+        except ImportError as error:
+            raise CudaUnavailable(f"{error}; pip install cuda-bindings") from error
+        self._cu = driver
+        self._index = index
+        self._descriptor = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        self._call("cuInit", 0)
+        # Torch and the driver number the visible GPUs alike.
+        device = self._call("cuDeviceGet", index)
+        for feature in ("VIRTUAL_MEMORY_MANAGEMENT", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"):
+            name = f"CU_DEVICE_ATTRIBUTE_{feature}_SUPPORTED"
+            attribute = getattr(driver.CUdevice_attribute, name)
+            if not self._call("cuDeviceGetAttribute", attribute, device):
+                raise CudaUnavailable(f"the driver reports no {name}")
+        self._context = self._call("cuDevicePrimaryCtxRetain", device)
+
+    def allocate(self, size: int) -> Block:
+        cu = self._cu
+        wanted = cu.CUmemAllocationProp()
+        wanted.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.requestedHandleTypes = self._descriptor
+        self._locate(wanted)
+        with self._current():
+            least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+            unit = self._call("cuMemGetAllocationGranularity", wanted, least)
+            size = max(1, -(-size // unit)) * unit
+            handle = self._call("cuMemCreate", size, wanted, 0)
+            try:
+                data = self._map(handle, size)
+                fd = int(self._call("cuMemExportToShareableHandle", handle, self._descriptor, 0))
+            finally:
+                self._call("cuMemRelease", handle)
+        os.set_inheritable(fd, False)
+        return Block(data, fd)
+
+    def attach(self, fd: int, size: int) -> Block:
+        with self._current():
+            handle = self._call("cuMemImportFromShareableHandle", fd, self._descriptor)
+            try:
+                return Block(self._map(handle, size))
+            finally:
+                self._call("cuMemRelease", handle)
+
+    def _map(self, handle: Any, size: int) -> torch.Tensor:
+        access = self._cu.CUmemAccessDesc()
+        access.flags = self._cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._locate(access)
+        pointer = int(self._call("cuMemAddressReserve", size, 0, 0, 0))
+        try:
+            self._call("cuMemMap", pointer, size, 0, handle, 0)
+        except CudaUnavailable:
+            self._call("cuMemAddressFree", pointer, size)
+            raise
+        owner = _Mapping(pointer, size)
+        weakref.finalize(owner, self._unmap, pointer, size, os.getpid()).atexit = False
+        self._call("cuMemSetAccess", pointer, size, [access], 1)
+        data = runtime.wrap(owner, self._index)
+        if data.data_ptr() != pointer:
+            raise CudaUnavailable("torch copied the shared memory instead of viewing it")
+        return data
+
+    def _unmap(self, pointer: int, size: int, pid: int) -> None:
+        if pid != os.getpid():  # A forked child has no driver to call.
+            return
+        with self._current():
+            self._call("cuCtxSynchronize")
+            self._call("cuMemUnmap", pointer, size)
+            self._call("cuMemAddressFree", pointer, size)
+
+    def _locate(self, description: Any) -> None:
+        description.location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        description.location.id = self._index
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Contexts are per thread, and a finalizer may run on any."""
+        self._call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent")
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        try:
+            status, *values = getattr(self._cu, name)(*arguments)
+        except RuntimeError as error:  # The bindings found no driver library.
+            raise CudaUnavailable(str(error)) from error
+        if status == self._cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError(
+                f"GPU {self._index} has no memory left for the stream's pool. "
+                "Use fewer slots, a smaller batch size, or device=cpu."
+            )
+        if status != self._cu.CUresult.CUDA_SUCCESS:
+            raise CudaUnavailable(f"{name} gave {status.name}")
+        return values[0] if values else None

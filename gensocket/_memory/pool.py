@@ -1,0 +1,157 @@
+"""The server's slots. Each has a host block, and a block on each GPU that its batch uses."""
+
+import logging
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._core.layout import Packing, unpack, view
+from gensocket._core.protocol import Region
+from gensocket._errors import StreamEnded, UsageError
+from gensocket._memory import runtime
+from gensocket._memory.block import Block, Transport
+from gensocket._memory.copier import Copier, move_bytes, same_bytes
+from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.shm import SharedMemory, available_bytes
+
+log = logging.getLogger(__name__)
+_HOST = SharedMemory()
+
+
+@dataclass(eq=False, slots=True)
+class Stored:
+    """A batch in a slot. Its blocks stay allocated for as long as this is kept."""
+
+    blocks: list[Block]
+    regions: tuple[Region, ...]
+    skeleton: tuple[int, int]
+    count: int
+    copied: set[int] = field(default_factory=set)
+    """The blocks whose host copy is up to date."""
+
+    def views(self) -> Any:
+        skeleton = self.blocks[0].data[slice(*self.skeleton)].numpy().tobytes()
+        return unpack(skeleton, [block.data for block in self.blocks])
+
+
+class Pool:
+    """The producer's thread writes. The control thread hands out blocks, and peeks."""
+
+    def __init__(self, slots: int, device: int | None, keep_devices: bool) -> None:
+        """With `keep_devices`, a tensor stays where it was made. Else it goes to `device`."""
+        self.lock = threading.Lock()
+        self.intact: dict[int, Stored] = {}
+        """By slot, oldest first: the batches that cannot change while `lock` is held."""
+        self._home = runtime.index_of if keep_devices else lambda _: device
+        self._slots: list[dict[int | None, tuple[Block, Region]]] = [{} for _ in range(slots)]
+        self._transports: dict[int | None, Transport] = {None: _HOST}
+        self._host_copies: weakref.WeakKeyDictionary[Block, Block] = weakref.WeakKeyDictionary()
+        self._writer = Copier(side_streams=False)
+        self._reader = Copier(side_streams=True)
+        self._closed = False
+
+    def write(self, slot: int, batch: Any, count: int, replace: bool) -> Stored:
+        """Put `batch` in a slot. It is all there, on every device, when this returns."""
+        packing = Packing(batch, self._home)
+        with self.lock:
+            self.intact.pop(slot, None)
+        if replace:
+            self._slots[slot] = {}
+        held = [self._fit(slot, *need) for need in zip(packing.homes, packing.sizes, strict=True)]
+        blocks = [block for block, _ in held]
+        memory = [block.data for block in blocks]
+        if self._closed:
+            raise StreamEnded("The stream was stopped.")
+        write_packed(packing, memory, self._writer)
+        stored = Stored(blocks, tuple(region for _, region in held), packing.skeleton_span, count)
+        with self.lock:
+            self.intact[slot] = stored
+        return stored
+
+    def host_copy(self, stored: Stored, block: Block) -> Block:
+        """A GPU block's bytes on the host, copied once for all who cannot map the GPU."""
+        if block not in self._host_copies:
+            self._host_copies[block] = _HOST.allocate(block.size)
+        copy = self._host_copies[block]
+        if block.id not in stored.copied:
+            self._reader.copy(copy.data, block.data)
+            self._reader.wait()
+            stored.copied.add(block.id)
+        return copy
+
+    def drop_host_copies(self) -> None:
+        self._host_copies.clear()
+        with self.lock:
+            for stored in self.intact.values():
+                stored.copied.clear()
+
+    def usage(self) -> dict[str, int]:
+        """Bytes allocated on the host and on GPUs."""
+        held = [pair for slot in self._slots for pair in list(slot.values())]
+        gpu = sum(block.size for block, region in held if region.on_gpu)
+        host = sum(block.size for block, region in held if not region.on_gpu)
+        return {"host": host + sum(copy.size for copy in self._host_copies.values()), "gpu": gpu}
+
+    def close(self) -> None:
+        self._closed = True
+        self.drop_host_copies()
+        self.intact = {}
+        for slot in self._slots:
+            while slot:
+                slot.popitem()[1][0].close()
+
+    def _fit(self, slot: int, home: int | None, size: int) -> tuple[Block, Region]:
+        held = self._slots[slot].get(home)
+        if held is not None and held[0].size >= size:
+            return held
+        if held is not None:  # Batches vary, so leave room for the next larger one.
+            size += size // 4
+        try:
+            if home not in self._transports and home is not None:
+                self._transports[home] = CudaIpc(home)
+            block = self._allocate(self._transports[home], home, size)
+        except CudaUnavailable as error:
+            log.warning("GPU %s cannot share memory (%s). Batches go by the host.", home, error)
+            self._transports[home] = _HOST
+            block = self._allocate(_HOST, home, size)
+        gpu = None if home is None else runtime.uuids()[home]
+        region = Region(block.id, gpu, self._transports[home] is not _HOST)
+        self._slots[slot][home] = block, region
+        return block, region
+
+    def _allocate(self, transport: Transport, home: int | None, size: int) -> Block:
+        if transport is _HOST:
+            # Nothing bounds a memfd, so without this the kernel would kill some process.
+            empty = max(1, sum(home not in slot for slot in self._slots))
+            if size * empty > (available := available_bytes()):
+                raise UsageError(
+                    f"{empty} more slots of {size / 2**20:,.0f} MiB do not fit in the "
+                    f"{available / 2**20:,.0f} MiB of free memory. "
+                    "Use fewer slots or a smaller batch size."
+                )
+        return transport.allocate(size)
+
+
+def write_packed(packing: Packing, memory: list[torch.Tensor], copier: Copier) -> None:
+    """Carry out `packing` into one stretch of bytes per region."""
+    host = memory[0].data_ptr()
+    for placed in packing.placed:
+        source = placed.source
+        if isinstance(source, np.ndarray):
+            move_bytes(host + placed.offset, source.ctypes.data, source.nbytes)
+        elif (
+            placed.region == 0
+            and runtime.index_of(source) is None
+            and same_bytes(source, placed.strides)
+        ):
+            move_bytes(host + placed.offset, source.data_ptr(), source.nbytes)
+        else:
+            region = memory[placed.region]
+            target = view(region, placed.offset, source.dtype, source.shape, placed.strides)
+            copier.copy(target, source)
+    move_bytes(host + packing.skeleton_span[0], packing.skeleton, len(packing.skeleton))
+    copier.wait()

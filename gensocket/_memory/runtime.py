@@ -1,0 +1,73 @@
+"""Every line that only a real GPU can run. Tests without one replace these functions."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def uuids() -> tuple[str, ...]:
+    """The GPUs that this process can use, by torch's index. Indices differ between processes."""
+    if not torch.cuda.is_available():
+        return ()
+    count = torch.cuda.device_count()
+    return tuple(str(torch.cuda.get_device_properties(i).uuid) for i in range(count))
+
+
+def name(index: int) -> str:
+    return torch.cuda.get_device_name(index)
+
+
+def current_index() -> int:
+    return torch.cuda.current_device()
+
+
+def select(index: int) -> torch.device:
+    """Make a GPU this thread's default."""
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def index_of(tensor: torch.Tensor) -> int | None:
+    return tensor.device.index if tensor.is_cuda else None
+
+
+def wrap(owner: Any, index: int) -> torch.Tensor:
+    """A tensor over `owner.__cuda_array_interface__` that keeps `owner` alive."""
+    return torch.as_tensor(owner, device=torch.device("cuda", index))
+
+
+def current_stream(index: int) -> Any:
+    return torch.cuda.current_stream(index)
+
+
+def new_stream(index: int) -> Any:
+    return torch.cuda.Stream(index)
+
+
+def empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, stream: Any
+) -> torch.Tensor:
+    """A tensor that `stream` may fill at once, and the current stream may use afterwards."""
+    # Memory freed on the current stream may still be read by its queued kernels.
+    with torch.cuda.stream(stream):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=stream.device)
+    tensor.record_stream(torch.cuda.current_stream(stream.device))
+    return tensor
+
+
+def queue_copy(target: torch.Tensor, source: torch.Tensor, streams: list[Any]) -> None:
+    """Queue a copy, given a stream for each GPU that takes part."""
+    with torch.cuda.stream(streams[0]), torch.cuda.stream(streams[-1]):
+        target.copy_(source, non_blocking=target.is_cuda and source.is_cuda)
+
+
+def finish_all(index: int) -> None:
+    """Wait for all the work that this process has queued on a GPU."""
+    torch.cuda.synchronize(index)
+
+
+def any_gpu() -> bool:
+    """Whether there is a GPU, found out in a way that leaves forked workers able to use it."""
+    return torch.cuda.device_count() > 0 and torch.backends.cuda.is_built()

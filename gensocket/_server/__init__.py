@@ -1,0 +1,1 @@
+"""The serving side: a thread that makes batches, and one that talks to trainers."""

@@ -1,0 +1,239 @@
+"""The control thread: it turns messages into scheduler events, and actions into messages."""
+
+import itertools
+import logging
+import time
+from typing import Any
+
+from gensocket._core import protocol
+from gensocket._core.checks import printable
+from gensocket._core.limits import MAX_TRAINERS
+from gensocket._core.schedule.members import Action, Deliver, Dismiss, Ending, Notice, Start
+from gensocket._server import glimpse
+from gensocket._server.maker import explain
+from gensocket._server.meter import Meter
+from gensocket._server.report import Reporter
+from gensocket._server.stream import Stream
+from gensocket._server.switchboard import Line, Switchboard
+from gensocket._server.trainer import Trainer
+
+log = logging.getLogger("gensocket")
+_TICK = 0.1
+_LINGER = 10.0
+_LINGER_UNMADE = 2.0
+
+
+class Control:
+    def __init__(self, stream: Stream, *, exit_on_failure: bool) -> None:
+        self.error: BaseException | None = None
+        self._stream = stream
+        self._scheduler = stream.scheduler
+        self._exit_on_failure = exit_on_failure
+        self._board = Switchboard(stream.options.name, stream.fileno())
+        self._trainers: dict[int, Trainer] = {}
+        self._by_line: dict[Line, Trainer] = {}
+        self._peeks: dict[Line, int] = {}
+        self._ids = itertools.count()
+        self._reporter = Reporter(stream, self._trainers)
+        self._described: protocol.Description | None = None
+        self._ticked = self._occupied = time.monotonic()
+        self._failed: float | None = None
+        self._told = 0
+
+    def run(self) -> None:
+        ending: tuple[Ending, str] = ("ended", "Its server was stopped.")
+        try:
+            while not self._stream.stopping and not self._step():
+                pass
+            if self._scheduler.failure is not None:
+                ending = ("failed", self._scheduler.failure)
+            elif self._scheduler.finished:
+                ending = ("ended", "Its server has served all of its epochs, and has exited.")
+        except Exception as error:
+            self.error = error
+            ending = ("failed", explain(error))
+        finally:
+            self._stream.stop()
+            self._board.close(*ending)
+            self._trainers.clear()
+            self._by_line.clear()
+
+    def status(self) -> dict[str, Any]:
+        """Safe to call from any thread."""
+        with self._stream.changed:
+            return self._reporter.status(time.monotonic())
+
+    def _step(self) -> bool:
+        """Handle what has come in. Returns whether the server's work is over."""
+        stream = self._stream
+        timed = self._board.lines or self._failed or stream.options.idle_exit is not None
+        for line, message in self._board.poll(_TICK if timed else None):
+            self._handle(line, message)
+        now = time.monotonic()
+        notices: list[Action] = []
+        if ticks := now - self._ticked >= _TICK:
+            for line, message in self._board.reap():
+                self._handle(line, message)
+        with stream.changed:
+            stream.answer()
+            if ticks:
+                elapsed, self._ticked = min(now - self._ticked, 1.0), now
+                self._scheduler.tick(elapsed)
+                notices += self._reporter.tick(elapsed, now)
+            actions = self._scheduler.advance(now)
+            if self._scheduler.has_task():
+                stream.changed.notify()
+            over = self._is_over(now)
+        if stream.description is not self._described:
+            self._described = stream.description
+            for trainer in self._trainers.values():
+                self._board.send(trainer.line, self._described)
+        for action in actions + notices:
+            self._act(action, now)
+        if self._peeks:
+            self._answer_peeks()
+        return over
+
+    def _is_over(self, now: float) -> bool:
+        scheduler, options = self._scheduler, self._stream.options
+        if self._trainers or self._peeks or self._described is None:
+            self._occupied = now
+        elif options.idle_exit is not None and now - self._occupied >= options.idle_exit:
+            return True
+        if scheduler.failure is None:
+            return scheduler.finished
+        head = scheduler.window.head
+        if self._failed is None:
+            self._failed = now
+            if self._exit_on_failure:
+                log.error("The source failed: %s", printable(scheduler.failure.splitlines()[-1]))
+        if not self._exit_on_failure or any(m.mark and m.mark < head for m in scheduler.members):
+            return False
+        # Trainers that were started with the server deserve the error, not a missing stream.
+        linger = _LINGER if self._stream.made.total else _LINGER_UNMADE
+        all_told = self._told >= options.min_consumers and not scheduler.members
+        return (all_told and options.idle_exit is None) or now - self._failed >= linger
+
+    def _handle(self, line: Line, message: Any) -> None:
+        trainer, now = self._by_line.get(line), time.monotonic()
+        match message:
+            case protocol.Release(number, mark, waiting) if trainer:
+                if number == trainer.number:
+                    with self._stream.changed:
+                        self._scheduler.release(trainer.id, mark, now, waiting)
+            case protocol.Ask(number, resume) if trainer:
+                trainer.number, trainer.epoch = number, None
+                with self._stream.changed:
+                    self._scheduler.ask(trainer.id, now, resume)
+            case protocol.Stop(position, finished, borrowed) if trainer:
+                with self._stream.changed:
+                    self._scheduler.stop(trainer.id, position, finished, borrowed)
+            case protocol.Fetch() if trainer:
+                self._fetch(trainer, message)
+            case protocol.Attach() if not trainer:
+                self._attach(line, message, now)
+            case protocol.Peek(samples):
+                self._peeks[line] = samples
+            case protocol.Query():
+                self._board.send(line, protocol.Report(self.status()))
+            case _:
+                self._board.hang_up(line, "refused" if message else None, "Unexpected message.")
+                self._peeks.pop(line, None)
+                if trainer:
+                    self._forget(trainer)
+                    self._detach(trainer)
+
+    def _attach(self, line: Line, message: protocol.Attach, now: float) -> None:
+        if len(self._trainers) >= MAX_TRAINERS:
+            text = f"It has {MAX_TRAINERS} trainers, which is the limit. Serve a second stream."
+            self._board.hang_up(line, "refused", text)
+            return
+        id, terms, pid = next(self._ids), message.terms, line.peer.pid
+        label = f"{printable(message.label)} (pid {pid})"
+        member = label if terms.job is None else f"job {printable(terms.job)}"
+        with self._stream.changed:
+            refusal = self._scheduler.attach(id, member, terms, message.rank)
+        if refusal is not None:
+            self._board.hang_up(line, "refused", refusal)
+            return
+        self._trainers[id] = self._by_line[line] = Trainer(id, label, line, pid, Meter(now))
+        self._board.send(line, protocol.Attached())
+        if self._described is not None:
+            self._board.send(line, self._described)
+        log.info("%s joined; %d attached.", label, len(self._trainers))
+
+    def _detach(self, trainer: Trainer) -> None:
+        with self._stream.changed:
+            if trainer.id in self._scheduler.readers:  # It may have gone with its job.
+                self._scheduler.detach(trainer.id)
+
+    def _forget(self, trainer: Trainer) -> None:
+        del self._trainers[trainer.id], self._by_line[trainer.line]
+        if all(other.transport != "host-copy" for other in self._trainers.values()):
+            self._stream.pool.drop_host_copies()
+        log.info("%s left; %d attached.", trainer.label, len(self._trainers))
+
+    def _fetch(self, trainer: Trainer, message: protocol.Fetch) -> None:
+        pool = self._stream.pool
+        with pool.lock:
+            batches = [*pool.intact.values(), *trainer.lent]
+        found = ((s, b, r) for s in batches for b, r in zip(s.blocks, s.regions, strict=True))
+        match = next((match for match in found if match[1].id == message.block), None)
+        if match is None:
+            self._handle(trainer.line, "a block that it was not told of")
+            return
+        stored, block, region = match
+        transport = "cuda-ipc" if region.on_gpu else trainer.transport or "shm"
+        if message.host_copy and region.on_gpu:
+            block, transport = pool.host_copy(stored, block), "host-copy"
+        if transport != trainer.transport:
+            trainer.transport = transport
+            if transport == "host-copy":
+                log.warning("%s does not map this GPU, so it reads a host copy.", trainer.label)
+            elif transport == "cuda-ipc":
+                log.info("%s reads by CUDA IPC.", trainer.label)
+        if block.fd is not None:
+            self._board.hand_over(trainer.line, protocol.Handover(block.id, block.size), block.fd)
+
+    def _act(self, action: Action, now: float) -> None:
+        if isinstance(action, Notice):
+            log.warning("%s", action.text)
+            for id in action.readers:
+                if id in self._trainers:
+                    self._board.send(self._trainers[id].line, protocol.Warn(action.text))
+            return
+        trainer = self._trainers.get(action.reader)
+        match action:
+            case Deliver() if trainer:
+                self._deliver(trainer, action, now)
+            case Start(_, position, until, resumed, partial) if trainer:
+                started = protocol.Started(trainer.number, position, until, resumed, partial)
+                self._board.send(trainer.line, started)
+            case Dismiss(_, ending, text) if trainer:
+                self._told += ending == "failed"
+                self._board.hang_up(trainer.line, ending, text)
+                self._forget(trainer)
+
+    def _deliver(self, trainer: Trainer, action: Deliver, now: float) -> None:
+        records, lineages = [], {}
+        for entry in action.entries:
+            end = self._stream.epoch_size or 0
+            record, stored = entry.payload or (protocol.Record(entry.mark, True, end), None)
+            records.append(record)
+            trainer.meter.add(record.count, now)
+            trainer.lent = [stored] if stored else []
+            if entry.mark[0] != trainer.epoch:
+                trainer.epoch = entry.mark[0]
+                lineages[trainer.epoch] = entry.lineage
+        self._board.send(trainer.line, protocol.Ready(trainer.number, records, lineages))
+
+    def _answer_peeks(self) -> None:
+        made = self._described is not None and "fields" in self._described.info
+        for line, samples in list(self._peeks.items()):
+            if made and self._described and (parts := glimpse.newest(self._stream.pool, samples)):
+                self._board.send(line, protocol.Glimpse(parts, self._described.info))
+            elif self._scheduler.failure is not None:
+                self._board.hang_up(line, "failed", self._scheduler.failure)
+            else:
+                continue
+            del self._peeks[line]

@@ -1,0 +1,169 @@
+"""The thread that runs the source. All of the producer's methods are called from here."""
+
+import logging
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from gensocket._core.protocol import Description, Record
+from gensocket._core.schedule.window import Task
+from gensocket._errors import UsageError
+from gensocket._memory import runtime
+from gensocket._server import describe
+from gensocket._server.source import Source
+from gensocket._server.stream import Stream
+
+log = logging.getLogger(__name__)
+_INFO_INTERVAL = 2.0
+_OUR_FOLDER = str(Path(__file__).parent)
+
+
+class Terminated(SystemExit):
+    """SIGTERM, as an exception in the main thread."""
+
+
+class Maker:
+    def __init__(self, stream: Stream, source: Source) -> None:
+        self.error: BaseException | None = None
+        self._stream = stream
+        self._source = source
+        self._facts: dict[str, Any] = {}
+        self._described_at = 0.0
+        self._start = 0
+
+    def run(self) -> None:
+        """Make batches until the stream stops or the source raises."""
+        try:
+            self._setup()
+            while (task := self._next_task()) is not None:
+                self._make(task)
+        except (KeyboardInterrupt, Terminated):
+            self._stream.stop()
+            raise
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            try:
+                self._source.close()
+            except Exception as error:
+                if self.error is None:
+                    log.exception("The producer's close() raised.")
+                    self.error = error
+
+    def _setup(self) -> None:
+        stream, options = self._stream, self._stream.options
+        gpu = stream.gpu
+        if options.device is None and runtime.any_gpu():
+            device = torch.device("cuda")
+        else:
+            device = torch.device("cpu") if gpu is None else runtime.select(gpu)
+        if configured := getattr(self._source.producer, "_configured", None):
+            configured(options.config)
+        self._source.setup(device)
+        stream.epoch_size = self._source.size
+        self._describe()
+        with stream.changed:
+            stream.scheduler.ready(self._source.traits)
+            stream.ring()
+
+    def _next_task(self) -> Task | None:
+        stream = self._stream
+        with stream.changed:
+            while not stream.stopping:
+                if stream.scheduler.has_task():
+                    return stream.scheduler.task()
+                stream.changed.wait()
+        return None
+
+    def _make(self, task: Task) -> None:
+        stream, source = self._stream, self._source
+        if task.mark[1] == 0 or source.traits.indexed:
+            self._start = task.mark[1] * (source.batch_size or 0)
+        made = source.make(task)
+        if made is None:
+            self._publish(task, Record(task.mark, True, self._start), None)
+            return
+        batch, count = made
+        stored = stream.pool.write(task.slot, batch, count, task.replace)
+        if not self._facts:
+            where = next((region for region in stored.regions if region.gpu), None)
+            self._facts = {
+                "fields": describe.plain(describe.fields(batch, count)),
+                "device": f"cuda:{runtime.uuids().index(where.gpu or '')}" if where else "cpu",
+                "transport": "cuda-ipc" if where and where.on_gpu else "shm",
+            }
+            source.batch_size = source.batch_size or count
+            self._describe()
+        del batch, made
+        last = False
+        try:
+            last = source.is_last(task)
+        finally:  # The batch is good, even if looking past it raises.
+            record = Record(
+                task.mark, last, self._start, count, task.slot, stored.regions, stored.skeleton
+            )
+            self._publish(task, record, stored)
+
+    def _publish(self, task: Task, record: Record, stored: Any) -> None:
+        stream, now = self._stream, time.monotonic()
+        self._start += record.count
+        if record.last and not self._source.traits.indexed:
+            stream.epoch_size = self._start
+        with stream.changed:
+            stream.made.add(record.count, now)
+            stream.scheduler.made(task, (record, stored), last=record.last, empty=stored is None)
+            stream.ring()
+        if record.last or now - self._described_at > _INFO_INTERVAL:
+            self._describe()
+
+    def _describe(self) -> None:
+        stream, source = self._stream, self._source
+        info = describe.plain(
+            {
+                "classes": None,
+                **source.producer.info(),
+                "name": stream.options.name,
+                "size": source.size,
+                "batch_size": source.batch_size,
+                "endless": source.traits.endless,
+                "seed": stream.options.seed,
+                "config": stream.options.config,
+            }
+        )
+        description = Description(
+            source.traits,
+            source.size,
+            source.batches,
+            source.batch_size,
+            source.identity,
+            stream.run,
+            info | self._facts,
+        )
+        self._described_at = time.monotonic()
+        old = stream.description
+        if old is None or msgspec.msgpack.encode(old) != msgspec.msgpack.encode(description):
+            with stream.changed:
+                stream.description = description
+                stream.ring()
+
+    def _fail(self, error: BaseException) -> None:
+        with self._stream.changed:
+            if not self._stream.stopping:
+                self.error = error
+                self._stream.scheduler.fail(explain(error))
+                self._stream.ended.notify_all()
+                self._stream.ring()
+
+
+def explain(error: BaseException) -> str:
+    """A mistake in options or files as its message, and any other error with its traceback."""
+    if isinstance(error, UsageError):
+        return str(error)
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,0 +1,177 @@
+"""Anything that can be served, behind one face."""
+
+import contextlib
+import hashlib
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from gensocket._core import checks
+from gensocket._core.order import Order
+from gensocket._core.samples import Splitter
+from gensocket._core.schedule.window import Task, Traits
+from gensocket._errors import UsageError
+from gensocket._server.dataloader import IndexedLoader, OrderedLoader, is_indexable, is_plain_loader
+from gensocket.producer import Producer
+
+
+class _Plain(Producer):
+    """An iterable of batches."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+        if isinstance(batches, (list, tuple)) and batches:
+            splitter = Splitter()
+            counts = [splitter.count(batch) for batch in batches]
+            self.size, self.batch_size = sum(counts), counts[0]
+
+    def batches(self, epoch: int) -> Iterable[Any]:
+        return self._batches
+
+
+def _as_producer(source: Any) -> Producer:
+    if isinstance(source, Producer):
+        if not source.indexed and type(source).batches is Producer.batches:
+            try:
+                source.batches(0)
+            except NotImplementedError as error:
+                raise UsageError(str(error)) from None
+        return source
+    if is_plain_loader(source):
+        return IndexedLoader(source) if is_indexable(source) else OrderedLoader(source)
+    kind = type(source).__name__
+    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
+        raise UsageError(f"A {kind} holds samples, not batches. Wrap it in a DataLoader.")
+    if not isinstance(source, Iterable) or isinstance(source, (str, bytes, Mapping)):
+        hint = " Call it, and serve what it returns." if callable(source) else ""
+        raise UsageError(
+            f"Cannot serve a {kind}. Pass a Producer, a DataLoader or an iterable of batches.{hint}"
+        )
+    return _Plain(source)
+
+
+class Source:
+    """Makes the batch that a task asks for. After `setup`, the attributes describe it."""
+
+    def __init__(self, source: Any, seed: int, late_join: bool) -> None:
+        self.producer = _as_producer(source)
+        self.traits = Traits()
+        self.size: int | None = None
+        self.batches: int | None = None
+        self.batch_size: int | None = None
+        self.identity = ""
+        self._given = source
+        self._seed = seed
+        self._late_join = late_join
+        self._splitter = Splitter()
+        self._iterator: Generator[Any, None, None] | None = None
+        self._ahead: list[Any] = []
+        self._generation: int | None = None
+        self._epoch = -1
+
+    def setup(self, device: torch.device) -> None:
+        producer = self.producer
+        producer.setup(device, self._seed)
+        name = type(producer).__qualname__
+        checks.whole(f"{name}.batch_size", producer.batch_size)
+        if producer.size is not None:
+            checks.whole(f"{name}.size", producer.size, least=0)
+        order = b""
+        if producer.indexed:
+            shuffle = producer.shuffled if isinstance(producer, IndexedLoader) else None
+            self._order = Order(producer, self._seed, shuffle)
+            self.size, self.batch_size = self._order.samples, producer.batch_size
+            if self.size is not None:
+                self.batches = -(-self.size // producer.batch_size)
+                order = np.array(next(self._order.requests(0), []), np.int64).tobytes()
+            cuts = self.size is not None and producer.shuffle and self._late_join
+            self.traits = Traits(indexed=True, cuts=cuts, endless=self.size is None)
+        else:
+            self._describe_sequential()
+        if self.size == 0:
+            raise UsageError(
+                f"The source has {producer.size} samples, too few for one batch. "
+                "Check its data, or its batch_size and drop_last."
+            )
+        facts = repr((name, self._seed, self.size)).encode() + order
+        self.identity = hashlib.blake2b(facts, digest_size=8).hexdigest()
+
+    def _describe_sequential(self) -> None:
+        producer, given = self.producer, self._given
+        one_shot = isinstance(given, Iterator)
+        self.traits = Traits(endless=producer.endless, one_shot=one_shot and not producer.endless)
+        self.size = None if producer.endless else producer.size
+        # A producer that does not set its batch size has told us nothing.
+        owners = (producer, *(cls for cls in type(producer).__mro__ if cls is not Producer))
+        if any("batch_size" in vars(owner) for owner in owners):
+            self.batch_size = producer.batch_size
+        with contextlib.suppress(TypeError):
+            self.batches = len(given)
+        if self.batches is None and self.size and self.batch_size:
+            self.batches = -(-self.size // self.batch_size)
+
+    def make(self, task: Task) -> tuple[Any, int] | None:
+        """The batch and its sample count, or `None` if the epoch turns out to be over."""
+        epoch, number = task.mark
+        if (task.generation, epoch) != (self._generation, self._epoch):
+            self._open(task)
+        assert self._iterator is not None
+        if self._ahead or self._pull():
+            batch = self._ahead.pop()
+            hint = self.batch_size
+            if self.traits.indexed and hint and self.size is not None:
+                hint = min(hint, self.size - number * hint)
+            return batch, self._splitter.count(batch, hint)
+        if self.traits.indexed or self.traits.endless:
+            what = "it was asked for more" if self.traits.indexed else "it calls itself endless"
+            raise UsageError(f"The producer stopped after {number} batches, though {what}.")
+        if number == 0:
+            again = " Does its __iter__ start afresh each time?" if epoch else ""
+            raise UsageError(f"The source gave no batches for epoch {epoch}.{again}")
+        return None
+
+    def is_last(self, task: Task) -> bool:
+        """Whether the batch just made ends its epoch. Call it once that batch has been copied."""
+        if task.mark[1] + 1 != self.batches:
+            return False
+        # A length can be wrong, so look. That also lets a generator run to its end.
+        more = self._pull()
+        if more and self.traits.indexed:
+            raise UsageError("The producer's make_many gave more batches than it had requests.")
+        return not more
+
+    def close(self) -> None:
+        try:
+            self._close_iterator()
+        finally:
+            self.producer.close()
+
+    def _pull(self) -> bool:
+        for batch in self._iterator or ():
+            self._ahead.append(batch)
+            return True
+        return False
+
+    def _open(self, task: Task) -> None:
+        self._close_iterator()
+        epoch, number = task.mark
+        if not self.traits.indexed:
+            self._iterator = _generate(self.producer.batches(epoch))
+        else:
+            if task.generation != self._generation:
+                self._order.forget()
+            requests = self._order.requests(epoch, number, task.lineage)
+            self._iterator = _generate(self.producer.make_many(requests, epoch))
+        self._generation, self._epoch = task.generation, epoch
+
+    def _close_iterator(self) -> None:
+        self._ahead.clear()
+        if self._iterator is not None:
+            self._iterator.close()
+
+
+def _generate(batches: Iterable[Any]) -> Generator[Any, None, None]:
+    yield from batches

@@ -1,0 +1,104 @@
+"""What the server's two threads share."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from gensocket._core import checks
+from gensocket._core.address import check_name
+from gensocket._core.limits import MAX_SLOTS, MAX_TRAINERS
+from gensocket._core.protocol import Description
+from gensocket._core.schedule.scheduler import Rules, Scheduler
+from gensocket._memory.devices import gpu_index
+from gensocket._memory.pool import Pool
+from gensocket._server.meter import Meter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `serve`, and a few that only our own commands use."""
+
+    name: str = "default"
+    epochs: int | None = None
+    min_consumers: int = 1
+    start_timeout: float = 60
+    device: Any = None
+    seed: int = 0
+    slots: int = 8
+    late_join: bool = True
+    max_stall: float | None = None
+    config: dict[str, Any] | None = field(default=None, repr=False)
+    """The resolved Hydra config, for `info`."""
+    idle_exit: float | None = None
+    """Rewind whenever the last trainer leaves, and exit after this many seconds without one."""
+
+    def rules(self) -> Rules:
+        """Check every option, and return the scheduler's."""
+        check_name(self.name)
+        checks.whole("seed", self.seed, least=None)
+        checks.one_of("late_join", self.late_join, True, False)
+        return Rules(
+            slots=checks.whole("slots", self.slots, most=MAX_SLOTS),
+            epochs=None if self.epochs is None else checks.whole("epochs", self.epochs),
+            min_consumers=checks.whole("min_consumers", self.min_consumers, most=MAX_TRAINERS),
+            start_timeout=checks.seconds("start_timeout", self.start_timeout),
+            max_stall=(
+                None if self.max_stall is None else checks.seconds("max_stall", self.max_stall)
+            ),
+            rewind=self.idle_exit is not None,
+        )
+
+
+class Stream:
+    """Hold `changed` to touch the scheduler. The producer's thread waits on it for a task."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.scheduler = Scheduler(options.rules())
+        self.gpu = None if options.device is None else gpu_index(options.device)
+        self.pool = Pool(options.slots, self.gpu, keep_devices=options.device is None)
+        self.run = secrets.token_hex(8)
+        lock = threading.Lock()
+        self.changed = threading.Condition(lock)
+        self.ended = threading.Condition(lock)
+        self.description: Description | None = None
+        self.made = Meter(time.monotonic())
+        self.epoch_size: int | None = None
+        """Samples in the latest whole epoch."""
+        self.stopping = False
+        self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+b", 0)  # noqa: SIM115
+        self._rung = False
+
+    def fileno(self) -> int:
+        """Readable when the control thread has news."""
+        return self._bell.fileno()
+
+    def ring(self) -> None:
+        """Wake the control thread. Hold `changed`."""
+        if not self._rung and not self._bell.closed:
+            self._rung = True
+            os.eventfd_write(self.fileno(), 1)
+
+    def answer(self) -> None:
+        """Hold `changed`."""
+        if self._rung:
+            self._rung = False
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self.fileno())
+
+    def stop(self) -> None:
+        with self.changed:
+            self.stopping = True
+            self.changed.notify_all()
+            self.ended.notify_all()
+            self.ring()
+
+    def close(self) -> None:
+        with self.changed:
+            self._bell.close()
+            self.scheduler.window.entries.clear()
+        self.pool.close()

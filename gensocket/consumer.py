@@ -1,0 +1,144 @@
+"""A trainer's end of a stream."""
+
+from __future__ import annotations
+
+import copy as copying
+import weakref
+from collections.abc import Iterator
+from typing import Any, Literal, NoReturn
+
+import torch
+
+from gensocket._client import state as saved
+from gensocket._client.session import Session
+from gensocket._client.shard import Shard
+from gensocket._core import checks
+from gensocket._core.schedule.members import Cohort, Terms
+from gensocket._errors import UsageError
+from gensocket._memory.devices import gpu_index
+
+__all__ = ["Consumer"]
+
+
+class Consumer:
+    """Stands where the DataLoader stood: each `for` loop is one pass over the stream.
+
+    Args:
+        name: The stream's name.
+        batch_size: Samples per batch, and per rank. `None` takes the producer's batches.
+        drop_last: Leave out a batch that is short.
+        steps_per_epoch: End each pass after this many batches; the next goes on from there.
+        device: Where batches arrive. `None` is where they were made, or the CPU if this
+            process cannot see that GPU.
+        copy: If `False`, a batch is the shared slot itself. Do not change it, or use it after
+            asking for the next.
+        connect_timeout: Seconds to wait for the stream to appear.
+        join: Mid-epoch, `"epoch"` waits for the next one, `"now"` takes a short first pass, and
+            `"auto"` starts at once if it can still have a whole epoch.
+        on_lag: `"wait"` makes the stream wait for this trainer. `"skip"` loses batches instead.
+        grace: Seconds that others wait while this trainer is between passes.
+        shard: `(rank, world_size)`, `"auto"` to ask `torch.distributed`, or `False` for a
+            distributed process that wants every sample.
+        job: The name that the ranks of one job share.
+    """
+
+    # Set by `share` before `__init__`, for jobs that start together.
+    _cohort: Cohort | None = None
+    _label: str | None = None
+
+    def __init__(
+        self,
+        name: str = "default",
+        *,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        steps_per_epoch: int | None = None,
+        device: str | torch.device | None = None,
+        copy: bool = True,
+        connect_timeout: float = 60,
+        join: Literal["auto", "epoch", "now"] = "auto",
+        on_lag: Literal["wait", "skip"] = "wait",
+        grace: float = 60,
+        shard: tuple[int, int] | Literal["auto", False] | None = None,
+        job: str | None = None,
+    ) -> None:
+        steps = steps_per_epoch
+        terms = Terms(
+            join=checks.one_of("join", join, "auto", "epoch", "now"),
+            skip=checks.one_of("on_lag", on_lag, "wait", "skip") == "skip",
+            grace=checks.seconds("grace", grace),
+            step_size=None if batch_size is None else checks.whole("batch_size", batch_size),
+            steps=None if steps is None else checks.whole("steps_per_epoch", steps),
+            drop_last=checks.one_of("drop_last", drop_last, True, False),
+            cohort=self._cohort,
+        )
+        if not checks.one_of("copy", copy, True, False) and (batch_size or shard or terms.skip):
+            raise UsageError(
+                "copy=False lends the producer's own batch, so it does not combine with "
+                "batch_size, shard or on_lag='skip'. Leave those out, or use copy=True."
+            )
+        self._session = Session(
+            name,
+            terms,
+            Shard(shard, job, name),
+            "as made" if device is None else gpu_index(device),
+            copy=copy,
+            timeout=checks.seconds("connect_timeout", connect_timeout),
+            label=self._label,
+        )
+        self._close = weakref.finalize(self, self._session.close)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """Plain data about the stream. Waits for its first batch to be made, but takes none.
+
+        Keys: `name`, `size`, `batch_size`, `endless`, `fields`, `classes`, `seed`, `config`,
+        `device`, `transport`, and whatever the producer's `info` adds.
+        """
+        return copying.deepcopy(self._session.describe(fields=True).info)
+
+    @property
+    def missed(self) -> int:
+        """Samples lost so far through `on_lag="skip"`."""
+        return self._session.losses.missed
+
+    def __iter__(self) -> Iterator[Any]:
+        """A new pass, which begins with its first `next` and ends any pass before it."""
+        yield from self._session.one_pass()
+
+    def __len__(self) -> int:
+        """Batches in a whole pass. Raises `TypeError` if the stream does not know."""
+        length = self._session.length()
+        if length is None:
+            raise TypeError(
+                f"Stream {self._session.name!r} is endless or of unknown size, so it has no "
+                "len(). Pass steps_per_epoch."
+            )
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this trainer is, after the last batch that it was handed, as plain data."""
+        return saved.dump(self._session.state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on from `state`. If it cannot, it warns and starts afresh."""
+        self._session.load(saved.load(state))
+
+    def close(self) -> None:
+        """Leave the stream. Batches that were handed over stay valid."""
+        self._close()
+
+    def __enter__(self) -> Consumer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Consumer is a live connection and cannot be pickled. Make it in the process that "
+            "reads it, and save its state_dict() in checkpoints."
+        )

@@ -1,0 +1,105 @@
+"""Serving a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gensocket._server.engine import Engine
+from gensocket._server.stream import Options
+from gensocket.producer import Producer
+
+__all__ = ["Server", "serve"]
+
+
+def serve(
+    source: Producer | Iterable[Any],
+    name: str = "default",
+    *,
+    epochs: int | None = None,
+    min_consumers: int = 1,
+    start_timeout: float = 60,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    slots: int = Options.slots,
+    late_join: bool = True,
+    max_stall: float | None = None,
+) -> None:
+    """Broadcast `source` under `name`, until its epochs are served or the process is stopped.
+
+    Args:
+        source: A `Producer`, a DataLoader, or any iterable of batches.
+        name: What trainers pass to `Consumer`.
+        epochs: Whole passes that each trainer gets. `None` serves for ever.
+        min_consumers: Hold the first batch until this many trainers have asked for it.
+        start_timeout: Seconds after the first did, when the stream starts without the rest.
+        device: Where batches are shared. `None` leaves each tensor where it was made.
+        seed: Fixes the order, and is passed to `Producer.setup`.
+        slots: Batches in the pool, and so how far the fastest trainer can lead the slowest.
+        late_join: Let trainers join a shuffled source mid-epoch. If `False`, the order depends
+            on the seed and the epoch alone.
+        max_stall: Drop a trainer that makes others wait this many seconds inside a pass.
+
+    Raises:
+        ProducerError: The source raised. Attached trainers have been told.
+    """
+    options = Options(
+        name=name,
+        epochs=epochs,
+        min_consumers=min_consumers,
+        start_timeout=start_timeout,
+        device=device,
+        seed=seed,
+        slots=slots,
+        late_join=late_join,
+        max_stall=max_stall,
+    )
+    Engine(source, options, background=False).run()
+
+
+class Server:
+    """`serve` in background threads, from construction until `close` or the end of `with`."""
+
+    def __init__(
+        self,
+        source: Producer | Iterable[Any],
+        name: str = "default",
+        *,
+        epochs: int | None = None,
+        min_consumers: int = 1,
+        start_timeout: float = 60,
+        device: str | torch.device | None = None,
+        seed: int = 0,
+        slots: int = Options.slots,
+        late_join: bool = True,
+        max_stall: float | None = None,
+    ) -> None:
+        options = Options(
+            name=name,
+            epochs=epochs,
+            min_consumers=min_consumers,
+            start_timeout=start_timeout,
+            device=device,
+            seed=seed,
+            slots=slots,
+            late_join=late_join,
+            max_stall=max_stall,
+        )
+        self.name = name
+        self._engine = Engine(source, options, background=True)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the stream ended within `timeout` seconds. Raises if its source has failed."""
+        return self._engine.wait(timeout)
+
+    def close(self) -> None:
+        """Stop serving, and free the name and the pool. Trainers get `StreamEnded`."""
+        self._engine.close()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,98 @@
+"""`python -m gensocket.status`: the running streams, their trainers, and who waits for whom."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from gensocket._client.link import Link
+from gensocket._commands.summary import headline, table
+from gensocket._core import protocol
+from gensocket._core.address import is_live, live_streams, stream_dir
+from gensocket._core.checks import printable
+from gensocket._errors import GensocketError
+
+__all__ = ["streams"]
+
+_JSON_VERSION = 1
+_TIMEOUT = 5.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def streams() -> list[dict[str, Any]]:
+    """The status of each running stream, as `--json` prints it."""
+    with ThreadPoolExecutor(16) as pool:
+        return [status for status in pool.map(_ask, live_streams()) if status is not None]
+
+
+def _ask(name: str) -> dict[str, Any] | None:
+    try:
+        with contextlib.closing(Link(name, timeout=0)) as link:
+            return link.request(protocol.Query(), protocol.Report, _TIMEOUT).status
+    except GensocketError as error:
+        return (
+            {"name": name, "state": "unreachable", "error": str(error)} if is_live(name) else None
+        )
+
+
+def _render(status: dict[str, Any]) -> str:
+    if status["state"] == "unreachable":
+        return printable(f"{status['name']}: {status['error']}")
+    memory = ", ".join(
+        f"{size / 2**20:,.1f} MiB {where}" for where, size in status["memory_bytes"].items() if size
+    )
+    lines = [f"{status['name']} (pid {status['pid']}): {headline(status)}"]
+    if status["device"]:
+        lines.append(
+            f"  {status['device']}, {status['transport']}, epoch {status['epoch']}, "
+            f"{status['slots']} slots, {memory}"
+        )
+    rows = [["trainer", "job", "state", "on_lag", "transport", "passes", "samples/s", "lag"]]
+    for trainer in status["trainers"]:
+        job = f"{trainer['job']} rank {trainer['rank']}" if trainer["job"] else "-"
+        rows.append(
+            [
+                *(trainer["name"], job, trainer["state"], trainer["on_lag"]),
+                *(trainer["transport"] or "-", str(trainer["passes"])),
+                *(f"{trainer['samples_per_second']:,.1f}", str(trainer["lag"])),
+            ]
+        )
+    if status["trainers"]:
+        lines.append(table(rows, indent="  "))
+    return "\n".join(lines)
+
+
+def _text(as_json: bool) -> str:
+    found = streams()
+    if as_json:
+        return json.dumps({"version": _JSON_VERSION, "streams": found})
+    nothing = f"No streams in {stream_dir()}. Start one with: python -m gensocket"
+    return "\n\n".join(map(_render, found)) or nothing
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m gensocket.status",
+        description="Show the running streams, their trainers, and who waits for whom.",
+    )
+    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    parser.add_argument("--watch", action="store_true", help="repeat each second until Ctrl-C")
+    arguments = parser.parse_args()
+    redraw = arguments.watch and not arguments.json and sys.stdout.isatty()
+    try:
+        while True:
+            print(_CLEAR_SCREEN * redraw + _text(arguments.json), flush=True)
+            if not arguments.watch:
+                return
+            time.sleep(1)
+    except (KeyboardInterrupt, BrokenPipeError):
+        return
+    except GensocketError as error:
+        sys.exit(f"error: {printable(error)}")
+
+
+if __name__ == "__main__":
+    _main()
