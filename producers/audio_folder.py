@@ -14,7 +14,8 @@ from gensocket.producers._data.folder import Folder
 
 __all__ = ["AudioFolder"]
 
-_MARGIN = 0.1  # Seconds read around a clip, so that decoder and resampler have settled within it.
+_MARGIN = 0.05  # Seconds read around a clip, so that the resampler has settled within it.
+_MP3_LEAD = 1.0  # An MP3 frame borrows bits from many frames before it.
 
 
 class AudioFolder(Folder):
@@ -70,7 +71,10 @@ class AudioFolder(Folder):
             spare = max(0, file.frames - wanted)
             start = spare // 2 if rng is None else rng.randint(0, spare)
             margin = round(_MARGIN * rate)
-            lead = min(start, margin)
+            lead = min(start, round(_MP3_LEAD * rate) if file.format == "MP3" else margin)
+            # A lead of whole samples at both rates can be cut off again exactly.
+            step = rate // math.gcd(rate, self._rate)
+            lead = lead // step * step or lead
             file.seek(start - lead)
             channels = file.read(lead + wanted + margin, dtype="float32", always_2d=True)
         wave = channels.mean(axis=1)

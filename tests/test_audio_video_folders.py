@@ -7,6 +7,7 @@ import pytest
 import soundfile
 import torch
 
+from gensocket import Consumer
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
 from gensocket.producers.audio_folder import AudioFolder
@@ -65,11 +66,11 @@ def times(clip):
 def test_any_rate_and_channel_count_gives_the_same_clip(
     tmp_path, name, rate, gains, subtype, tolerance
 ):
-    soundfile.write(tmp_path / name, chirp(3, rate)[:, None] * gains, rate, subtype)
+    soundfile.write(tmp_path / name, chirp(5, rate)[:, None] * gains, rate, subtype)
     (tmp_path / f"._{name}").write_bytes(b"junk")
     batch = load(AudioFolder, tmp_path)
     assert batch["audio"].dtype == torch.float32 and batch["length"].tolist() == [16000]
-    assert np.abs(batch["audio"].numpy() - chirp(3, 16000)[16000:32000]).max() < tolerance
+    assert np.abs(batch["audio"].numpy() - chirp(5, 16000)[32000:48000]).max() < tolerance
 
 
 def test_resampling_filters_out_what_the_new_rate_cannot_hold(tmp_path):
@@ -140,3 +141,17 @@ def test_broken_files_are_named_or_skipped(tmp_path, kind, extension):
         load(kind, tmp_path)
     batch = load(kind, tmp_path, on_error="skip")
     assert batch["index"].tolist() == [1] and batch["skipped"] == 2
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("audio", (16000,)), ("video", (16, 3, 112, 112))])
+def test_through_the_command(processes, tmp_path, kind, shape):
+    for name in ("no", "yes"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        soundfile.write(tmp_path / "data" / name / "a.wav", chirp(2, 8000), 8000)
+        write_video(tmp_path / "data" / name / "a.mp4")
+    server = processes.serve(f"producer={kind}_folder", "producer.root=data", "epochs=1")
+    with Consumer() as loader:
+        (batch,) = loader
+    assert batch[kind].shape == (2, *shape) and batch[kind].std() > 0.1
+    assert sorted(batch["label"].tolist()) == [0, 1]
+    server.succeeds()

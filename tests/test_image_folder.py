@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
+from gensocket import Consumer
 from gensocket._core.compare import difference
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
@@ -247,3 +248,15 @@ def test_a_broken_file_is_named_or_skipped(tmp_path, caplog, data):
 def test_mistakes_are_explained(tmp_path, files, options, message):
     with pytest.raises(UsageError, match=message):
         load(write(tmp_path / "data", dict.fromkeys(files, b"")), **options)
+
+
+def test_through_the_command_with_a_broken_file(processes, tmp_path):
+    files = {f"{'ab'[n // 3]}/{n}.jpg": encoded(QUARTERS) if n != 4 else b"" for n in range(6)}
+    options = [f"producer.root={write(tmp_path / 'data', files)}", "producer.on_error=skip"]
+    server = processes.serve("producer=image_folder", "producer.batch_size=1", "epochs=2", *options)
+    with Consumer(batch_size=2) as loader:
+        for _ in range(2):
+            batches = list(loader)
+            assert sorted(torch.cat([b["index"] for b in batches]).tolist()) == [0, 1, 2, 3, 5]
+            assert batches[0]["image"].shape == (2, 3, 224, 224)
+    assert server.succeeds().count("4.jpg") == 1

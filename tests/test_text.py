@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from gensocket import Consumer
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
 from gensocket.producers._data import documents
@@ -75,6 +76,16 @@ def test_a_long_file_is_tokenised_as_if_whole(load, tokenizer, monkeypatch):
     monkeypatch.setattr(documents, "_PIECE", 40)
     text = "\n".join([STORY] * 30)
     assert load({"a.txt": text})[0].flatten().tolist() == tokenizer.encode(f"{text}<end>")
+
+
+def test_through_the_command(processes, tmp_path, tokenizer):
+    (tmp_path / "story.txt").write_text(STORY, "utf-8")
+    options = ["producer.path=story.txt", f"producer.tokenizer={tokenizer.name_or_path}"]
+    server = processes.serve("producer=text", "producer.length=1", "epochs=1", *options)
+    with Consumer() as loader:
+        (batch,) = loader
+    assert tokenizer.decode(batch["input_ids"][batch["index"].argsort(), 0]) == f"{STORY}<end>"
+    server.succeeds()
 
 
 def test_json_lines(load):

@@ -86,7 +86,7 @@ def _field(line: str, field: str) -> str:
         raise ValueError(f"it is not one JSON object ({error.msg})") from None
     if not isinstance(record, dict) or not isinstance(record.get(field), str):
         keys = list(record)[:10] if isinstance(record, dict) else []
-        raise ValueError(f"it has no text under {field!r}. Set field to one of its keys, {keys}")
+        raise ValueError(f"it has no text under field={field!r}; its keys are {keys}")
     text = _clean(record[field]).replace("\r\n", "\n").strip()
     text.encode()  # JSON can spell half of a surrogate pair, which tokenizers refuse.
     return text
