@@ -127,6 +127,15 @@ def test_a_producer_that_moves_to_another_thread_moves_to_a_worker():
         assert in_thread(producer.make, [0], 0).item() != os.getpid()
 
 
+@pytest.mark.parametrize("draw", [torch.randn, np.random.randn])
+def test_workers_start_while_a_trainer_draws_without_a_pause(draw):
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(two_epochs, partial(Noisy, size=4))
+        while not served.done():
+            draw(500_000)
+    assert len(served.result()) == 2
+
+
 def test_a_worker_that_hangs_as_it_starts_is_replaced(monkeypatch, tmp_path):
     work = workers._work
 

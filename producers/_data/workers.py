@@ -5,33 +5,30 @@ requests from a sampler fixed at construction, and puts each batch in fresh /dev
 """
 
 import contextlib
-import gc
 import itertools
 import multiprocessing
-import os
 import pickle
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Any
 
-import numpy as np
 import torch
 
 from gensocket._errors import GensocketError
 from gensocket.producers._data.buffers import Buffers
+from gensocket.producers._data.forking import POLL, fork
 from gensocket.producers._data.generators import globals_restored
 from gensocket.producers._data.mailbox import Mailbox, dumps
 
 _AHEAD = 2  # Calls in flight per worker.
-_POLL = 0.25  # Seconds between looks at whether the other side still lives.
-_STARTS = 8
+_STARTS = 12
 
 
 def on_main_thread() -> bool:
@@ -105,10 +102,10 @@ class Workers:
 
 
 def _start(target: object, buffers: Buffers) -> "_Worker":
-    """Fork until a worker answers: one forked while another thread draws numbers never will."""
+    """Fork until a worker answers: one forked while another thread draws numbers may not."""
     for attempt in range(_STARTS):
         worker = _Worker(target, buffers)
-        if worker.is_ready(timeout=1 + attempt):
+        if worker.is_ready(timeout=1 + attempt // 2):
             return worker
         worker.close()
     raise GensocketError(
@@ -123,18 +120,8 @@ class _Worker:
         self._boxes = deque(Mailbox() for _ in range(_AHEAD))
         self._waiting: deque[list[Any]] = deque()
         self._pipe, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(
-            target=_work, args=(target, theirs, self._boxes, os.getpid()), daemon=True
-        )
-        # A daemon may have no children lest it orphan them, but these end with their parent.
-        parent = multiprocessing.current_process()
-        was_daemon, parent.daemon = parent.daemon, False
-        try:
-            torch.get_rng_state()  # Waits out a draw in another thread, whose lock a fork keeps.
-            self._process.start()
-        finally:
-            parent.daemon = was_daemon
-            theirs.close()
+        with theirs:
+            self._process = fork(partial(_work, target, theirs, self._boxes))
         # Also runs if the worker is forgotten: at exit, multiprocessing would wait for it.
         self.close = Finalize(self, _stop, (self._process, self._pipe, self._boxes), exitpriority=0)
 
@@ -173,7 +160,7 @@ class _Worker:
 
     def _receive(self) -> Any:
         # Another fork of this process may hold the worker's end of the pipe open.
-        while not self._pipe.poll(_POLL):
+        while not self._pipe.poll(POLL):
             if not self._process.is_alive():
                 raise self._died()
         try:
@@ -204,36 +191,19 @@ class _WorkerTraceback(Exception):
     """Where in the worker an error was raised."""
 
 
-def _work(target: object, pipe: Connection, boxes: deque[Mailbox], parent: int) -> None:
-    try:
-        signal.set_wakeup_fd(-1)
-        # Both may be sent to the whole process group. The parent decides what they mean.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        gc.freeze()  # Collecting the parent's objects would copy their pages, and finalize them.
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-        torch.set_num_threads(1)
-        torch.get_rng_state()  # These two hang if the fork copied a held lock.
-        np.random.random()
-        pipe.send(None)
-        while True:
-            method, arguments = pickle.loads(pipe.recv_bytes())
-            try:
-                sizes = boxes[0].put((getattr(target, method)(*arguments), None))
-            except Exception as error:
-                sizes = boxes[0].put((_portable(error), f"\n{traceback.format_exc()}"))
-            boxes.rotate(-1)
-            with contextlib.suppress(Exception):  # A worker ends by SIGKILL, with no flush.
-                sys.stdout.flush()
-            pipe.send(sizes)
-    finally:
-        os._exit(1)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_POLL)
-    os._exit(1)
+def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
+    torch.get_rng_state()  # Hang now, if the fork copied a held lock, and be replaced.
+    pipe.send(None)
+    while True:
+        method, arguments = pickle.loads(pipe.recv_bytes())
+        try:
+            sizes = boxes[0].put((getattr(target, method)(*arguments), None))
+        except Exception as error:
+            sizes = boxes[0].put((_portable(error), f"\n{traceback.format_exc()}"))
+        boxes.rotate(-1)
+        with contextlib.suppress(Exception):  # A worker ends by SIGKILL, with no flush.
+            sys.stdout.flush()
+        pipe.send(sizes)
 
 
 def _portable(error: Exception) -> Exception:
