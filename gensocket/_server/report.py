@@ -77,7 +77,7 @@ class Reporter:
         reading = any(member.reading for member in self._scheduler.members)
         state = "serving" if reading else "idle" if "fields" in info else "starting"
         bottleneck = None
-        if reading:
+        if reading and self._trainers:
             # A skipping trainer that reads alone sets the pace, though it holds nothing.
             slowest = max(self._trainers.values(), key=lambda trainer: trainer.held_up)
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
