@@ -42,9 +42,9 @@ def _texture(rng: np.random.Generator) -> np.ndarray:
 
 def _stripes(label: int, classes: int, rng: np.random.Generator) -> np.ndarray:
     hue = (label // 2 + rng.normal(0, 0.1)) / ((classes + 1) // 2)
-    colour = 18 * np.cos(2 * np.pi * (hue + np.arange(3) / 3))
+    colour = 24 * np.cos(2 * np.pi * (hue + np.arange(3) / 3))
     upright = label % 2
     steps = np.arange(WIDTH if upright else HEIGHT) / rng.uniform(50, 90) + rng.random()
     wave = np.sin(2 * np.pi * steps)[:, None]
-    line = ((1 + wave) * colour + 25 * wave).astype(np.float32)
+    line = ((1 + wave) * colour + 40 * wave).astype(np.float32)
     return line[None] if upright else line[:, None]
