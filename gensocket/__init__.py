@@ -17,6 +17,7 @@ from gensocket._errors import (
     StreamNotFound,
 )
 from gensocket._peek import peek
+from gensocket._share.api import share
 from gensocket.consumer import Consumer
 from gensocket.producer import Producer
 from gensocket.server import Server, serve
@@ -33,4 +34,5 @@ __all__ = [
     "StreamNotFound",
     "peek",
     "serve",
+    "share",
 ]

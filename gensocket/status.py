@@ -62,7 +62,30 @@ def _render(status: dict[str, Any]) -> str:
         )
     if status["trainers"]:
         lines.append(table(rows, indent="  "))
+    if status["cluster"]:
+        lines += _cluster(status["cluster"])
     return "\n".join(lines)
+
+
+def _cluster(cluster: dict[str, Any]) -> list[str]:
+    keys = ["machine", "pid", "state", "batches", "restarts"]
+    replicas = [["replica", *keys]]
+    for replica in cluster["replicas"]:
+        cells = (replica[key] for key in ("number", *keys))
+        replicas.append(["-" if cell is None else str(cell) for cell in cells])
+    machines = [["machine", "pid", "state", "trainers", "samples/s"]]
+    for machine in cluster["machines"]:
+        state = machine["state"] + ", holds others up" * machine["holds_others_up"]
+        machines.append(
+            [
+                *(machine["name"], str(machine["pid"] or "-"), state),
+                *(str(machine["trainers"]), f"{machine['samples_per_second']:,.1f}"),
+            ]
+        )
+    lines = [table(replicas, indent="  "), table(machines, indent="  ")]
+    if again := cluster["batches_made_again"]:
+        lines.append(f"  {again:,} batches were made again for machines that had fallen behind")
+    return lines
 
 
 def _text(as_json: bool) -> str:

@@ -1,9 +1,11 @@
 """From a resolved config to a running stream."""
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
+from gensocket._cluster.serve import serve_on_ray
 from gensocket._commands import hydra_edge
 from gensocket._commands.terminal import Terminal
 from gensocket._server.engine import Engine
@@ -20,10 +22,13 @@ def serve_config(config: dict[str, Any], idle_exit: float | None = None) -> None
         chosen["name"] = str(chosen["name"])
     options = Options(**chosen, config=config, idle_exit=idle_exit)
     options.rules()  # A bad option should not wait for a dataset to load.
-    source = hydra_edge.build(config.get("producer"), "producer")
+    build = functools.partial(hydra_edge.build, config.get("producer"), "producer")
     # A producer written in Python would keep the control thread waiting 5 ms for each message.
     sys.setswitchinterval(_SWITCH_INTERVAL)
     with Terminal(sys.stdout) as terminal:
-        engine = Engine(source, options, background=False)
+        if config.get("cluster") is not None:
+            serve_on_ray(config["cluster"], options, build, terminal.follow)
+            return
+        engine = Engine(build(), options, background=False)
         terminal.follow(engine.control.status)
         engine.run()

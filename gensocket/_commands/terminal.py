@@ -45,7 +45,7 @@ class Terminal(logging.Handler):
     def follow(self, status: Callable[[], dict[str, Any]]) -> None:
         name = status()["name"]
         self._write(
-            f"Stream {name!r} is starting. In each trainer:\n\n"
+            f"Stream {name!r} is starting; Ctrl-C stops it. In each trainer:\n\n"
             f"    import gensocket\n    loader = gensocket.Consumer({name!r})\n\n"
         )
         self._thread = threading.Thread(target=self._refresh, args=(status,), daemon=True)
@@ -65,7 +65,7 @@ class Terminal(logging.Handler):
                 size = f"{now['size']:,} samples an epoch" if now["size"] else "no set size"
                 self._write(
                     f"Serving {now['name']!r}: device {now['device']}, transport "
-                    f"{now['transport']}, batches of {now['batch_size']}, {size}. Ctrl-C stops it.\n"
+                    f"{now['transport']}, batches of {now['batch_size']}, {size}.\n"
                 )
             if done:
                 return

@@ -98,7 +98,7 @@ class Reporter:
             "memory_bytes": stream.pool.usage(),
             "bottleneck": bottleneck,
             "trainers": trainers,
-            "cluster": info.get("cluster"),
+            "cluster": stream.cluster,
         }
 
     def _trainer(self, trainer: Trainer, reader: Reader, now: float) -> dict[str, Any]:

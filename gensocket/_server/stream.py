@@ -69,6 +69,8 @@ class Stream:
         self.made = Meter(time.monotonic())
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
+        self.cluster: dict[str, Any] | None = None
+        """The replicas and machines, for the status of a stream on a cluster."""
         self.stopping = False
         self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+b", 0)  # noqa: SIM115
         self._rung = False

@@ -1,0 +1,111 @@
+"""Data-parallel trainers."""
+
+import json
+
+import pytest
+from sources import Numbers, in_thread, indices, read_passes, read_then_wait, take, until_waiting
+
+import gensocket
+from gensocket import Consumer, ConsumerDropped, Server
+
+
+def read_steps(passes=1, **options):
+    with Consumer(**options) as loader:
+        return len(loader), [[indices([batch]) for batch in loader] for _ in range(passes)]
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "drop_last", "served"),
+    [(101, 5, False, 99), (101, None, False, 99), (92, 5, False, 90), (101, 5, True, 90)],
+)
+def test_ranks_get_disjoint_samples_and_equal_steps(caplog, size, batch_size, drop_last, served):
+    options = {"batch_size": batch_size, "drop_last": drop_last, "job": "a"}
+    with Server(Numbers(size), slots=2):
+        ranks = [in_thread(read_steps, 2, shard=(rank, 3), **options) for rank in range(3)]
+        results = [rank() for rank in ranks]
+    for number in range(2):
+        shapes = [[len(step) for step in passes[number]] for _, passes in results]
+        assert shapes[0] == shapes[1] == shapes[2] and len(shapes[0]) == results[0][0]
+        samples = [index for _, passes in results for step in passes[number] for index in step]
+        assert len(samples) == len(set(samples)) == served
+    assert ("Dropped 2 samples" in caplog.text) != drop_last
+
+
+def test_a_job_joins_late_as_one_and_gets_a_whole_epoch():
+    with Server(Numbers(200), slots=2), Consumer(grace=0) as early:
+        batches = iter(early)
+        take(batches, 7)
+        ranks = [in_thread(read_passes, shard=(rank, 2), job="a") for rank in range(2)]
+        until_waiting(2)
+        list(batches)
+        assert sorted(ranks[0]()[0] + ranks[1]()[0]) == list(range(200))
+
+
+def test_a_dead_rank_takes_its_job_off_the_stream(processes):
+    with Server(Numbers(1000), min_consumers=2):
+        ranks = [processes.call(read_then_wait, 2, shard=(n, 2), job="a") for n in range(2)]
+        other = in_thread(read_passes)
+        for rank in ranks:
+            rank.receive()
+        ranks[1].kill()
+        assert sorted(other()[0]) == list(range(1000))
+        ranks[0].send()
+        with pytest.raises(ConsumerDropped, match="lost rank 1"):
+            ranks[0].receive()
+
+
+def test_a_rank_may_finish_its_pass_after_another_has_closed():
+    with Server(Numbers(48)), Consumer(shard=(1, 2), job="a") as slow:
+        quick = in_thread(read_passes, shard=(0, 2), job="a")
+        batches = iter(slow)
+        first = take(batches, 1)
+        theirs = quick()[0]
+        assert sorted(theirs + indices(first) + indices(batches)) == list(range(48))
+
+
+def test_ranks_must_differ_and_agree():
+    with Server(Numbers()), Consumer(shard=(0, 2), batch_size=4):
+        with pytest.raises(gensocket.GensocketError, match="already attached"):
+            Consumer(shard=(0, 2), batch_size=4)
+        with pytest.raises(gensocket.GensocketError, match="other options"):
+            Consumer(shard=(1, 2), batch_size=5)
+
+
+JOB = """
+import json, pathlib, torch, torch.distributed as dist, gensocket
+
+loader = gensocket.Consumer(shard="auto", batch_size=6)  # Before the group, as under Lightning.
+dist.init_process_group("gloo")
+try:
+    gensocket.Consumer()
+except gensocket.GensocketError as error:
+    refusal = str(error)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
+passes = []
+for _ in range(2):
+    passes.append([])
+    for batch in loader:
+        model(batch["data"]).sum().backward()
+        passes[-1] += batch["index"].tolist()
+pathlib.Path(f"rank{dist.get_rank()}.json").write_text(json.dumps([refusal, passes]))
+dist.destroy_process_group()
+"""
+
+
+def test_a_torchrun_job_and_a_single_trainer_share_a_stream(processes, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    with Server(Numbers(203), min_consumers=2, start_timeout=120, epochs=2, slots=2):
+        job = processes.command(
+            *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "job.py"),
+            env={"GLOO_SOCKET_IFNAME": "lo"},
+        )
+        single = read_passes(2, batch_size=5)
+        job.succeeds()
+    (refusal, first), (_, second) = (
+        json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)
+    )
+    assert "shard='auto'" in refusal and "shard=False" in refusal
+    for number in range(2):
+        assert sorted(single[number]) == list(range(203))
+        assert (first[number], second[number]) == (single[number][:202:2], single[number][1::2])
