@@ -19,9 +19,10 @@ T = TypeVar("T")
 def check_source(name: str, source: Any) -> Producer:
     """`source`, if it is a producer."""
     if not isinstance(source, Producer):
+        choice = source if isinstance(source, str) and source.isidentifier() else "NAME"
         raise UsageError(
             f"{name} must be a gensocket.Producer, not {source!r}. "
-            f"On the command line, choose one with: producer@producer.{name}=shapes"
+            f"On the command line, choose one with: producer@producer.{name}={choice}"
         )
     return source
 

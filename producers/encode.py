@@ -61,7 +61,6 @@ class Encode(Stage):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self._device, self._precision = device, dtype_for(self._dtype, device)
-        self._row: torch.Size | None = None
         if callable(self._model):
             self._run = module = self._model
             self._about = {"model": getattr(module, "__name__", type(module).__name__)}
@@ -96,7 +95,7 @@ class Encode(Stage):
             inputs = torch.from_numpy(inputs.copy())
         if isinstance(inputs, torch.Tensor):
             if not len(inputs):  # The source skipped them all, and few models take no rows.
-                return torch.empty(0, *(self._row or ()), device=self._device)
+                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
             inputs = inputs.to(self._device)
         elif isinstance(self._run, ImageModel):
             raise UsageError(f"{self._field!r} is a {type(inputs).__name__}, not a tensor.")
@@ -105,7 +104,6 @@ class Encode(Stage):
             result = self._run(inputs)
         if not isinstance(result, torch.Tensor):
             raise UsageError(f"The model must return a tensor, not a {type(result).__name__}.")
-        self._row = result.shape[1:]
         result = result.detach().float() if result.is_floating_point() else result
         if self._output == "soft_label":
             return (result / self._temperature).softmax(-1)

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from toy_producers import Counting, Numbers, ReadsAhead, Skipping, first
 
+import gensocket
 from gensocket._errors import UsageError
 from gensocket.producers.encode import Encode
 from gensocket.producers.shapes import Shapes
@@ -54,6 +55,26 @@ def test_a_module_is_frozen_and_soft_labels_have_a_temperature():
     [batch] = first(encode, 1)
     torch.testing.assert_close(batch["soft_label"], (model[0](batch["value"]) / 4).softmax(1))
     assert not batch["soft_label"].requires_grad and not batch["soft_label"].is_inference()
+
+
+def test_a_batch_of_no_samples_keeps_its_shape():
+    source = Skipping(size=3, batch_size=1)
+    batches = first(Encode(source=source, model=nn.Linear(1, 5), field="value"))
+    assert [batch["features"].shape for batch in batches] == [(1, 5), (0, 5), (1, 5)]
+
+
+def test_a_batch_size_is_not_made_up_for_a_source_without_one():
+    class Fixed(gensocket.Producer):
+        size = 6
+
+        def batches(self, epoch):
+            return [{"value": torch.ones(2)}] * 3
+
+    with pytest.raises(UsageError, match="Fixed has no batch_size"):
+        first(doubled(doubled(Fixed()), key="again", batch_size=4))
+    with gensocket.Server(doubled(Fixed())), gensocket.Consumer() as loader:
+        assert len(list(loader)) == 3
+        assert loader.info["batch_size"] == 2
 
 
 def test_two_encoders_and_no_input():

@@ -84,8 +84,8 @@ class Writer:
             self._began = time.monotonic()
         self._tensors.update(packer.tensors)
         self._bytes += sum(tensor.nbytes for tensor in packer.tensors.values())
-        self._counts.append(count)
         self._joinable = self._joinable and self._joins(batch, count)
+        self._counts.append(count)
         self.samples += count
         if (
             self._bytes >= self._shard_bytes
@@ -96,7 +96,7 @@ class Writer:
 
     def finish(self, complete: bool, info: dict[str, Any]) -> None:
         """Write the shard in hand and the totals. A recording of nothing is removed."""
-        if self._counts:
+        if self.samples > self._manifest["samples"]:
             self._finish_shard()
         if not self._manifest["shards"]:
             return self._abandon()
