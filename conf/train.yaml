@@ -1,0 +1,54 @@
+# python -m gensocket.train: train an image model on a stream. -m runs a sweep side by side.
+defaults:
+  - producer: null  # Start this producer, rather than attach to a running stream.
+  - model: cnn
+  - optimizer: adamw
+  - override hydra/launcher: joblib
+  - _self_
+
+name: default  # The running stream to attach to, if no producer is given.
+task: auto  # classify, or rotation, which needs no labels. auto: classify if there are labels.
+max_steps: null  # Stop after this many steps...
+epochs: null  # ...or this many passes, whichever comes first. With neither: 200 steps.
+batch_size: null  # Samples in a step. null takes the producer's batches.
+seed: 0  # Fixes the model's first weights.
+data_seed: null  # Fixes the data. null: 0, or the running stream's own seed.
+device: auto  # cpu, cuda:1, or auto, which deals a sweep's jobs out over the GPUs.
+data_device: null  # Where a producer that this command starts runs. null: a GPU if there is one.
+held_out: {}  # The producer's keys that differ for held-out data. Empty: split=test.
+eval_steps: 8  # The most held-out batches to evaluate on. They are kept in memory. 0: none.
+metric: loss  # What a job returns to Hydra's sweeper: loss or accuracy.
+min_consumers: null  # Start together with this many trainers. null: the jobs that run side by side.
+start_timeout: 60  # Seconds to wait for them.
+connect_timeout: 60  # Seconds to wait for the stream to appear.
+
+hydra:
+  # With microseconds, so that commands that start together get a folder each.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    name: train
+  callbacks:
+    sweep:
+      _target_: gensocket._train.sweep.Sweep
+  job_logging:
+    formatters:
+      simple:
+        format: "%(asctime)s %(message)s"
+        datefmt: "%H:%M:%S"
+  help:
+    app_name: gensocket.train
+    template: |
+      Train an image model on a stream, or a sweep of them side by side on the same batches.
+
+        python -m gensocket.train -m producer=dataset optimizer.lr=1e-2,1e-3 model=cnn,mlp
+        python -m gensocket.train name=cifar max_steps=500
+
+      Up to 8 jobs run at once; hydra.launcher.n_jobs changes that.
+
+      Groups:
+      $APP_CONFIG_GROUPS
+      Keys:
+      $CONFIG

@@ -1,0 +1,56 @@
+"""Two small models that need no other library, and fitting any model's config to a stream."""
+
+from typing import Any
+
+from torch import nn
+
+from gensocket._commands import hydra_edge
+from gensocket._core import checks
+from gensocket._errors import UsageError
+from gensocket._extras import require
+from gensocket._train.task import Task
+
+_MLP_SIDE = 16
+
+
+def cnn(*, in_channels: int, num_classes: int, width: int) -> nn.Module:
+    checks.whole("model.width", width)
+    layers: list[nn.Module] = []
+    for channels in (width, 2 * width, 4 * width):
+        convolution = nn.Conv2d(in_channels, channels, 3, stride=2, padding=1)
+        layers += [convolution, nn.GroupNorm(1, channels), nn.ReLU()]
+        in_channels = channels
+    # Pooling to 2x2 keeps which way up the picture is.
+    head = [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * in_channels, num_classes)]
+    return nn.Sequential(*layers, *head)
+
+
+def mlp(*, in_channels: int, image_size: int, num_classes: int, width: int) -> nn.Module:
+    checks.whole("model.width", width)
+    side = min(image_size, _MLP_SIDE)
+    return nn.Sequential(
+        *(nn.AdaptiveAvgPool2d(side), nn.Flatten()),
+        *(nn.Linear(in_channels * side**2, width), nn.LayerNorm(width), nn.ReLU()),
+        *(nn.Linear(width, width), nn.ReLU()),
+        nn.Linear(width, num_classes),
+    )
+
+
+def build(config: dict[str, Any], task: Task) -> nn.Module:
+    """The model of `config`, with its null keys filled in from the stream."""
+    library = str(config.get("_target_")).partition(".")[0]
+    if library in ("torchvision", "timm"):
+        require(library, "models")
+    known = {
+        "num_classes": task.num_classes,
+        "in_channels": task.channels,
+        "in_chans": task.channels,
+        "image_size": task.side,
+    }
+    filled = {key: known.get(key) if value is None else value for key, value in config.items()}
+    model = hydra_edge.build(filled, "model")
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model's _target_ gave a {type(model).__name__}, not an nn.Module.")
+    if task.channels == 1 and not {"in_channels", "in_chans"} & set(config):
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].expand(-1, 3, -1, -1))
+    return model

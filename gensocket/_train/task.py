@@ -1,0 +1,83 @@
+"""What a model learns from a stream of images: their labels, or which way up they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gensocket._errors import UsageError
+
+_TURNS = 4
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    """`classify` or `rotation`."""
+    image: str
+    label: str
+    """With `image`: the batch's fields, as `info["fields"]` names them."""
+    num_classes: int
+    channels: int
+    side: int
+
+    @classmethod
+    def choose(cls, wanted: str, info: dict[str, Any], num_classes: int | None) -> "Task":
+        fields, stream = info["fields"], info["name"]
+        image = next((key for key in ("image", "latent", "0", "") if key in fields), None)
+        if image is None or len(shape := fields[image]["shape"]) != 4:
+            found = ", ".join(f"{key or 'batch'} {field['shape']}" for key, field in fields.items())
+            raise UsageError(
+                f"This trainer needs images (N x C x H x W), as `image` or first in a tuple, and "
+                f"stream {stream!r} has: {found}. For other data, use gensocket.share in a "
+                "trainer of your own."
+            )
+        label = "1" if image == "0" else "label"
+        field = fields.get(label)
+        labelled = field is not None and len(field["shape"]) == 1 and "int" in field["dtype"]
+        name = wanted if wanted != "auto" else "classify" if labelled else "rotation"
+        if name == "classify" and not labelled:
+            raise UsageError(f"Stream {stream!r} has no whole-number labels. Use task=rotation.")
+        count = num_classes or (_TURNS if name == "rotation" else len(info["classes"] or ()))
+        if not count:
+            raise UsageError(
+                f"Stream {stream!r} has labels but does not list its classes. "
+                "Say how many there are with model.num_classes=..."
+            )
+        return cls(name, image, label, count, shape[1], min(shape[2:]))
+
+    def pose(self, batch: Any, device: torch.device, first: int) -> tuple[torch.Tensor, ...]:
+        """The model's inputs and their right answers. `first` counts the samples before these."""
+        images = torch.as_tensor(_field(batch, self.image), device=device)
+        images = images / 255 if images.dtype == torch.uint8 else images.float()
+        if self.name == "rotation":
+            return _turned(images, first)
+        labels = torch.as_tensor(_field(batch, self.label), device=device).long()
+        # On a GPU the loss checks this, and looking would make the host wait at every step.
+        if labels.is_cpu and ((labels < 0) | (labels >= self.num_classes)).any():
+            raise UsageError(
+                f"A batch has labels from {labels.min()} to {labels.max()}, and the model has "
+                f"{self.num_classes} classes. Set model.num_classes, or use task=rotation."
+            )
+        return images, labels
+
+
+def _field(batch: Any, name: str) -> Any:
+    if isinstance(batch, Mapping):
+        return batch[name]
+    return batch[int(name)] if name else batch
+
+
+def _turned(images: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each image's central square, given 0 to 3 quarter turns, and how many."""
+    height, width = images.shape[2:]
+    side = min(height, width)
+    squares = images.narrow(2, (height - side) // 2, side).narrow(3, (width - side) // 2, side)
+    # Drawn from the position in the stream, so that all the jobs of a sweep get the same.
+    turns = torch.randint(_TURNS, (len(images),), generator=torch.Generator().manual_seed(first))
+    turned = torch.empty_like(squares)
+    for count in range(_TURNS):
+        rows = (turns == count).nonzero()[:, 0].to(images.device)
+        turned[rows] = squares[rows].rot90(count, (2, 3))
+    return turned, turns.to(images.device)
