@@ -1,6 +1,7 @@
 # python -m gensocket: serve one stream.
 defaults:
   - producer: diffusion  # What makes the batches. --help lists the choices.
+  - cluster: null  # ray: spread the producer, and the stream, over a Ray cluster.
   - override hydra/job_logging: disabled
   - override hydra/hydra_logging: disabled
   - _self_

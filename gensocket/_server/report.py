@@ -69,17 +69,18 @@ class Reporter:
     def status(self, now: float) -> dict[str, Any]:
         stream, window = self._stream, self._scheduler.window
         info = stream.description.info if stream.description else {}
+        attached = self._trainers.copy()  # The control thread changes it without the lock.
         trainers = [
-            self._trainer(self._trainers[id], reader, now)
+            self._trainer(attached[id], reader, now)
             for id, reader in self._scheduler.readers.items()
-            if id in self._trainers
+            if id in attached
         ]
         reading = any(member.reading for member in self._scheduler.members)
         state = "serving" if reading else "idle" if "fields" in info else "starting"
         bottleneck = None
-        if reading and self._trainers:
+        if reading and attached:
             # A skipping trainer that reads alone sets the pace, though it holds nothing.
-            slowest = max(self._trainers.values(), key=lambda trainer: trainer.held_up)
+            slowest = max(attached.values(), key=lambda trainer: trainer.held_up)
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
         return {
             "name": stream.options.name,

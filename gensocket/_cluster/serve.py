@@ -1,0 +1,100 @@
+"""`cluster=ray`, from the config to the end of the stream."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from gensocket._cluster import connection
+from gensocket._cluster.replica import Recipe, check_indexed
+from gensocket._cluster.settings import Settings
+from gensocket._cluster.station import Station
+from gensocket._errors import ProducerError, UsageError
+from gensocket._server.engine import _sigterm_raises
+from gensocket._server.stream import Options
+from gensocket.producer import Producer
+
+
+def serve_on_ray(
+    node: Any,
+    options: Options,
+    build: Callable[[], Any],
+    follow: Callable[[Callable[[], dict[str, Any]]], None],
+) -> None:
+    """Serve what `build` returns, as the config `node` says. `follow` is given the status."""
+    settings = Settings.read(node)
+    if options.idle_exit is not None:
+        raise UsageError("A shared stream cannot use a cluster. Serve it with python -m gensocket.")
+    ray = connection.load_ray(private=settings.address is None)
+    producer = build()
+    check_indexed(producer)
+    _check_unrecorded(producer, settings.replicas or 1)
+    recipe = Recipe(_pickle(ray, producer), os.getcwd(), sys.path, options.seed, options.config)
+    if settings.address is not None:
+        # Each machine would cut the order for its own late trainers, and share no batch.
+        options = dataclasses.replace(options, late_join=False)
+    name = type(producer).__qualname__
+
+    with _sigterm_raises(), contextlib.ExitStack() as stack:
+        station = Station(options, name)  # First, so that a name in use is refused at once.
+        stack.callback(station.close)
+        follow(station.engine.control.status)
+        use_gpus = str(options.device) != "cpu"
+        shares = stack.enter_context(connection.connected(ray, settings, use_gpus))
+        _check_unrecorded(producer, shares.count)
+        failure = _run(recipe, shares, settings, options, station, name)
+    if failure is not None:
+        raise ProducerError(f"The source of stream {options.name!r} failed:\n{failure}")
+
+
+def _run(
+    recipe: Recipe,
+    shares: connection.Shares,
+    settings: Settings,
+    options: Options,
+    station: Station,
+    name: str,
+) -> str | None:
+    from gensocket._cluster.fleet import Fleet
+    from gensocket._cluster.overseer import Overseer
+
+    overseer = Overseer(Fleet(recipe, shares, settings.prefetch), settings, options, station, name)
+    try:
+        asyncio.run(overseer.run())
+    finally:
+        station.close(overseer.failure)
+        overseer.close()
+    return overseer.failure
+
+
+def _pickle(ray: Any, producer: Producer) -> bytes:
+    try:
+        return ray.cloudpickle.dumps(producer)
+    except Exception as error:
+        raise UsageError(
+            f"{type(producer).__name__} cannot be sent to replicas ({error}). "
+            "Open files, locks and models in its setup, not in its __init__."
+        ) from None
+
+
+def _check_unrecorded(producer: Producer, replicas: int) -> None:
+    from gensocket.producers.record import Record
+
+    if replicas > 1 and any(isinstance(part, Record) for part in _parts(producer)):
+        raise UsageError(
+            "A recorder cannot be split over replicas, which would all write to one folder. "
+            "Use cluster.replicas=1."
+        )
+
+
+def _parts(producer: Any) -> Iterator[Producer]:
+    """A producer, and those that it wraps."""
+    if isinstance(producer, Producer):
+        yield producer
+        sources = getattr(producer, "sources", None)
+        for source in sources.values() if isinstance(sources, Mapping) else ():
+            yield from _parts(source)
+        yield from _parts(getattr(producer, "source", None))
