@@ -1,22 +1,12 @@
 """Telling two batches apart, and telling what may not be in one."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from gensocket._core.layout import Packing
-from gensocket._core.samples import Path, key_name
-
-
-def _leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """All that is not a container in `tree`, with where it is."""
-    if isinstance(tree, (Mapping, list, tuple)):
-        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _leaves(child, (*path, key))
-    else:
-        yield path, tree
+from gensocket._core.samples import key_name, leaves
 
 
 def check_sendable(batch: Any) -> None:
@@ -26,7 +16,7 @@ def check_sendable(batch: Any) -> None:
 
 def difference(ours: Any, theirs: Any, tolerance: float = 0.0) -> str | None:
     """The first difference in words, or `None`. Only floats may differ by `tolerance`."""
-    left, right = dict(_leaves(ours)), dict(_leaves(theirs))
+    left, right = dict(leaves(ours)), dict(leaves(theirs))
     for path in left.keys() ^ right.keys():
         return f"{key_name(path)} is in only one of them"
     for path, value in left.items():
