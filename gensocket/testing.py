@@ -219,9 +219,13 @@ def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
 def _resources() -> set[str]:
     """The threads, child processes and open files of this process."""
     found = {f"thread {thread.name} ({thread.ident})" for thread in threading.enumerate()}
+    sockets = itertools.count(1)
     for link in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
-            found.add(f"file {link.readlink()} (descriptor {link.name})")
+            target = os.readlink(link)
+            # Sockets are only counted, because HTTP clients keep one open and renew it at will.
+            is_socket = target.startswith("socket:")
+            found.add(f"socket {next(sockets)}" if is_socket else f"file {target} (fd {link.name})")
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError):
             state, parent = stat.read_bytes().rpartition(b")")[2].split()[:2]

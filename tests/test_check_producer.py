@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import socket
 import subprocess
 import threading
 
@@ -166,10 +167,13 @@ def take_file(stack):
     stack.enter_context(open(__file__))  # noqa: SIM115
 
 
-@pytest.mark.parametrize(
-    ("take", "kind"), [(take_thread, "thread"), (take_process, "process"), (take_file, "file")]
-)
-def test_what_close_leaves_is_named(take, kind, monkeypatch):
+def take_socket(stack):
+    stack.enter_context(socket.socket(socket.AF_UNIX))
+
+
+@pytest.mark.parametrize("take", [take_thread, take_process, take_file, take_socket])
+def test_what_close_leaves_is_named(take, monkeypatch):
+    kind = take.__name__.removeprefix("take_")
     monkeypatch.setattr(testing, "_CLEANUP_SECONDS", 0)
 
     class Leaks(Numbers):
@@ -184,6 +188,16 @@ def test_what_close_leaves_is_named(take, kind, monkeypatch):
         check_producer(CleansUp)
         with pytest.raises(AssertionError, match=f"but left: .'{kind} "):
             check_producer(Leaks)
+
+
+def test_a_renewed_connection_is_no_leak():
+    class Reconnects(Numbers):
+        def setup(self, device, seed):
+            pool.close()
+            take_socket(pool)
+
+    with contextlib.ExitStack() as pool:
+        check_producer(Reconnects)
 
 
 def test_an_epoch_too_long_to_count_is_reported():
