@@ -2,8 +2,8 @@
 defaults:
   - producer: diffusion  # What makes the batches. --help lists the choices.
   - cluster: null  # ray: spread the producer, and the stream, over a Ray cluster.
-  - override hydra/job_logging: disabled
-  - override hydra/hydra_logging: disabled
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
   - _self_
 
 name: default  # What trainers pass to Consumer.

@@ -128,7 +128,7 @@ def test_a_killed_producer_raises_even_if_its_children_keep_its_sockets(
 
 
 def memfds(pid="self"):
-    links = [path.resolve() for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
+    links = [path.readlink() for path in Path(f"/proc/{pid}/fd").iterdir() if path.is_symlink()]
     return (Path(f"/proc/{pid}/maps").read_text() + str(links)).count("memfd:gensocket")
 
 
@@ -143,20 +143,28 @@ def count_after_kill():
     return memfds()
 
 
+def serve_and_fork():
+    with Server(Numbers(1000), slots=4):
+        parent().receive()
+        if os.fork() == 0:  # As a DataLoader worker would, it outlives its parent for a while.
+            parent().send(os.getpid())
+            signal.pause()
+        signal.pause()
+
+
 def test_nothing_outlives_a_killed_server_and_its_name_is_free(processes):
-    source = DataLoader(range(100), 2, num_workers=2)
-    server = processes.call(gensocket.serve, source, slots=4)
+    server = processes.call(serve_and_fork)
     trainer = processes.call(count_after_kill)
     assert trainer.receive() > 0
     with pytest.raises(gensocket.GensocketError, match="already running"):
         Server(Numbers())
-    workers = eventually(psutil.Process(server.pid).children)
-    for worker in workers:  # Stopped, they outlive the server for as long as we like.
-        worker.suspend()
-    server.kill()
+    server.send()
+    worker = server.receive()
+    server.signal(signal.SIGKILL)
+    eventually(lambda: not is_running(server.pid))
     trainer.send()
     assert trainer.receive() == 0
-    assert all(is_running(worker.pid) and memfds(worker.pid) == 0 for worker in workers)
+    assert is_running(worker) and memfds(worker) == 0
     with Server(Numbers()):
         assert sorted(read_passes()[0]) == list(range(100))
 
@@ -205,7 +213,7 @@ def test_a_stopped_trainer_is_waited_for_by_name(processes, monkeypatch, caplog)
         slow.receive()
         slow.signal(signal.SIGSTOP)
         eventually(lambda: f"(pid {slow.pid}), which is inside a pass" in caplog.text)
-        assert str(slow.pid) in eventually(lambda: status()["bottleneck"].strip("producer"))
+        eventually(lambda: str(slow.pid) in status()["bottleneck"])
         slow.signal(signal.SIGCONT)
         slow.send()
         assert [slow.receive()] == fast()

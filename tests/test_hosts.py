@@ -10,7 +10,7 @@ import socket
 import pytest
 import torch
 import zmq
-from sources import Numbers, indices, read_passes
+from sources import Numbers, in_thread, indices, read_passes, until_waiting
 from support import DEADLINE
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -188,6 +188,15 @@ def test_a_closed_or_pickled_consumer_says_so():
     for reading in (batches, loader):
         with pytest.raises(GensocketError, match="is closed"):
             list(reading)
+
+
+def test_closing_from_another_thread_ends_a_wait():
+    with Server(Numbers(), min_consumers=2), Consumer() as loader:
+        reading = in_thread(list, loader)
+        until_waiting()
+        loader.close()
+        with pytest.raises(GensocketError, match="is closed"):
+            reading()
 
 
 def test_importing_is_light(processes):

@@ -134,7 +134,7 @@ def test_an_endless_stream_never_repeats_for_a_resumed_trainer(before, after, co
 
 VERSION_1 = {
     "version": 1,
-    "stream": "IDENTITY",
+    "stream": "9d10890016ffe511",
     "run": "8c2525b50ca0d3bb",
     "producer_batch_size": 4,
     "epoch": 2,
@@ -149,7 +149,7 @@ VERSION_1 = {
 
 def test_a_version_1_state_still_resumes(caplog):
     with Server(Numbers(20, 4)), restored(VERSION_1, batch_size=5) as loader:
-        assert indices(loader) == ["SAMPLES"]
+        assert indices(loader) == [14, 3, 12, 17, 11, 1, 8, 13, 2, 16, 6, 19, 9, 7, 4]
     assert not caplog.records
 
 

@@ -95,13 +95,19 @@ class Feed:
         self._stopped = False
 
     def start(self) -> protocol.Started:
+        """Wait until the pass has begun, and has a record."""
         while self._inbox.started is None:
             self._inbox.read()
         self._done = self._inbox.started.position[0]
+        self._wait()
         return self._inbox.started
 
     def next(self) -> protocol.Record:
-        """Wait for a record. All before it must have been released."""
+        """The next record. All before it must have been released."""
+        self._wait()
+        return self._inbox.records.popleft()
+
+    def _wait(self) -> None:
         inbox = self._inbox
         if not inbox.records:
             if self._unsent or self._pull:
@@ -112,7 +118,6 @@ class Feed:
                 if not inbox.read() and not said:
                     said = True
                     self._flush(waiting=True)
-        return inbox.records.popleft()
 
     def release(self, mark: Mark) -> None:
         """Let go of all before `mark`.

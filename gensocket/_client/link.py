@@ -5,6 +5,7 @@ import logging
 import os
 import select
 import socket
+import threading
 import time
 from typing import Any
 
@@ -38,11 +39,12 @@ _ENDINGS = {
 
 
 class Link:
-    """`send` and `receive` belong to one thread at a time. `tell` is safe from any."""
+    """Any thread may use or close it: ZeroMQ would abort the process on a race."""
 
     def __init__(self, name: str, timeout: float) -> None:
         self.name = name
         self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._end: tuple[type[GensocketError], str] | None = None
         with contextlib.ExitStack() as stack:
             address = stack.enter_context(contextlib.closing(Address(name)))
@@ -67,7 +69,8 @@ class Link:
         return self._pid == os.getpid()
 
     def send(self, message: protocol.Request) -> None:
-        with contextlib.suppress(zmq.Again):  # The server has gone, which `check` will tell.
+        # If the server has gone or the link is closed, `check` will tell.
+        with self._lock, contextlib.suppress(zmq.ZMQError):
             self._dealer.send(protocol.encode(message), _NOBLOCK)
 
     def tell(self, message: protocol.DoorRequest) -> None:
@@ -78,11 +81,15 @@ class Link:
     def receive(self, wait: bool = True) -> Any:
         """The next message, or `None` after a short while. Raises if none will ever come."""
         try:
-            message = protocol.decode_reply(self._dealer.recv(0 if wait else _NOBLOCK))
-        except zmq.Again:
+            with self._lock:
+                data = self._dealer.recv(0 if wait and self._end is None else _NOBLOCK)
+        except zmq.ZMQError as error:
             if wait:
                 self.check()
+            if not isinstance(error, zmq.Again) and self._end is None:
+                raise
             return None
+        message = protocol.decode_reply(data)
         if isinstance(message, protocol.Warn):
             log.warning("Stream %r: %s", self.name, message.text)
         return message
@@ -100,8 +107,9 @@ class Link:
         """A block's descriptor, which the caller closes."""
         self._discard_handovers()
         self.tell(protocol.Fetch(block, host_copy))
-        while (handover := self._read_door(_POLL_MS)) is None:
-            self._raise_if_over()
+        with self._lock:
+            while (handover := self._read_door(_POLL_MS)) is None:
+                self._raise_if_over()
         return handover
 
     def check(self) -> None:
@@ -111,7 +119,9 @@ class Link:
 
     def close(self) -> None:
         if self.is_ours:
-            self._resources.close()
+            self._end = GensocketError, f"This Consumer of stream {self.name!r} is closed."
+            with self._lock:
+                self._resources.close()
 
     def _raise_if_over(self) -> None:
         if self._end is not None:
@@ -119,8 +129,9 @@ class Link:
 
     def _discard_handovers(self) -> None:
         """Read the door. A descriptor there now answers a `fetch` that was interrupted."""
-        while (handover := self._read_door(0)) is not None:
-            os.close(handover[1])
+        with self._lock:
+            while (handover := self._read_door(0)) is not None:
+                os.close(handover[1])
 
     def _read_door(self, milliseconds: int) -> tuple[protocol.Handover, int] | None:
         if self._end is not None:
@@ -136,7 +147,7 @@ class Link:
             return None
         if not data:
             text = f"The server of stream {self.name!r} died. See its output, and start it again."
-            self._end = ProducerLost, text
+            self._end = self._end or (ProducerLost, text)
             return None
         message = protocol.decode_door_reply(data)
         if isinstance(message, protocol.Farewell):

@@ -87,7 +87,7 @@ class Session:
         feed = self._feed = Feed(self._inbox, resume, pull=self._terms.skip)
         try:
             started = feed.start()
-            stream = self.describe(fields=True)
+            stream = self.describe()  # By now it knows the size of a batch.
             count = self._steps_done(started, resume)
             losses = self.losses if self._terms.skip else None
             reading = Reading(feed, self._slots, started, stream, losses)

@@ -7,7 +7,7 @@ import msgspec
 from gensocket._core.order import Lineage
 from gensocket._core.protocol import Description
 from gensocket._core.schedule.members import Resume
-from gensocket._core.schedule.window import Mark, extend, is_complete
+from gensocket._core.schedule.window import Mark, extend
 from gensocket._errors import UsageError
 
 VERSION = 1
@@ -69,8 +69,9 @@ def as_resume(state: State, stream: Description) -> Resume | str:
     if traits.endless and traits.indexed and stream.batch_size:
         number, offset = divmod(state.batch * state.producer_batch_size + offset, stream.batch_size)
         mark = (0, number)
-    elif traits.indexed and not (is_complete(state.cuts) and mark[1] < (stream.batches or 0)):
-        return "the order at that point can no longer be worked out"
     elif traits.one_shot and state.run != stream.run:
         return "the source cannot seek"
-    return Resume((mark, offset), state.until, state.cuts, state.passes)
+    resume = Resume((mark, offset), state.until, state.cuts, state.passes)
+    if traits.indexed and not resume.fits(stream.batches):
+        return "the order at that point cannot be worked out"
+    return resume

@@ -8,8 +8,8 @@ from gensocket._errors import UsageError
 
 def whole(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        number = int(value)
-        if (least is None or number >= least) and (most is None or number <= most):
+        number, limit = int(value), 2**63 - 1 if most is None else most
+        if (least is None or number >= least) and abs(number) <= limit:
             return number
     bounds = "" if least is None else f" from {least} " + ("up" if most is None else f"to {most}")
     raise UsageError(f"{name} must be a whole number{bounds}, not {value!r}.")

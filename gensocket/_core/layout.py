@@ -155,39 +155,40 @@ def _refusal(path: Path, what: str) -> UsageError:
 
 def unpack(skeleton: bytes, regions: Sequence[torch.Tensor]) -> Any:
     """The batch, with its tensors and arrays as views of `regions`."""
+    return _build(regions, msgspec.msgpack.decode(skeleton))
 
-    def build(node: Any) -> Any:
-        if type(node) is not list:
-            return node
-        match node:
-            case ["tensor", region, offset, dtype, shape, strides]:
-                return view(regions[region], offset, _DTYPES[dtype], shape, strides)
-            case ["dict" | "ordered" as kind, keys, items]:
-                pairs = zip(map(build, keys), map(build, items), strict=True)
-                return dict(pairs) if kind == "dict" else OrderedDict(pairs)
-            case ["list", items]:
-                return [build(item) for item in items]
-            case ["tuple", items]:
-                return tuple(map(build, items))
-            case ["named", name, fields, items]:
-                return _named(name, tuple(fields))(*map(build, items))
-            case ["array", offset, descr, shape, strides]:
-                array = np.ndarray(shape, _dtype(descr), regions[0].numpy(), offset, strides)
-                array.flags.writeable = False
-                return array
-            case ["scalar", descr, data]:
-                return np.frombuffer(data, _dtype(descr))[0]
-            case ["str", data]:
-                return data.decode(errors="surrogatepass")
-            case ["int", digits]:
-                return int(digits, 16)
-            case ["complex", real, imaginary]:
-                return complex(real, imaginary)
-            case ["bytearray", data]:
-                return bytearray(data)
-        raise ValueError(f"Unknown node {node[:1]} in a batch's structure.")
 
-    return build(msgspec.msgpack.decode(skeleton))
+def _build(regions: Sequence[torch.Tensor], node: Any) -> Any:
+    if type(node) is not list:
+        return node
+    build = functools.partial(_build, regions)
+    match node:
+        case ["tensor", region, offset, dtype, shape, strides]:
+            return view(regions[region], offset, _DTYPES[dtype], shape, strides)
+        case ["dict" | "ordered" as kind, keys, items]:
+            pairs = zip(map(build, keys), map(build, items), strict=True)
+            return dict(pairs) if kind == "dict" else OrderedDict(pairs)
+        case ["list", items]:
+            return [build(item) for item in items]
+        case ["tuple", items]:
+            return tuple(map(build, items))
+        case ["named", name, fields, items]:
+            return _named(name, tuple(fields))(*map(build, items))
+        case ["array", offset, descr, shape, strides]:
+            array = np.ndarray(shape, _dtype(descr), regions[0].numpy(), offset, strides)
+            array.flags.writeable = False
+            return array
+        case ["scalar", descr, data]:
+            return np.frombuffer(data, _dtype(descr))[0]
+        case ["str", data]:
+            return data.decode(errors="surrogatepass")
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["complex", real, imaginary]:
+            return complex(real, imaginary)
+        case ["bytearray", data]:
+            return bytearray(data)
+    raise ValueError(f"Unknown node {node[:1]} in a batch's structure.")
 
 
 def view(

@@ -155,6 +155,8 @@ class Splitter:
             return self.split(batch, hint).count
         except UsageError:
             return hint or next(_lengths(batch), 1)
+        except RecursionError:  # Too deep to serve, which packing it will say.
+            return 1
 
     def split(self, batch: Any, hint: int | None = None) -> Samples:
         """Find the columns of `batch`, or raise `UsageError` naming the key that has none."""
@@ -165,7 +167,7 @@ class Splitter:
             try:
                 found._template = self._walk(batch, (), found, readings)
             except UsageError as error:
-                failure = failure or error
+                failure = failure or str(error)
                 continue
             if found.columns:
                 self._is_column = readings
@@ -173,7 +175,7 @@ class Splitter:
         if self._is_column:  # The source changed its structure: read it afresh.
             self._is_column = {}
             return self.split(batch, hint)
-        raise failure or UsageError("the batch holds no tensor, array or list of samples")
+        raise UsageError(failure or "the batch holds no tensor, array or list of samples")
 
     def _walk(self, node: Any, path: Path, found: Samples, readings: dict[Path, bool]) -> Any:
         """File `node` under `found`, and return its containers without their contents."""
@@ -200,10 +202,9 @@ class Splitter:
 
 
 def _is_structure(items: Sequence[Any], count: int) -> bool:
-    lengths = [set(_lengths(item, deep=False)) for item in items]
     if all(isinstance(item, Mapping) for item in items):
         return False
-    return all(found == {count} for found in lengths)
+    return all(set(_lengths(item, deep=False)) == {count} for item in items)
 
 
 def _lengths(node: Any, deep: bool = True) -> Iterator[int]:

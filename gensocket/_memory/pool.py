@@ -54,9 +54,12 @@ class Pool:
         self._reader = Copier(side_streams=True)
         self._closed = False
 
-    def write(self, slot: int, batch: Any, count: int, replace: bool) -> Stored:
-        """Put `batch` in a slot. It is all there, on every device, when this returns."""
-        packing = Packing(batch, self._home)
+    def pack(self, batch: Any) -> Packing:
+        """Check `batch`, and plan where its parts go."""
+        return Packing(batch, self._home)
+
+    def write(self, slot: int, packing: Packing, count: int, replace: bool) -> Stored:
+        """Put a batch in a slot. It is all there, on every device, when this returns."""
         with self.lock:
             self.intact.pop(slot, None)
         if replace:
@@ -75,7 +78,8 @@ class Pool:
     def host_copy(self, stored: Stored, block: Block) -> Block:
         """A GPU block's bytes on the host, copied once for all who cannot map the GPU."""
         if block not in self._host_copies:
-            self._host_copies[block] = _HOST.allocate(block.size)
+            with self.lock:
+                self._host_copies[block] = _HOST.allocate(block.size)
         copy = self._host_copies[block]
         if block.id not in stored.copied:
             self._reader.copy(copy.data, block.data)
@@ -84,8 +88,8 @@ class Pool:
         return copy
 
     def drop_host_copies(self) -> None:
-        self._host_copies.clear()
         with self.lock:
+            self._host_copies.clear()
             for stored in self.intact.values():
                 stored.copied.clear()
 
@@ -94,7 +98,9 @@ class Pool:
         held = [pair for slot in self._slots for pair in list(slot.values())]
         gpu = sum(block.size for block, region in held if region.on_gpu)
         host = sum(block.size for block, region in held if not region.on_gpu)
-        return {"host": host + sum(copy.size for copy in self._host_copies.values()), "gpu": gpu}
+        with self.lock:
+            host += sum(copy.size for copy in self._host_copies.values())
+        return {"host": host, "gpu": gpu}
 
     def close(self) -> None:
         self._closed = True

@@ -8,7 +8,7 @@ from typing import Any
 from gensocket._core import protocol
 from gensocket._core.checks import printable
 from gensocket._core.limits import MAX_TRAINERS
-from gensocket._core.schedule.members import Action, Deliver, Dismiss, Ending, Notice, Start
+from gensocket._core.schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
 from gensocket._server import glimpse
 from gensocket._server.maker import explain
 from gensocket._server.meter import Meter
@@ -121,7 +121,7 @@ class Control:
                 if number == trainer.number:
                     with self._stream.changed:
                         self._scheduler.release(trainer.id, mark, now, waiting)
-            case protocol.Ask(number, resume) if trainer:
+            case protocol.Ask(number, resume) if trainer and self._fits(resume):
                 trainer.number, trainer.epoch = number, None
                 with self._stream.changed:
                     self._scheduler.ask(trainer.id, now, resume)
@@ -142,6 +142,12 @@ class Control:
                 if trainer:
                     self._forget(trainer)
                     self._detach(trainer)
+
+    def _fits(self, resume: Resume | None) -> bool:
+        stream = self._described
+        if resume is None or stream is None:
+            return resume is None
+        return not stream.traits.indexed or resume.fits(stream.batches)
 
     def _attach(self, line: Line, message: protocol.Attach, now: float) -> None:
         if len(self._trainers) >= MAX_TRAINERS:

@@ -87,8 +87,10 @@ class Maker:
         if made is None:
             self._publish(task, Record(task.mark, True, self._start), None)
             return
-        batch, count = made
-        stored = stream.pool.write(task.slot, batch, count, task.replace)
+        (batch,) = made
+        packing = stream.pool.pack(batch)
+        count = source.count(batch, task)
+        stored = stream.pool.write(task.slot, packing, count, task.replace)
         if not self._facts:
             where = next((region for region in stored.regions if region.gpu), None)
             self._facts = {
@@ -98,7 +100,7 @@ class Maker:
             }
             source.batch_size = source.batch_size or count
             self._describe()
-        del batch, made
+        del batch, made, packing
         last = False
         try:
             last = source.is_last(task)

@@ -113,18 +113,14 @@ class Source:
         if self.batches is None and self.size and self.batch_size:
             self.batches = -(-self.size // self.batch_size)
 
-    def make(self, task: Task) -> tuple[Any, int] | None:
-        """The batch and its sample count, or `None` if the epoch turns out to be over."""
+    def make(self, task: Task) -> tuple[Any] | None:
+        """The batch in a tuple, or `None` if the epoch turns out to be over."""
         epoch, number = task.mark
         if (task.generation, epoch) != (self._generation, self._epoch):
             self._open(task)
         assert self._iterator is not None
         if self._ahead or self._pull():
-            batch = self._ahead.pop()
-            hint = self.batch_size
-            if self.traits.indexed and hint and self.size is not None:
-                hint = min(hint, self.size - number * hint)
-            return batch, self._splitter.count(batch, hint)
+            return (self._ahead.pop(),)
         if self.traits.indexed or self.traits.endless:
             what = "it was asked for more" if self.traits.indexed else "it calls itself endless"
             raise UsageError(f"The producer stopped after {number} batches, though {what}.")
@@ -132,6 +128,12 @@ class Source:
             again = " Does its __iter__ start afresh each time?" if epoch else ""
             raise UsageError(f"The source gave no batches for epoch {epoch}.{again}")
         return None
+
+    def count(self, batch: Any, task: Task) -> int:
+        hint = self.batch_size
+        if self.traits.indexed and hint and self.size is not None:
+            hint = min(hint, self.size - task.mark[1] * hint)
+        return self._splitter.count(batch, hint)
 
     def is_last(self, task: Task) -> bool:
         """Whether the batch just made ends its epoch. Call it once that batch has been copied."""

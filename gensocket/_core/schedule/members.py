@@ -47,6 +47,21 @@ class Resume:
     lineage: Lineage
     passes: int
 
+    def fits(self, batches: int | None) -> bool:
+        """Whether a stream with that many batches in an epoch could have been there."""
+        (epoch, number), offset = self.position
+        if min(epoch, number, offset, self.passes) < 0:
+            return False
+        if batches is None:
+            return not self.lineage
+        ends = self.until is None or (epoch, number) < self.until <= (epoch + 1, number)
+        numbers = [number, (self.until or START)[1], *(c for _, cuts in self.lineage for c in cuts)]
+        return (
+            ends
+            and all(0 <= n < batches for n in numbers)
+            and all(0 < first <= epoch for first, _ in self.lineage)
+        )
+
 
 class Phase(Enum):
     IDLE = "between passes"

@@ -189,6 +189,7 @@ class Scheduler:
             self._cohort_gate(member).gone += 1
         if self.rules.rewind and not self.members:
             self._gate = Gate(self.rules.min_consumers, self.rules.start_timeout)
+            self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
             if self.window.frontier != START and not self.window.traits.one_shot:
                 self.window.seek(START)
                 self._paused = True

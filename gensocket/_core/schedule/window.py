@@ -17,6 +17,7 @@ Mark = tuple[int, int]
 START: Mark = (0, 0)
 _MAX_RUNS = 256
 _FORGOTTEN = (-1, ())
+"""Stands for runs that were dropped to bound a lineage. No saved state can resume from it."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,6 @@ def extend(lineage: Lineage, epoch: int, cuts: tuple[int, ...]) -> Lineage:
     if len(lineage) >= _MAX_RUNS:
         return (_FORGOTTEN, (epoch, cuts))
     return (*lineage, (epoch, cuts))
-
-
-def is_complete(lineage: Lineage) -> bool:
-    """Whether the order can be worked out from the lineage alone."""
-    return not lineage or lineage[0] != _FORGOTTEN
 
 
 class Window:
