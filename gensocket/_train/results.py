@@ -15,7 +15,7 @@ def render(jobs: list[dict[str, Any]]) -> str:
         row = [f"#{job['job']}", " ".join(o for o in job["overrides"] if o not in common) or "-"]
         if "error" in job:
             rows.append([*row, "-", "-", "-", "-", "failed"])
-            notes.append(f"#{job['job']} failed: {job['error'].strip().splitlines()[-1]}")
+            notes.append(f"#{job['job']} failed: {job['error']}")
             continue
         trained, tested = job["train"], job["held_out"]
         scores = tested or trained

@@ -12,7 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from gensocket._commands import hydra_edge
 from gensocket._core.checks import printable
@@ -64,17 +64,21 @@ def run_job(config: DictConfig) -> float:
     def attempt() -> dict[str, Any]:
         try:
             return train(hydra_edge.resolve(config), folder, number)
-        except Exception as error:
-            ours = isinstance(error, GensocketError)
-            text = str(error) if ours else traceback.format_exc().rstrip()
-            log.error("#%d failed: %s", number, printable(text))
-            return {"error": text if ours else f"{type(error).__name__}: {error}"}
+        except GensocketError as error:
+            text = str(error).strip()
+            gist = text.rpartition("\n")[2]  # A producer's traceback ends with its cause.
+        except (Exception, SystemExit) as error:
+            text = traceback.format_exc().strip()
+            gist = f"{type(error).__name__}: {error}".partition("\n")[0]
+        log.error("#%d failed: %s", number, printable(text))
+        return {"error": gist}
 
     hydra_job.current()  # From here on, the job's mates hear of its end, however that comes.
     if hydra_job.launcher_pid():
         isolate.die_with_parent()
     result = isolate.isolated(attempt)
-    record = {"job": number, "overrides": list(hydra.overrides.task), **result}
+    typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    record = {"job": number, "overrides": typed, **result}
     with _results_file(hydra).open("ab") as file:
         file.write(msgspec.json.encode(record) + b"\n")
     return result.get("metric", math.nan)

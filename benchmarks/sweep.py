@@ -1,0 +1,138 @@
+"""Four models trained on one shared producer, beside four jobs that each run that producer.
+
+Both sides use the loop of `python -m gensocket.train`, the same seeds, and one process per job.
+The clock runs from a common start, with models and producers loaded and no batch made ahead, until
+the last job's last step. A job that makes its own data gives it the job's share of the cores.
+"""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra import compose, initialize_config_module
+
+import gensocket
+from benchmarks.harness import Row, alternate
+from benchmarks.jpegs import write_jpegs
+from gensocket._commands import hydra_edge
+from gensocket._core.local import epoch_batches
+from gensocket._train.job import choose_device
+from gensocket._train.loop import Learner
+from gensocket._train.settings import Settings
+from gensocket._train.task import Task
+from gensocket.status import streams
+
+OURS, OWN = "gensocket", "a producer per job"
+MODELS = (
+    ["model=cnn"],
+    ["model=cnn", "model.width=8"],
+    ["model=mlp"],
+    ["model=mlp", "model.width=64"],
+)
+THREADS = max(len(os.sched_getaffinity(0)) // len(MODELS), 1)
+_PATIENCE = 600
+
+
+@dataclass
+class Sweep:
+    overrides: list[str]
+    task: Task
+
+    def settings(self, model: list[str]) -> Settings:
+        with initialize_config_module("gensocket.conf", version_base="1.3"):
+            return Settings.read(hydra_edge.resolve(compose("train", self.overrides + model)))
+
+
+@contextlib.contextmanager
+def shared(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any, float]]:
+    together = functools.partial(gensocket.share, config, device=device, min_consumers=len(MODELS))
+    with together(connect_timeout=_PATIENCE) as warm_up:
+        name = warm_up.info["name"]
+        next(iter(warm_up))
+    # The stream is emptying, so it drops what it has made ahead, and rewinds.
+    while any(s["name"] == name and s["trainers"] for s in streams()):
+        time.sleep(0.01)
+    start.wait(_PATIENCE)
+    began = time.monotonic()
+    with together() as loader:
+        yield loader, began
+
+
+@contextlib.contextmanager
+def own(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any, float]]:
+    if "num_workers" in config:
+        config = config | {"num_workers": THREADS}
+    with contextlib.closing(hydra_edge.build(config, "producer")) as producer:
+        producer.setup(device, 0)
+        next(epoch_batches(producer, 0, 0))
+        start.wait(_PATIENCE)
+        epochs = (epoch_batches(producer, 0, epoch) for epoch in itertools.count())
+        yield itertools.chain.from_iterable(epochs), time.monotonic()
+
+
+def job(sweep: Sweep, model: list[str], device: str, source: Any, start: Any) -> dict[str, Any]:
+    torch.set_num_threads(THREADS)
+    settings, where = sweep.settings(model), choose_device(device, 0)
+    learner = Learner(settings, sweep.task, where)
+    with source(settings.producer, where, start) as (batches, began):
+        result = learner.fit(batches, lambda progress: None)
+        return result | {"began": began, "ended": time.monotonic()}
+
+
+def compare(work: str, sweep: Sweep, device: str, target: float, repeats: int) -> list[Row]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo", "gensocket.producers.diffusion"])
+    accuracies: dict[str, list[float]] = {OURS: [], OWN: []}
+
+    def measure(name: str, source: Any) -> float:
+        with context.Manager() as manager, ProcessPoolExecutor(len(MODELS), context) as pool:
+            start = manager.Barrier(len(MODELS))
+            jobs = [pool.submit(job, sweep, model, device, source, start) for model in MODELS]
+            results = [one.result() for one in jobs]
+        accuracies[name].append(100 * statistics.mean(r["accuracy"] for r in results))
+        seconds = max(r["ended"] for r in results) - min(r["began"] for r in results)
+        return sum(r["samples"] for r in results) / seconds
+
+    sources = {OURS: shared, OWN: own}
+    rates = alternate({n: functools.partial(measure, n, s) for n, s in sources.items()}, repeats)
+    keys = " ".join(key for key in sweep.overrides if "root=" not in key)
+    accuracy = f"task {sweep.task.name}, last 10 steps, mean of the four models"
+    return [
+        Row(work, "samples/s", rates, OWN, target, note=f"two small CNNs and two MLPs; {keys}"),
+        Row(f"{work}: accuracy", "%", accuracies, OWN, at_least=0.99, note=accuracy),
+    ]
+
+
+def image_rows(repeats: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as root:
+        write_jpegs(Path(root), 640)
+        keys = ["producer=image_folder", f"producer.root='{root}'", "producer.resolution=32"]
+        sweep = Sweep([*keys, "max_steps=50"], Task("classify", "image", "label", 10, 3, 32))
+        return compare("A four-model sweep on 500x375 JPEGs", sweep, "cpu", 2, repeats)
+
+
+def diffusion_rows(repeats: int) -> list[Row]:
+    task = Task("rotation", "image", "label", 4, 3, 32)
+    brief = ["producer.steps=4", "producer.batch_size=4", "max_steps=6"]
+    sweep = Sweep(["producer=diffusion", *brief], task)
+    rows = compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
+    work = "Four trainers on one diffusion producer on a GPU"
+    if not torch.cuda.device_count():
+        return [*rows, Row(work, "samples/s", against=OWN, at_least=3)]
+    sweep = Sweep(["producer=diffusion", "max_steps=20"], task)
+    return rows + compare(work, sweep, "cuda:0", 3, repeats)
+
+
+def run(repeats: int) -> list[Row]:
+    return image_rows(repeats) + diffusion_rows(repeats)
