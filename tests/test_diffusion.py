@@ -161,7 +161,7 @@ def test_steps_fall_strictly_from_the_top_of_any_schedule(schedule, levels):
         assert times[0] == max(np.flatnonzero(sigmas <= MAX_SIGMA)[-1], steps - 1)
 
 
-@pytest.mark.parametrize("shape", [(5, 32, 32), (1, 8, 64), (3, 10, 10), (1, 4, 4)])
+@pytest.mark.parametrize("shape", [(5, 32, 32), (2, 44, 64), (3, 10, 10), (1, 4, 4)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_winograd_gives_the_convolutions_result(shape, bias):
     torch.manual_seed(0)

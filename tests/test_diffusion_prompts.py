@@ -28,6 +28,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         'sep=;\nlabel;notes;prompt\ndog;;"a dog, running; fast"\ncup;x;a cafe\u0301 "au lait";\n',
         'caption\tclass\na dog, running; fast\tdog\na café "au lait"\tcup',
         "Prompts\n\n" + TABLE,
+        f"```csv\n{TABLE}```",
         TABLE.replace('",', '" , ').replace("t,l", "t, l"),
     ],
 )
@@ -39,8 +40,14 @@ def test_a_single_column_keeps_its_commas(tmp_path):
     assert read(tmp_path, "p.csv", 'prompt\na, b\n"c, d"\n').texts == ["a, b", "c, d"]
 
 
+@pytest.mark.parametrize(("labels", "message"), [(("dog", "Dog."), "both"), ((3, "n/a"), "mixes")])
+def test_a_slip_in_a_label_does_not_become_a_class(tmp_path, labels, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, "p.csv", "prompt,label\na,{}\nb,{}\n".format(*labels))
+
+
 def test_numbers_are_labels_and_classes_set_the_order(tmp_path):
-    assert read(tmp_path, "p.csv", "prompt,label\na,10\nb,2.0\n").labels == [10, 2]
+    assert read(tmp_path, "p.csv", "prompt,label\na,1.0E+01\nb,2.0\n").labels == [10, 2]
     assert read(tmp_path, "p.csv", TABLE, ["dog", "fox", "cup"]).labels == [0, 2]
 
 

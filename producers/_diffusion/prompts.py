@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,7 @@ def from_templates(templates: Sequence[str], classes: list[str]) -> Prompts:
 
 def from_file(path: Path, classes: list[str] | None) -> Prompts:
     """A table (.csv, .tsv) with a header row, or else one prompt per line."""
-    content = read_text(path)
+    content = re.sub(r"(?m)^```\w*$", "", read_text(path))  # As pasted from Markdown.
     if path.suffix.lower() in (".csv", ".tsv"):
         rows = list(_table(path, content))
     else:
@@ -61,9 +62,8 @@ def from_file(path: Path, classes: list[str] | None) -> Prompts:
         if classes:
             raise UsageError(f"classes is set, but {path} has no 'label' column. Add it in a CSV.")
         return Prompts(texts, [], [])
-    # Spreadsheets and data frames may write the number 3 as 3.0.
-    cells = [re.sub(r"^(\d+)[.,]0+$", r"\1", cell or "") for _, _, cell in rows]
-    classes = classes or _classes_of(cells)
+    cells = [_plain_number(cell or "") for _, _, cell in rows]
+    classes = classes or _classes_of(path, cells)
     labels: dict[str, int] = {}
     for (line, _, _), cell in zip(rows, cells, strict=True):
         try:
@@ -74,11 +74,32 @@ def from_file(path: Path, classes: list[str] | None) -> Prompts:
     return Prompts(texts, [labels[cell] for cell in cells], classes)
 
 
-def _classes_of(cells: list[str]) -> list[str]:
+def _plain_number(cell: str) -> str:
+    """Spreadsheets and data frames may write the label 3 as 3.0, 3,0 or 3E+00."""
+    if re.fullmatch(r"\d+([.,]0+|(\.\d+)?[eE]\+\d\d)", cell):
+        number = float(cell.replace(",", "."))
+        return str(int(number)) if number.is_integer() else cell
+    return cell
+
+
+def _classes_of(path: Path, cells: list[str]) -> list[str]:
     """Numbers stand for themselves, and names are sorted as class folders are."""
-    if all(cell.isdecimal() and int(cell) < _MOST_CLASSES for cell in cells):
-        return [str(label) for label in range(max(map(int, cells)) + 1)]
-    return sorted(set(cells))
+    names = sorted(set(cells))
+    numbers = [name for name in names if name.isdecimal()]
+    fix = "Correct the file, or list the names in classes if that is meant."
+    if numbers and len(numbers) < len(names):
+        other = next(name for name in names if not name.isdecimal())
+        raise UsageError(
+            f"{path} mixes the number {numbers[0]} and the name {other!r} as labels. {fix}"
+        )
+    if numbers and max(map(int, numbers)) < _MOST_CLASSES:
+        return [str(label) for label in range(max(map(int, numbers)) + 1)]
+    seen: dict[str, str] = {}
+    for name in names:
+        key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if seen.setdefault(key, name) != name:
+            raise UsageError(f"{path} has both {seen[key]!r} and {name!r} as labels. {fix}")
+    return names
 
 
 def _table(path: Path, content: str) -> Iterator[tuple[int, str, str | None]]:

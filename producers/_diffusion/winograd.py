@@ -48,21 +48,23 @@ class WinogradConv(nn.Conv2d):
             return super().forward(images)
         output = images.new_empty(count, height, width, self.out_channels)
         step = max(1, _CHUNK_TILES // tiles)
+        band = _TILE * max(1, _CHUNK_TILES // (width // _TILE))  # All of a small image.
         for source, target in zip(images.split(step), output.split(step), strict=True):
-            self._convolve(source.permute(0, 2, 3, 1), target)
+            padded = nn.functional.pad(source.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+            for top in range(0, height, band):
+                self._convolve(padded[:, top : top + band + 2], target[:, top : top + band])
         return output.permute(0, 3, 1, 2)
 
-    def _convolve(self, source: torch.Tensor, target: torch.Tensor) -> None:
+    def _convolve(self, padded: torch.Tensor, target: torch.Tensor) -> None:
         """Both are shaped (count, height, width, channels)."""
         if self._kernel is None:  # Made on first use, as layers on tiny images never need it.
             weights = self.weight.detach().permute(2, 3, 1, 0).flatten(0, 1).double()
             self._kernel = torch.tensordot(_both_axes(_evaluation(3)), weights, dims=1).float()
-        count, height, width, channels = source.shape
+        count, height, width, _ = target.shape
         rows, columns, area = height // _TILE, width // _TILE, _WINDOW**2
-        padded = nn.functional.pad(source, (0, 0, 1, 1, 1, 1))
         windows = padded.unfold(1, _WINDOW, _TILE).unfold(2, _WINDOW, _TILE)
         values = self._spread @ windows.permute(4, 5, 0, 1, 2, 3).reshape(area, -1)
-        products = torch.bmm(values.view(area, -1, channels), self._kernel)
+        products = torch.bmm(values.view(area, -1, self.in_channels), self._kernel)
         tiles = (self._gather @ products.view(area, -1)).view(
             _TILE, _TILE, count, rows, columns, -1
         )
