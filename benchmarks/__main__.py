@@ -1,0 +1,40 @@
+"""Run the benchmarks. Each prints its table, and writes it with a plot."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks import report
+
+NAMES = ["transport", "sharing", "image_folder", "diffusion", "encode", "sweep", "costs", "cluster"]
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(NAMES)}; else all")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--docs", action="store_true", help="write to docs/benchmarks.md, not outputs/benchmarks/"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"no benchmark named {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be 1 or more.")
+    folder = report.PAGE.parent if arguments.docs else Path("outputs/benchmarks")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or NAMES:
+        print(f"## {name}", flush=True)
+        rows = importlib.import_module(f"benchmarks.{name}").run(arguments.repeats)
+        print(report.table(rows), end="\n\n", flush=True)
+        picture = f"plots/{name}.png"
+        report.plot(rows, folder / picture)
+        text = report.section(name, rows, arguments.repeats, picture)
+        if arguments.docs:
+            report.PAGE.write_text(report.replace_section(report.PAGE.read_text(), name, text))
+        else:
+            (folder / f"{name}.md").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,89 @@
+"""JPEG decoding and augmentation as the bottleneck: what each further trainer costs."""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+import gensocket
+from benchmarks.harness import Row
+from benchmarks.jpegs import write_jpegs
+from benchmarks.processes import Outcome, race, running
+
+NAME = "benchmark-sharing"
+SECONDS = 8.0
+WARM_UP = 12
+BATCH_SIZE = 64
+
+
+def run(repeats: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_jpegs(Path(folder), 256)
+        contenders = {
+            **{count: partial(_shared, folder, count, None) for count in (1, 4, 8)},
+            "through": partial(_shared, folder, 1, _read),
+            "direct": partial(
+                race, partial(_loader, folder), 1, SECONDS, warm_up=WARM_UP, step=_read
+            ),
+        }
+        runs = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
+
+    def rates(name: object) -> list[float]:
+        return [BATCH_SIZE * outcomes[name].rate for outcomes in runs]
+
+    def cpu(name: object) -> list[float]:
+        return [outcomes[name].server_cpu + outcomes[name].trainers_cpu for outcomes in runs]
+
+    alone, direct = "one trainer", "the DataLoader directly"
+    return [
+        Row("8 trainers", "images/s each", {"gensocket": rates(8), alone: rates(1)}, alone, 0.92),
+        Row(
+            "4 trainers",
+            "CPU-seconds a batch, all processes",
+            {"gensocket": cpu(4), alone: cpu(1)},
+            alone,
+            at_most=1.15,
+        ),
+        Row(
+            "One trainer that reads every pixel",
+            "images/s",
+            {"gensocket": rates("through"), direct: rates("direct")},
+            direct,
+            at_least=0.97,
+        ),
+    ]
+
+
+def _loader(folder: str) -> DataLoader:
+    """Torchvision's ImageNet recipe, with a worker for each core."""
+    recipe = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(224),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+    )
+    images = datasets.ImageFolder(folder, recipe)
+    images.samples *= 200  # No epoch ends while we measure.
+    workers = len(os.sched_getaffinity(0))
+    return DataLoader(images, BATCH_SIZE, shuffle=True, num_workers=workers)
+
+
+def _read(batch: Any) -> None:
+    """A DataLoader's batch is not even mapped until it is read."""
+    batch[0].sum()
+
+
+def _serve(folder: str, trainers: int) -> None:
+    gensocket.serve(_loader(folder), NAME, min_consumers=trainers)
+
+
+def _shared(folder: str, trainers: int, step: Any) -> Outcome:
+    with running(_serve, folder, trainers) as server:
+        loader = partial(gensocket.Consumer, NAME)
+        return race(loader, trainers, SECONDS, warm_up=WARM_UP, step=step, server=server)
