@@ -67,8 +67,10 @@ class Station:
     def open(self, outline: Outline, ahead: int, info: dict[str, Any], at: Mark | None) -> None:
         """Start asking for batches: from `at`, if the stream has left its start behind."""
         if at is not None:
+            # A server reads no further ahead than its last epoch, and `info` needs a batch.
+            epoch = min(at[0], (self._stream.options.epochs or at[0] + 1) - 1)
             with self._stream.changed:
-                self._scheduler.window.seek(at if outline.size is None else (at[0], 0))
+                self._scheduler.window.seek(at if outline.size is None else (epoch, 0))
         self._tap.update(info)
         self._tap.open(outline, ahead)
 
