@@ -8,6 +8,7 @@ import queue
 import resource
 import socket
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -147,6 +148,7 @@ def _tensorsocket_producer(shape: Shape, device: str, group: int, options: dict[
     from tensorsocket import producer
 
     logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
     producer.LOCALHOST = "tcp://127.0.0.1"
     source = producer.TensorProducer(Ready(shape, device), producer_batch_size=group, **options)
     while len(source.hb.consumers) < 4:
@@ -165,10 +167,12 @@ def _tensorsocket_consumer(options: dict[str, Any]) -> Any:
 
 def _host_copies(shape: Shape) -> float:
     """Copies to or from the host, with both ends in this process so that one profile sees all."""
-    with gensocket.Server(iter(Ready(shape, "cuda")), NAME), gensocket.Consumer(NAME) as loader:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in itertools.islice(loader, 50):
-                pass
+    with (
+        gensocket.Server(iter(Ready(shape, "cuda")), NAME),
+        gensocket.Consumer(NAME) as loader,
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+    ):
+        list(itertools.islice(loader, 50))
     names = [event.name for event in profile.events()]
     if not any("DtoD" in name for name in names):
         raise RuntimeError("The profile shows no copies at all, so it proves nothing.")
