@@ -41,6 +41,9 @@ class _Tuple(_Drawn, tuple):
     pass
 
 
+_DRAWN: dict[type, type] = {dict: _Dict, list: _List, tuple: _Tuple}
+
+
 def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> Any:
     """Up to `n` of a stream's newest samples, as one batch of private CPU tensors.
 
@@ -51,7 +54,7 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     with contextlib.closing(Link(name, checks.seconds("connect_timeout", connect_timeout))) as link:
         glimpse = link.request(request, protocol.Glimpse)
     batch = _joined([(_unpack(data, span), count) for data, span, count in glimpse.parts])
-    kind = {dict: _Dict, list: _List, tuple: _Tuple}.get(type(batch))
+    kind = _DRAWN.get(type(batch))
     if kind is None:
         return batch
     drawn = kind(batch)

@@ -185,6 +185,17 @@ def test_a_borrowed_batch_lasts_until_the_next_is_asked_for():
     assert len(pointers) == 2
 
 
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_pass_in_inference_mode_does_not_spoil_the_next(copy):
+    weight = torch.ones(16, requires_grad=True)
+    with Server(Numbers(shuffle=False)), Consumer(copy=copy) as loader:
+        with torch.inference_mode():
+            list(loader)
+        for batch in loader:
+            (batch["data"] * weight).sum().backward()
+    assert weight.grad[0] == sum(range(100))
+
+
 @pytest.mark.parametrize("option", [{"batch_size": 4}, {"shard": (0, 2)}, {"on_lag": "skip"}])
 def test_borrowing_does_not_combine(option):
     with pytest.raises(gensocket.GensocketError, match="copy=False"):

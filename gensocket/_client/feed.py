@@ -70,13 +70,14 @@ class Inbox:
         return True
 
     def _note_silence(self) -> None:
-        """The server explains long waits, but cannot while it is suspended."""
+        """The server explains long waits, but not before its set-up, nor while it is suspended."""
         now = time.monotonic()
         self._quiet_since = self._quiet_since or now
         if now - self._quiet_since > self._patience:
             self._patience *= 3
             waited = now - self._quiet_since
-            log.warning("Waited %.0f s for the server of stream %r.", waited, self.link.name)
+            cause = "its server to answer" if self.description else "its producer to set up"
+            log.warning("Stream %r: waited %.0f s for %s.", self.link.name, waited, cause)
 
 
 class Feed:
@@ -92,7 +93,7 @@ class Feed:
         self._done: Mark = (0, 0)
         self._unsent = 0
         self._checked = self._stepped = 0.0
-        self._stopped = False
+        self._brisk = self._stopped = False
 
     def start(self) -> protocol.Started:
         """Wait until the pass has begun, and has a record."""
@@ -125,16 +126,15 @@ class Feed:
         A trainer whose steps take under a millisecond would spend its time on messages, so it
         saves releases up while it has more batches waiting than it has saved up.
         """
-        now = time.monotonic()
-        brisk, self._stepped = now - self._stepped < _BRISK_STEP, now
         self._done = mark
         self._unsent += 1
-        if not brisk or self._unsent > len(self._inbox.records):
+        if not self._brisk or self._unsent > len(self._inbox.records):
             self._flush(waiting=False)
 
     def check(self) -> None:
         """Raise if the stream is over, even if batches are left. Called for every step."""
         now = time.monotonic()
+        self._brisk, self._stepped = now - self._stepped < _BRISK_STEP, now
         if now - self._checked >= _CHECK_INTERVAL:
             self._checked = now
             try:

@@ -30,7 +30,7 @@ Target = int | Literal["as made"] | None
 class _Slot:
     blocks: dict[int, tuple[int, Block]]
     """By the server's block: the id of what was mapped for it, and that mapping."""
-    bytes: np.ndarray
+    host: np.ndarray
     skeleton: bytes
     views: Any
 
@@ -56,7 +56,7 @@ class Slots:
         if slot is None or blocks != known:
             host = blocks[record.regions[0].block][1].data.numpy()
             slot = self._slots[record.slot] = _Slot(blocks, host, b"", None)
-        skeleton = slot.bytes[slice(*record.skeleton)].tobytes()
+        skeleton = slot.host[slice(*record.skeleton)].tobytes()
         if skeleton != slot.skeleton:
             slot.views = unpack(skeleton, [block.data for _, block in blocks.values()])
             slot.skeleton = skeleton

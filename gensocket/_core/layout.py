@@ -153,6 +153,7 @@ def _refusal(path: Path, what: str) -> UsageError:
     )
 
 
+@torch.inference_mode(False)  # The views are kept, and may next be used for training.
 def unpack(skeleton: bytes, regions: Sequence[torch.Tensor]) -> Any:
     """The batch, with its tensors and arrays as views of `regions`."""
     return _build(regions, msgspec.msgpack.decode(skeleton))

@@ -71,8 +71,9 @@ class Copier:
         if source.nbytes < LARGE:
             return source.copy(order="K")
         memory = self.recycler.take(source.nbytes).numpy()
-        order = "F" if source.flags.f_contiguous and not source.flags.c_contiguous else "C"
-        target = np.ndarray(source.shape, source.dtype, memory, order=order)  # type: ignore[call-overload]
+        target = np.ndarray(
+            source.shape, source.dtype, memory, order="F" if np.isfortran(source) else "C"
+        )
         target[...] = source
         return target
 

@@ -82,6 +82,7 @@ class CudaIpc:
             finally:
                 self._call("cuMemRelease", handle)
 
+    @torch.inference_mode(False)  # It outlives whatever mode the caller is in.
     def _map(self, handle: Any, size: int) -> torch.Tensor:
         access = self._cu.CUmemAccessDesc()
         access.flags = self._cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE

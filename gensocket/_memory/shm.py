@@ -32,6 +32,7 @@ class SharedMemory:
         return Block(_map(fd, size))
 
 
+@torch.inference_mode(False)  # It outlives whatever mode the caller is in.
 def _map(fd: int, size: int) -> torch.Tensor:
     mapping = mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     # Through a memoryview, the mapping cannot be closed under a live tensor.

@@ -49,8 +49,6 @@ class Reporter:
 
     def _cause(self, reader: Reader, blockers: set[Member]) -> str:
         member = reader.member
-        if self._stream.description is None:
-            return "the producer to set up"
         if reader.phase is Phase.ASKING:
             absent = [
                 str(rank)

@@ -6,6 +6,7 @@ import os
 import secrets
 import select
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,10 @@ log = logging.getLogger(__name__)
 _MAX_LINES = MAX_TRAINERS + 64
 _MAX_FAREWELL = 2**14
 _MAX_READS = 256
-_NOBLOCK, _MORE, _EVENTS, _READABLE = map(int, (zmq.NOBLOCK, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN))
+_BACK_OFF = 0.2
+# Plain integers, since arithmetic on enums is slow.
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 @dataclass(eq=False)
@@ -96,8 +100,10 @@ class Switchboard:
             self._router.send(protocol.encode(message), _NOBLOCK)
 
     def hand_over(self, line: Line, message: protocol.Handover, fd: int) -> None:
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        try:
             socket.send_fds(line.door, [protocol.encode(message)], [fd], socket.MSG_NOSIGNAL)
+        except OSError:  # It has gone, or reads nothing. The next poll finds the door shut.
+            line.door.shutdown(socket.SHUT_RDWR)
 
     def hang_up(self, line: Line, ending: Ending | None = None, text: str = "") -> None:
         """Close a line, with a last word if `ending` is given."""
@@ -132,6 +138,10 @@ class Switchboard:
             try:
                 door = close_in_children(self._listener.accept()[0])
             except BlockingIOError:
+                return
+            except OSError as error:  # Those who are attached can go on.
+                log.warning("Cannot accept a connection (%s). Raise `ulimit -n`.", error.strerror)
+                time.sleep(_BACK_OFF)
                 return
             door.setblocking(False)
             line = Line(secrets.token_hex(8).encode(), door, Peer(door))
