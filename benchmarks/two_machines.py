@@ -150,7 +150,7 @@ def _cut_off(machines: _Machines) -> bool:
     pause = max(later - earlier for earlier, later in itertools.pairwise(times))
     print(f"Cut off, a trainer got {there['error']} after {there['at'] - cut:.1f} s.")
     print(f"The other paused for {pause:.1f} s, and read {len(times) - 2} more batches in order.")
-    return (here["error"], there["error"]) == ("StreamEnded", "ProducerLost") and pause < 20
+    return (here["error"], there["error"]) == ("StreamEnded", "ProducerLost") and pause < 5
 
 
 def _statuses() -> Iterator[dict[str, Any]]:

@@ -87,6 +87,7 @@ def test_three_replicas_give_one_producers_stream_though_two_die(processes, tmp_
 
         os.killpg(command.pid, signal.SIGINT)  # As a terminal does.
         assert "Stopped." in command.succeeds()
+        assert "Traceback" not in command.output
         with pytest.raises(gensocket.StreamEnded):
             list(loader)
     assert [process for process in started if is_running(process.pid)] == []

@@ -96,7 +96,10 @@ def threads(processes):
 
 
 def serve(processes, cluster, *arguments):
-    return serve_on_ray(processes, *arguments, f"cluster.address={cluster.address}")
+    # A busy test machine must not pass for a silent one.
+    return serve_on_ray(
+        processes, "cluster.timeout=60", *arguments, f"cluster.address={cluster.address}"
+    )
 
 
 def take(batches, count):
@@ -161,7 +164,7 @@ def test_a_sweep_reads_one_stream_on_both_machines(processes, cluster, tmp_path)
 
 
 def test_machines_wait_for_each_other_but_not_for_a_lost_one(processes, cluster, threads, tmp_path):
-    keys = ["cluster.max_lead=4", "cluster.timeout=5", "min_consumers=2"]
+    keys = ["cluster.max_lead=4", "cluster.timeout=8", "min_consumers=2"]
     command = serve(processes, cluster, *noise(tmp_path), *keys)
     with contextlib.ExitStack() as stack:
         a, b = (iter(stack.enter_context(cluster.consumer(name))) for name in "ab")
@@ -201,6 +204,7 @@ def test_machines_wait_for_each_other_but_not_for_a_lost_one(processes, cluster,
         status = cluster.status()
         command.process.terminate()
         assert "Stopped." in command.succeeds()
+        assert "Traceback" not in command.output
         with pytest.raises(gensocket.StreamEnded):
             take(again, 100)
     pids = [actor["pid"] for actor in status["replicas"] + status["machines"] if actor["pid"]]

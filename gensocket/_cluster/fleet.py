@@ -5,36 +5,18 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
 from gensocket._cluster.connection import Shares
+from gensocket._cluster.losses import MAX_TRIES, Lost, unless
 from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-MAX_TRIES = 3
 _SAY_AFTER = 30.0
-
-
-class Lost(Exception):
-    """The process or machine that the answer was to come from has gone."""
-
-
-async def unless(lost: asyncio.Event, work: Awaitable[T]) -> T:
-    """The result of `work`. Ray itself may take a minute to give up on a silent machine."""
-    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(x) for x in (work, lost.wait())]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if not tasks[0].done():
-            raise Lost("its machine does not answer")
-        return tasks[0].result()
-    finally:
-        for task in tasks:
-            task.cancel()
+_REST = 0.25
 
 
 @dataclass(frozen=True)
@@ -79,6 +61,8 @@ class Fleet:
         self.outline: Outline | None = None
         self.info: dict[str, Any] = {}
         self.failure: str | None = None
+        self.silent: set[str] = set()
+        """The machines whose replicas get no work for now."""
         self._recipe = ray.put(recipe)
         self._shares = shares
         self._prefetch = prefetch
@@ -95,7 +79,7 @@ class Fleet:
         return answer
 
     def lose(self, node: str, *, replicas: bool) -> None:
-        """Give up on the batches that a machine holds, and perhaps on its replicas."""
+        """Give up on the batches that a machine holds or is making, and perhaps on its replicas."""
         self._stores.pop(node, asyncio.Event()).set()
         for seat in self.seats:
             if replicas and seat.node == node:
@@ -130,7 +114,7 @@ class Fleet:
                 log.warning("Replica %d was lost. Starting another.", seat.number)
 
     async def _set_up(self, seat: Seat) -> bool:
-        placed, began = asyncio.ensure_future(seat.actor.pid.remote()), time.monotonic()
+        placed, began = asyncio.ensure_future(seat.actor.whereabouts.remote()), time.monotonic()
         while not (await asyncio.wait([placed], timeout=_SAY_AFTER))[0]:
             if all(other.state == "pending" for other in self.seats) and seat.number == 0:
                 log.warning(
@@ -159,16 +143,23 @@ class Fleet:
         actor = seat.actor
         while actor is seat.actor:
             await asyncio.sleep(1)
-            await actor.pid.remote()
+            await actor.whereabouts.remote()
 
     async def _work(self, seat: Seat) -> None:
         while True:
             job = await self._jobs.get()
+            if seat.node in self.silent:
+                self._jobs.put_nowait(job)
+                await asyncio.sleep(_REST)
+                continue
             store = self._stores[seat.node]
             try:
                 make = seat.actor.make.options(num_returns=2)
                 parcel, receipt = make.remote(job.indices, job.epoch)
-                receipt = await receipt
+                receipt = await unless(store, receipt)
+            except Lost:
+                self._jobs.put_nowait(job)
+                continue
             except BaseException:
                 self._retry(job, store)
                 raise

@@ -10,7 +10,8 @@ from typing import Any
 
 import ray
 
-from gensocket._cluster.fleet import MAX_TRIES, Fleet, Lost, unless
+from gensocket._cluster.fleet import Fleet
+from gensocket._cluster.losses import MAX_TRIES, Lost, unless
 from gensocket._cluster.machine import Machine
 from gensocket._cluster.settings import Settings
 from gensocket._cluster.shelf import Item, Shelf
@@ -81,6 +82,8 @@ class Hub:
             news, told = None if told is self.status else self.status, self.status
             orders = Orders(self._may_start(), self._skip_to(machine), fleet.failure, news)
             machine.report = await asyncio.wait_for(machine.call("exchange", orders), patience)
+            machine.heard_at = time.monotonic()
+            fleet.silent.discard(machine.node)
             for want in machine.report.wants:
                 wants.put_nowait(want)
 
@@ -128,27 +131,30 @@ class Hub:
             if machine is not but
             and self.shelf.room_after(machine.serial) == 0
             and machine.report.holding
+            and machine.node not in self._fleet.silent
             and not machine.held_up  # Two machines must never wait for each other.
             and machine.asked_at > since
         ]
 
     async def _deliver(self, machine: Machine, ticket: int, item: Item) -> None:
-        for _ in range(MAX_TRIES):
+        failure, tries = None, 0
+        while failure is None:
             making = item.made
             made = await asyncio.shield(making)
             if (failure := made.failure) is not None:
                 break
             try:
-                giving = machine.call("give", ticket, made.parcel, self._news(machine))
-                await unless(made.lost, giving)
+                news = self._news(machine)
+                await unless(made.lost, machine.call("give", ticket, made.parcel, news))
                 return
             except ray.exceptions.RayActorError:
                 raise
             except (ray.exceptions.RayError, Lost) as error:
-                failure = f"A batch was lost {MAX_TRIES} times on its way from a replica: {error}"
                 machine.info = None
                 self.shelf.replace(item, making)
-        assert failure is not None
+                tries += not isinstance(error, Lost)
+                if tries == MAX_TRIES:
+                    failure = f"A batch was lost {tries} times on its way from a replica: {error}"
         self.failures.add(failure)
         await machine.call("give", ticket, failure, None)
 

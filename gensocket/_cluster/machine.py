@@ -1,6 +1,7 @@
 """The hub's end of the line to one station."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class Machine:
     serial: int = -1
     """Of the last batch that it asked for."""
     asked_at: float = field(default_factory=time.monotonic)
+    heard_at: float = math.inf
+    """When its station last reported. Infinite while it has none."""
     held_up: bool = False
     """It is waiting for a slower machine."""
     info: tuple[int, Any] | None = None

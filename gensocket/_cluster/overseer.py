@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -29,12 +30,14 @@ class Overseer:
         self, fleet: Fleet, settings: Settings, options: Options, station: Station, name: str
     ) -> None:
         self.failure: str | None = None
+        self.interrupted = False
         self._fleet = fleet
         self._hub = Hub(fleet, settings, options)
         self._relay_arguments = options, name, settings.timeout
         self._nodes = _nodes()
         self._done = threading.Event()
         self._served = False
+        self._hush = settings.timeout / 4
         here = ray.get_runtime_context().get_node_id()
         self._here = Machine(here, self._nodes[here], station, pid=os.getpid())
         self._hub.machines[here] = self._here
@@ -47,7 +50,7 @@ class Overseer:
         machines = self._hub.machines
         tasks = {asyncio.ensure_future(x) for x in (self._fleet.run(), self._hub.serve(self._here))}
         failed_at, warned = None, False
-        while True:
+        while not self.interrupted:
             for node, name in self._nodes.items():
                 if node not in machines:
                     machines[node] = Machine(node, name)
@@ -65,6 +68,7 @@ class Overseer:
             for task in [task for task in tasks if task.done()]:
                 tasks.remove(task)
                 task.result()
+            self._go_on_without_the_silent()
             reports = [machine.report for machine in machines.values()]
             self._served |= any(report.served for report in reports)
             if self.failure is None and self._served and not any(r.owed for r in reports):
@@ -89,6 +93,15 @@ class Overseer:
             for actor in relays + replicas:
                 ray.kill(actor)
 
+    def _go_on_without_the_silent(self) -> None:
+        """Long before a machine counts as lost, the others stop waiting for it."""
+        for machine in self._hub.machines.values():
+            # Against this machine's own station, so that a pause of the command blames no one.
+            is_silent = machine.heard_at + self._hush < self._here.heard_at < math.inf
+            if is_silent and machine.node not in self._fleet.silent:
+                self._fleet.silent.add(machine.node)
+                self._fleet.lose(machine.node, replicas=False)
+
     def _has_failed(self) -> bool:
         """Whether the stream has. One other machine's own trouble is not the stream's."""
         self.failure = self.failure or self._fleet.failure or self._here.report.failure
@@ -111,11 +124,11 @@ class Overseer:
             except (ray.exceptions.RayError, asyncio.TimeoutError) as error:
                 silent = isinstance(error, asyncio.TimeoutError)
                 if machine.state != "lost":
-                    cause = "it does not answer" if silent else str(error).strip().splitlines()[-1]
-                    log.warning("Lost the relay on %s: %s", machine.name, cause)
+                    cause = "it does not answer" if silent else f"Ray gave {type(error).__name__}"
+                    log.warning("Lost the relay on %s: %s.", machine.name, cause)
                 self._fleet.lose(machine.node, replicas=silent)
             ray.kill(machine.relay)
-            machine.state, machine.report = "lost", Report()
+            machine.state, machine.report, machine.heard_at = "lost", Report(), math.inf
             machine.relay = machine.pid = machine.info = None
             await asyncio.sleep(_RETRY_AFTER)
 
@@ -124,6 +137,7 @@ class Overseer:
             if machine.state != "failed":
                 log.warning("Cannot serve on %s, and will keep trying: %s", machine.name, answer)
             machine.state = "failed"
+            self._fleet.silent.discard(machine.node)
             await asyncio.sleep(_RETRY_AFTER)
         machine.state, machine.pid, machine.serial = "starting", answer, -1
 

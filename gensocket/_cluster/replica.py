@@ -77,7 +77,7 @@ class Replica:
         self._info: dict[str, Any] | None = None
         self._thread: threading.Thread | None = None
 
-    def pid(self) -> tuple[str, int]:
+    def whereabouts(self) -> tuple[str, int]:
         """Its node and process."""
         import ray
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -63,11 +64,38 @@ def _run(
 
     overseer = Overseer(Fleet(recipe, shares, settings.prefetch), settings, options, station, name)
     try:
-        asyncio.run(overseer.run())
+        with _stopping_between_steps(overseer):
+            asyncio.run(overseer.run())
     finally:
         station.close(overseer.failure)
         overseer.close()
     return overseer.failure
+
+
+@contextlib.contextmanager
+def _stopping_between_steps(overseer: Any) -> Iterator[None]:
+    """Put off the first Ctrl-C or SIGTERM, which would land inside one of the loop's tasks."""
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    usual = {number: handler for number, handler in usual.items() if callable(handler)}
+    caught: list[int] = []
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def catch(number: int, frame: object) -> None:
+        overseer.interrupted = True
+        caught.append(number)
+        restore()
+
+    for number in usual:
+        signal.signal(number, catch)
+    try:
+        yield
+    finally:
+        restore()
+    if caught:
+        signal.raise_signal(caught[0])
 
 
 def _pickle(ray: Any, producer: Producer) -> bytes:
