@@ -92,20 +92,22 @@ def job(sweep: Sweep, model: list[str], device: str, source: Any, start: Any) ->
 
 def compare(work: str, sweep: Sweep, device: str, target: float, repeats: int) -> list[Row]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo", "gensocket.producers.diffusion"])
+    context.set_forkserver_preload(
+        [__name__, "torch._dynamo", "diffusers.pipelines.ddpm.pipeline_ddpm"]
+    )
     accuracies: dict[str, list[float]] = {OURS: [], OWN: []}
 
     def measure(name: str, source: Any) -> float:
-        with context.Manager() as manager, ProcessPoolExecutor(len(MODELS), context) as pool:
-            start = manager.Barrier(len(MODELS))
-            jobs = [pool.submit(job, sweep, model, device, source, start) for model in MODELS]
-            results = [one.result() for one in jobs]
+        start = manager.Barrier(len(MODELS))
+        jobs = [pool.submit(job, sweep, model, device, source, start) for model in MODELS]
+        results = [one.result() for one in jobs]
         accuracies[name].append(100 * statistics.mean(r["accuracy"] for r in results))
         seconds = max(r["ended"] for r in results) - min(r["began"] for r in results)
         return sum(r["samples"] for r in results) / seconds
 
-    sources = {OURS: shared, OWN: own}
-    rates = alternate({n: functools.partial(measure, n, s) for n, s in sources.items()}, repeats)
+    with context.Manager() as manager, ProcessPoolExecutor(len(MODELS), context) as pool:
+        contenders = {OURS: lambda: measure(OURS, shared), OWN: lambda: measure(OWN, own)}
+        rates = alternate(contenders, repeats)
     keys = " ".join(key for key in sweep.overrides if "root=" not in key)
     accuracy = f"task {sweep.task.name}, last 10 steps, mean of the four models"
     return [
@@ -124,7 +126,7 @@ def image_rows(repeats: int) -> list[Row]:
 
 def diffusion_rows(repeats: int) -> list[Row]:
     task = Task("rotation", "image", "label", 4, 3, 32)
-    brief = ["producer.steps=4", "producer.batch_size=4", "max_steps=6"]
+    brief = ["producer.steps=3", "producer.batch_size=4", "max_steps=6"]
     sweep = Sweep(["producer=diffusion", *brief], task)
     rows = compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
     work = "Four trainers on one diffusion producer on a GPU"

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def check_stream(settings: Settings, info: dict[str, Any]) -> None:
         raise UsageError(f"Stream {info['name']!r} is endless and has no epochs. Set max_steps.")
 
 
-def held_out(settings: Settings, info: dict[str, Any]) -> list[Any]:
+def held_out(settings: Settings, info: dict[str, Any], say: Callable[[str], None]) -> list[Any]:
     """Batches that the training stream never gives.
 
     They are read before training, while a sweep's jobs are together, so they are made once.
@@ -56,6 +57,7 @@ def held_out(settings: Settings, info: dict[str, Any]) -> list[Any]:
             job.wave.answer()
         raise
     recipe = Recipe(config, info["seed"], settings.data_device, slots=2)
+    say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
     try:
         with _attach(recipe, settings, device="cpu") as loader:
             if loader.info["classes"] != info["classes"]:

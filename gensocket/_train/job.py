@@ -42,7 +42,7 @@ def train(config: dict[str, Any], folder: Path, number: int | None) -> dict[str,
         task = Task.choose(settings.task, info, settings.model.get("num_classes"))
         learner = Learner(settings, task, device)
         try:
-            held_out = data.held_out(settings, info)
+            held_out = data.held_out(settings, info, say)
         except data.NoHeldOut as reason:
             held_out = []
             say(f"No held-out data, so the results are training figures: {reason}")
