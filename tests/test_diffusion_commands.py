@@ -6,7 +6,7 @@ import signal
 import pytest
 import tiny_pipelines as tiny
 import torch
-from support import ROOT
+from support import DEADLINE, ROOT
 
 import gensocket
 
@@ -52,7 +52,8 @@ def test_each_config_feeds_a_trainer(processes, tmp_path, name, save, overrides,
 
 def test_the_digits_example_reports_both_classifiers_on_each_stream(processes):
     script = ROOT / "examples" / "digits_from_diffusion.py"
-    output = processes.command(script, "--generator-steps=5", "--classifier-steps=40").succeeds()
+    example = processes.command(script, "--generator-steps=5", "--classifier-steps=40")
+    output = example.succeeds(2 * DEADLINE)  # Three processes each import torch.
     rows = re.findall(r"^(\w+) +([\d.]+)% +([\d.]+)%$", output, re.M)
     scores = {name: [float(score) for score in both] for name, *both in rows}
     assert list(scores) == ["generated", "real", "mix"]
