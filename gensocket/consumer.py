@@ -69,10 +69,10 @@ class Consumer:
             grace=checks.seconds("grace", grace),
             step_size=None if batch_size is None else checks.whole("batch_size", batch_size),
             steps=None if steps is None else checks.whole("steps_per_epoch", steps),
-            drop_last=checks.one_of("drop_last", drop_last, True, False),
+            drop_last=checks.flag("drop_last", drop_last),
             cohort=self._cohort,
         )
-        if not checks.one_of("copy", copy, True, False) and (batch_size or shard or terms.skip):
+        if not checks.flag("copy", copy) and (batch_size or shard or terms.skip):
             raise UsageError(
                 "copy=False lends the producer's own batch, so it does not combine with "
                 "batch_size, shard or on_lag='skip'. Leave those out, or use copy=True."

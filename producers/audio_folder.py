@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from gensocket._core.checks import positive, whole
 from gensocket._extras import require
-from gensocket.producers._data.checks import positive, whole
 from gensocket.producers._data.folder import Folder
 
 __all__ = ["AudioFolder"]

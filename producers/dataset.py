@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from gensocket._core.checks import flag, whole
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, whole
 from gensocket.producers._data.loading import Description, Loading, with_split
 from gensocket.producers._data.workers import InProcess, Workers, on_main_thread
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from gensocket.producers._data.checks import positive, whole
+from gensocket._core.checks import positive, whole
 from gensocket.producers._data.folder import Folder
 from gensocket.producers._data.images import Decoder
 from gensocket.producers._data.pixels import Resampler, choose_crop

@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import flag, location, one_of, whole
 from gensocket._errors import UsageError
 from gensocket._extras import require
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, location, one_of, whole
 from gensocket.producers._data.documents import Piece, read_pieces
 from gensocket.producers._data.files import BrokenFiles, list_files
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import positive, whole
 from gensocket._extras import require
-from gensocket.producers._data.checks import positive, whole
 from gensocket.producers._data.folder import Folder
 from gensocket.producers._data.pixels import Resampler, choose_crop
 

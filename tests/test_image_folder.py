@@ -15,7 +15,7 @@ from gensocket import Consumer
 from gensocket._core.compare import difference
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
-from gensocket.producers._data.buffers import Buffers
+from gensocket._memory.recycle import Recycler
 from gensocket.producers._data.images import Decoder
 from gensocket.producers._data.pixels import Resampler, choose_crop
 from gensocket.producers.image_folder import ImageFolder
@@ -129,12 +129,12 @@ def test_a_batch_never_changes_while_any_view_of_it_lives(photos):
 
 
 def test_memory_is_reused_once_its_last_view_is_gone():
-    buffers = Buffers()
-    view = torch.from_numpy(buffers.take(1 << 26).view(np.float32))[:1].fill_(7)
-    other = buffers.take(1 << 26)
+    buffers = Recycler(keep=2)
+    view = torch.from_numpy(buffers.take_array(1 << 26).view(np.float32))[:1].fill_(7)
+    other = buffers.take_array(1 << 26)
     assert other.ctypes.data != view.data_ptr()
     del view
-    assert buffers.take(1 << 26).view(np.float32)[0] == 7
+    assert buffers.take_array(1 << 26).view(np.float32)[0] == 7
 
 
 SIXTEEN_BITS = Image.fromarray(np.asarray(QUARTERS.convert("L")).astype(np.uint16) * 257)

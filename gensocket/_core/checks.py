@@ -1,6 +1,8 @@
 """Checking options, with errors that say what would do."""
 
+import math
 import numbers
+import os
 from typing import Any
 
 from gensocket._errors import UsageError
@@ -26,6 +28,27 @@ def one_of(name: str, value: Any, *choices: Any) -> Any:
         listed = ", ".join(map(repr, choices))
         raise UsageError(f"{name} must be one of {listed}, not {value!r}.")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
+def positive(name: str, value: Any, most: float = math.inf) -> float:
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and 0 < value <= most):
+        limit = "" if most == math.inf else f" and at most {most}"
+        raise UsageError(f"{name} must be a number above 0{limit}, not {value!r}.")
+    return value
+
+
+def location(name: str, value: Any) -> str:
+    """`value` as an absolute path. A config reads a folder named 2024 as a number."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)) or value == "":
+        raise UsageError(f"{name} must be a path, as in producer.{name}=data, not {value!r}.")
+    return os.path.abspath(os.path.expanduser(str(value)))
 
 
 def printable(text: object) -> str:

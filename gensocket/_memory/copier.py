@@ -11,10 +11,7 @@ import torch
 
 from gensocket._core.layout import is_dense
 from gensocket._memory import runtime
-from gensocket._memory.recycle import Recycler
-
-LARGE = 2**17
-"""From here on the allocator maps fresh pages, and a copy is worth letting go of the GIL."""
+from gensocket._memory.recycle import LARGE, Recycler
 
 _memmove_with_gil = ctypes.PYFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -23,6 +20,7 @@ _memmove_with_gil = ctypes.PYFUNCTYPE(
 
 def move_bytes(target: int, source: Any, size: int) -> None:
     """Copy on one thread. Torch's own threads would spin on cores that trainers need."""
+    # Letting go of the GIL costs more than a small copy.
     (ctypes.memmove if size >= LARGE else _memmove_with_gil)(target, source, size)
 
 
@@ -70,7 +68,7 @@ class Copier:
     def clone_array(self, source: np.ndarray) -> np.ndarray:
         if source.nbytes < LARGE:
             return source.copy(order="K")
-        memory = self.recycler.take(source.nbytes).numpy()
+        memory = self.recycler.take_array(source.nbytes)
         target = np.ndarray(
             source.shape, source.dtype, memory, order="F" if np.isfortran(source) else "C"
         )

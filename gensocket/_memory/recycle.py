@@ -7,15 +7,18 @@ import numpy as np
 import torch
 
 _ALIGNMENT = 64
+LARGE = 2**17
+"""From this many bytes on, the allocator maps fresh pages rather than reusing its own."""
 
 
 class Recycler:
     """Hands out host memory, and takes it back when the last view of it is gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: int = 0) -> None:
+        """`keep` is how many buffers may be idle, unless `end_batch` works that out."""
         self._idle: deque[np.ndarray] = deque()
         self._taken = 0
-        self._keep = 0
+        self._keep = keep
 
     def take(self, size: int) -> torch.Tensor:
         """`size` bytes that nothing else refers to."""
@@ -25,6 +28,10 @@ class Recycler:
         owner = buffer[skip : skip + size]
         weakref.finalize(owner, self._give_back, buffer).atexit = False
         return torch.from_numpy(owner)
+
+    def take_array(self, size: int) -> np.ndarray:
+        # Going through a tensor makes every view of the array keep the owner alive.
+        return np.empty(size, np.uint8) if size < LARGE else self.take(size).numpy()
 
     def end_batch(self) -> None:
         """Keep enough idle buffers for two batches like the one just made."""

@@ -40,7 +40,7 @@ class Options:
         """Check every option, and return the scheduler's."""
         check_name(self.name)
         checks.whole("seed", self.seed, least=None)
-        checks.one_of("late_join", self.late_join, True, False)
+        checks.flag("late_join", self.late_join)
         return Rules(
             slots=checks.whole("slots", self.slots, most=MAX_SLOTS),
             epochs=None if self.epochs is None else checks.whole("epochs", self.epochs),

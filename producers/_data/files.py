@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from gensocket._core.checks import one_of
 from gensocket._errors import UsageError
-from gensocket.producers._data.checks import one_of
 
 log = logging.getLogger(__name__)
 

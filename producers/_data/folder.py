@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from gensocket._core.checks import flag, location, whole
 from gensocket._core.seeds import derive_seed
+from gensocket._memory.recycle import Recycler
 from gensocket.producer import Producer
-from gensocket.producers._data.buffers import Buffers
-from gensocket.producers._data.checks import flag, location, whole
 from gensocket.producers._data.files import BrokenFiles, Labelled, label_by_folder, list_files
 
 _MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
@@ -72,7 +72,7 @@ class Folder(Producer):
         )
         self.size = len(self._files.paths)
         self._seed = seed
-        self._buffers = Buffers(keep=4)
+        self._buffers = Recycler(keep=4)
         cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         self._threads = cores if self._num_workers is None else self._num_workers
         if self._threads:
@@ -110,9 +110,9 @@ class Folder(Producer):
 
     def _begin(self, indices: list[int], epoch: int) -> _Batch:
         count = len(indices)
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, (shape, dtype) in self._columns.items():
-            memory = self._buffers.take(count * math.prod(shape) * np.dtype(dtype).itemsize)
+            memory = self._buffers.take_array(count * math.prod(shape) * np.dtype(dtype).itemsize)
             columns[name] = memory.view(dtype).reshape(count, *shape)
         batch = _Batch(indices, columns)
         # Tasks hold the parts and not the batch: a cycle would delay the reuse of its memory.

@@ -24,7 +24,7 @@ def fork(work: Callable[[], None]) -> BaseProcess:
     A fork copies each lock as it is, so the child could never use a generator that another
     thread was drawing from. That is ruled out for NumPy's, and made unlikely for torch's.
     """
-    lock = np.random.get_bit_generator().lock
+    lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
     process = multiprocessing.get_context("fork").Process(
         target=_child, args=(work, lock.release, os.getpid()), daemon=True
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.producers._data.buffers import Buffers
+from gensocket._memory.recycle import Recycler
 
 
 class Mailbox:
@@ -32,9 +32,9 @@ class Mailbox:
                 rest, at = rest[done:], at + done
         return [len(part) for part in parts]
 
-    def get(self, sizes: list[int], buffers: Buffers) -> Any:
+    def get(self, sizes: list[int], buffers: Recycler) -> Any:
         """The stored value, in memory of its own."""
-        parts = [buffers.take(size).data for size in sizes]
+        parts = [buffers.take_array(size).data for size in sizes]
         at = 0
         for rest in parts:
             while rest:

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from gensocket._errors import GensocketError
-from gensocket.producers._data.buffers import Buffers
+from gensocket._memory.recycle import Recycler
 from gensocket.producers._data.forking import POLL, fork
 from gensocket.producers._data.generators import globals_restored
 from gensocket.producers._data.mailbox import Mailbox, dumps
@@ -67,7 +67,7 @@ class Workers:
 
     def __init__(self, target: object, count: int) -> None:
         self._workers: list[_Worker] = []
-        buffers = Buffers(keep=_AHEAD * count + 4)
+        buffers = Recycler(keep=_AHEAD * count + 4)
         try:
             for _ in range(count):
                 self._workers.append(_start(target, buffers))
@@ -101,7 +101,7 @@ class Workers:
             self._workers.pop().close()
 
 
-def _start(target: object, buffers: Buffers) -> "_Worker":
+def _start(target: object, buffers: Recycler) -> "_Worker":
     """Fork until a worker answers: one forked while another thread draws numbers may not."""
     for attempt in range(_STARTS):
         worker = _Worker(target, buffers)
@@ -115,7 +115,7 @@ def _start(target: object, buffers: Buffers) -> "_Worker":
 
 
 class _Worker:
-    def __init__(self, target: object, buffers: Buffers) -> None:
+    def __init__(self, target: object, buffers: Recycler) -> None:
         self._buffers = buffers
         self._boxes = deque(Mailbox() for _ in range(_AHEAD))
         self._waiting: deque[list[Any]] = deque()
