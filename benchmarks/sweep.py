@@ -109,7 +109,7 @@ def compare(work: str, sweep: Sweep, device: str, target: float, repeats: int) -
         contenders = {OURS: lambda: measure(OURS, shared), OWN: lambda: measure(OWN, own)}
         rates = alternate(contenders, repeats)
     keys = " ".join(key for key in sweep.overrides if "root=" not in key)
-    accuracy = f"task {sweep.task.name}, last 10 steps, mean of the four models"
+    accuracy = f"task {sweep.task.name}, last 10 steps at most, mean of the four models"
     return [
         Row(work, "samples/s", rates, OWN, target, note=f"two small CNNs and two MLPs; {keys}"),
         Row(f"{work}: accuracy", "%", accuracies, OWN, at_least=0.99, note=accuracy),
@@ -126,6 +126,7 @@ def image_rows(repeats: int) -> list[Row]:
 
 def diffusion_rows(repeats: int) -> list[Row]:
     task = Task("rotation", "image", "label", 4, 3, 32)
+    # Too short to learn from: its accuracy shows only that both sides train alike.
     brief = ["producer.steps=3", "producer.batch_size=4", "max_steps=6"]
     sweep = Sweep(["producer=diffusion", *brief], task)
     rows = compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
