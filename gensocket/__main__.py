@@ -9,7 +9,8 @@ from gensocket._commands.serve import serve_config
 
 @hydra.main(config_path="pkg://gensocket.conf", config_name="config", version_base="1.3")
 def _main(config: DictConfig) -> None:
-    serve_config(hydra_edge.resolve(config))
+    with hydra_edge.short_errors():
+        serve_config(hydra_edge.resolve(config))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from gensocket._core.checks import whole
+from gensocket._core.local import sets_batch_size
 from gensocket._core.samples import Samples
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import whole
 
 T = TypeVar("T")
 
@@ -99,11 +100,6 @@ def served_places(samples: Samples, indices: list[int]) -> list[int] | None:
     return places if len(places) == samples.count else None
 
 
-def _sets_batch_size(source: Producer) -> bool:
-    owners = (source, *(cls for cls in type(source).__mro__ if cls is not Producer))
-    return any("batch_size" in vars(owner) for owner in owners)
-
-
 class Stage(Producer):
     """A producer that has the size, order and form of the one that it wraps."""
 
@@ -118,7 +114,7 @@ class Stage(Producer):
     def setup(self, device: torch.device, seed: int) -> None:
         source, wanted = self.source, vars(self).get("batch_size")
         if wanted:
-            if not (source.indexed or _sets_batch_size(source) or isinstance(source, Stage)):
+            if not (source.indexed or sets_batch_size(source) or isinstance(source, Stage)):
                 raise UsageError(
                     f"{type(source).__name__} has no batch_size to change. Leave batch_size null, "
                     "or give each trainer its own: Consumer(batch_size=...)."
@@ -129,7 +125,7 @@ class Stage(Producer):
             source.batch_size = wanted
         for name in ("batch_size", "size", "shuffle", "drop_last", "endless"):
             setattr(self, name, getattr(source, name))
-        if not _sets_batch_size(source):
+        if not sets_batch_size(source):
             del self.batch_size  # A server would count an epoch's batches by it.
 
     def make(self, indices: list[int], epoch: int) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import flag, whole
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, whole
 from gensocket.producers._image_model import ImageModel
 from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._stage import Stage, field_of, opened, with_field

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gensocket._core.checks import flag, whole
 from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, whole
 from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
 
 __all__ = ["LanguageModel"]

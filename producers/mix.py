@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import whole
 from gensocket._core.order import Order
 from gensocket._core.samples import Samples, Splitter, Unjoinable, map_leaves
 from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import whole
 from gensocket.producers._feed import Feed, Part
 from gensocket.producers._ratio import Plan, Ratio
 from gensocket.producers._stage import (

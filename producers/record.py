@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from gensocket._core.checks import whole
 from gensocket._core.samples import Splitter
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import whole
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
 from gensocket.producers._stage import Stage, fork, is_endless, opened, served_places

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import flag, whole
 from gensocket._core.order import Order
 from gensocket._core.samples import Samples, Unjoinable, rebuild
 from gensocket._core.seeds import derive_seed
@@ -15,7 +16,6 @@ from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._augment import shifted, transformed
 from gensocket.producers._background import Background
-from gensocket.producers._data.checks import flag, whole
 from gensocket.producers._own_generators import OwnGenerators
 from gensocket.producers._stage import check_source, configure, field_of, is_endless, opened
 

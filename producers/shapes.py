@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gensocket._core.checks import flag, whole
 from gensocket._core.seeds import derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, whole
 
 __all__ = ["Shapes"]
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._core.checks import flag, location, whole
 from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket._extras import require
-from gensocket.producers._data.checks import flag, location, whole
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
 from gensocket.producers._diffusion.classes import (
     Weights,

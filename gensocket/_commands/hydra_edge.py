@@ -1,6 +1,7 @@
 """Running a Hydra app so that a mistake gives a short message with the fix."""
 
 import argparse
+import contextlib
 import difflib
 import os
 import re
@@ -21,6 +22,7 @@ from gensocket._errors import GensocketError, UsageError
 from gensocket._server.maker import Terminated, explain
 
 _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
+_WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
 def run(app: Callable[[], object]) -> None:
@@ -29,14 +31,21 @@ def run(app: Callable[[], object]) -> None:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
     OmegaConf.register_new_resolver("gensocket_producers", _list_producers, replace=True)
-    wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, rather than printing and exiting.
     try:
-        app()
+        with short_errors():
+            app()
     except (KeyboardInterrupt, Terminated):
         print("Stopped.", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    """Exit with a mistake's message. Inside a job, that also spares us Hydra's own heading."""
+    try:
+        yield
     except _MISTAKES as error:
-        if wants_traceback:
+        if _WANTS_TRACEBACK:
             raise
         sys.exit(f"error: {printable(describe_mistake(error))}")
 

@@ -23,10 +23,9 @@ def seconds(name: str, value: Any) -> float:
     raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
 
 
-def one_of(name: str, value: Any, *choices: Any) -> Any:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = ", ".join(map(repr, choices))
-        raise UsageError(f"{name} must be one of {listed}, not {value!r}.")
+def one_of(name: str, value: Any, *choices: str) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
     return value
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from gensocket._core import checks
+from gensocket._core.local import sets_batch_size
 from gensocket._core.order import Order
 from gensocket._core.samples import Splitter
 from gensocket._core.schedule.window import Task, Traits
@@ -104,9 +105,7 @@ class Source:
         one_shot = isinstance(given, Iterator)
         self.traits = Traits(endless=producer.endless, one_shot=one_shot and not producer.endless)
         self.size = None if producer.endless else producer.size
-        # A producer that does not set its batch size has told us nothing.
-        owners = (producer, *(cls for cls in type(producer).__mro__ if cls is not Producer))
-        if any("batch_size" in vars(owner) for owner in owners):
+        if sets_batch_size(producer):
             self.batch_size = producer.batch_size
         with contextlib.suppress(TypeError):
             self.batches = len(given)

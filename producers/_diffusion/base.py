@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from gensocket._core.checks import flag, one_of, whole
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.checks import flag, one_of, whole
 from gensocket.producers._diffusion.loading import load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
