@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 
 import gensocket
@@ -22,8 +23,9 @@ from gensocket.status import streams
 ROOT = Path(__file__).parent.parent
 _DEADLINE = 300
 _SECONDS = 3.0
-_WAIT = 0.1
+_WAIT = 0.25
 _SLOTS = 2
+_SMALL_STORE = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(2**30)}
 
 
 class Waiting(gensocket.Producer):
@@ -53,7 +55,7 @@ def waiting(folder: Path, **arguments: float) -> list[str]:
 
 
 @contextlib.contextmanager
-def _serving(folder: Path, name: str, replicas: int, **arguments: float) -> Iterator[None]:
+def _serving(folder: Path, name: str, replicas: int, **arguments: float) -> Iterator[int]:
     keys = [f"name={name}", f"cluster.replicas={replicas}", f"slots={_SLOTS}"]
     command = [*waiting(folder, **arguments), *keys]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as server:
@@ -63,7 +65,7 @@ def _serving(folder: Path, name: str, replicas: int, **arguments: float) -> Iter
                 if server.poll() is not None or time.monotonic() > end:
                     raise RuntimeError(f"The replicas of {name!r} did not start.")
                 time.sleep(0.5)
-            yield
+            yield server.pid
         finally:
             server.send_signal(signal.SIGINT)
 
@@ -73,24 +75,73 @@ def _running(name: str) -> int:
     return sum(replica["state"] == "running" for c in found for replica in c["replicas"])
 
 
-def _rate(name: str, replicas: int, unit: float = 1) -> float:
-    """Batches a second, times `unit`, once all that was made ahead has been used up."""
+def _rate(name: str, replicas: int) -> float:
+    """Batches a second, once all that was made ahead has been used up."""
     with gensocket.Consumer(name, copy=False) as loader:
         batches = iter(loader)
-        for _ in itertools.islice(batches, _SLOTS + 5 * replicas):
+        for _ in itertools.islice(batches, _SLOTS + 4 * replicas):
             pass
         began = time.perf_counter()
         for count, _ in enumerate(batches, 1):
             # Replicas finish together, so only whole rounds are timed.
             if count % replicas == 0 and (took := time.perf_counter() - began) >= _SECONDS:
-                return count * unit / took
+                return count / took
     raise RuntimeError("An endless stream ended.")
+
+
+def _command_cost(name: str, pid: int) -> tuple[float, float]:
+    """The rate, and the milliseconds of CPU that each batch costs the command."""
+
+    def so_far() -> tuple[float, float]:
+        made = next(status["samples_made"] for status in streams() if status["name"] == name)
+        return made / 64, sum(psutil.Process(pid).cpu_times()[:2])
+
+    before, rate, after = so_far(), _rate(name, 1), so_far()
+    return rate, 1000 * (after[1] - before[1]) / (after[0] - before[0])
+
+
+def _generator_and_trainer(repeats: int) -> Row:
+    """Their ratio is how many generators keep one trainer busy."""
+    import torchvision
+
+    from gensocket.producers.diffusion import Diffusion
+
+    generator = Diffusion(batch_size=4)
+    generator.setup(torch.device("cpu"), 0)
+    model = torchvision.models.resnet18(num_classes=10)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    images, labels = torch.rand(64, 3, 32, 32), torch.randint(10, (64,))
+
+    def train() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    def per_cpu_second(step: Callable[[], object], samples: int) -> float:
+        began = time.process_time()
+        step()
+        return samples / (time.process_time() - began)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        train()
+        contenders = {
+            "training ResNet-18": partial(per_cpu_second, train, 64),
+            "producer=diffusion": partial(
+                per_cpu_second, partial(generator.make, [0, 1, 2, 3], 0), 4
+            ),
+        }
+        figures = alternate(contenders, repeats)
+    finally:
+        torch.set_num_threads(threads)
+    return Row("32×32 images on one core", "samples/s", figures, "producer=diffusion")
 
 
 def run(repeats: int) -> list[Row]:
     with (
         tempfile.TemporaryDirectory() as temporary,
-        mock.patch.dict(os.environ, GENSOCKET_DIR=temporary),
+        mock.patch.dict(os.environ, _SMALL_STORE, GENSOCKET_DIR=temporary),
     ):
         folder = Path(temporary)
         with _serving(folder, "four", 4, wait=_WAIT), _serving(folder, "one", 1, wait=_WAIT):
@@ -100,8 +151,11 @@ def run(repeats: int) -> list[Row]:
             }
             work = f"A generator that waits {_WAIT * 1000:g} ms for each batch"
             rows = [Row(work, "batches/s", alternate(contenders, repeats), "1 replica", 3.5)]
-        for side, unit, scale in ((32, "batches/s", 1), (224, "MB/s", 64 * 3 * 224**2 * 4 / 1e6)):
-            with _serving(folder, "free", 1, side=side):
-                figures = alternate({"1 replica": partial(_rate, "free", 1, scale)}, repeats)
-            rows.append(Row(f"Through Ray, 64×3×{side}×{side} at no cost to make", unit, figures))
-    return rows
+        for side in (32, 224):
+            with _serving(folder, "free", 1, side=side) as pid:
+                costs = [_command_cost("free", pid) for _ in range(repeats)]
+            work = f"Through Ray, batches of 64×3×{side}×{side} that cost nothing to make"
+            rates, milliseconds = map(list, zip(*costs, strict=True))
+            rows.append(Row(work, "batches/s", {"1 replica": rates}))
+            rows.append(Row(work, "ms of the command's CPU per batch", {"1 replica": milliseconds}))
+    return [*rows, _generator_and_trainer(repeats)]
