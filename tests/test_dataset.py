@@ -168,8 +168,13 @@ def test_workers_last_through_epochs_and_abandoned_requests():
 
 
 def test_large_batches_bypass_dev_shm_and_never_change():
+    def shared():
+        return Path("/proc/self/maps").read_text().count("/dev/shm/torch")
+
+    before = shared()  # Other tests' DataLoaders may have left some.
+
     def sample(index):
-        assert "/dev/shm/torch" not in Path("/proc/self/maps").read_text()
+        assert shared() <= before
         return torch.full((100_000,), float(index))
 
     with running(Calls(sample, 40), num_workers=2, batch_size=2, shuffle=False) as producer:

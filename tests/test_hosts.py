@@ -6,7 +6,9 @@ import os
 import pickle
 import random
 import socket
+import threading
 
+import numpy as np
 import pytest
 import torch
 import zmq
@@ -56,6 +58,22 @@ def test_a_trainer_may_fork(processes):
     with Server(Numbers()):
         samples, *errors = processes.call(fork_while_reading).receive()
     assert [samples] == WHOLE and all("the process that made it" in error for error in errors)
+
+
+def test_workers_start_while_the_trainer_draws_random_numbers():
+    done = threading.Event()
+
+    def draw():
+        while not done.is_set():
+            torch.rand(20_000), np.random.rand(20_000)
+
+    drawing = in_thread(draw)
+    try:
+        with Server(DataLoader(range(4), num_workers=2), slots=2), Consumer() as loader:
+            assert [len(list(loader)) for _ in range(6)] == [4] * 6
+    finally:
+        done.set()
+    drawing()
 
 
 def test_two_consumers_in_one_thread():

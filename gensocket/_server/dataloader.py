@@ -1,6 +1,7 @@
 """Serving a user's own DataLoader with its workers, collate function, order and seeding."""
 
 import copy
+import multiprocessing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from gensocket._core.careful_fork import CarefulContext
 from gensocket._core.seeds import derive_seed
 from gensocket.producer import Producer
 
@@ -42,6 +44,20 @@ def _with(original: Any, **changes: Any) -> Any:
     changed = copy.copy(original)
     vars(changed).update(changes)
     return changed
+
+
+def _own(loader: DataLoader, **changes: Any) -> Any:
+    """The server's copy of a user's DataLoader. Pinning would only add a copy before the pool."""
+    own = _with(loader, pin_memory=False, _iterator=None, **changes)
+    context = loader.multiprocessing_context
+    if context is None:
+        method = multiprocessing.get_start_method(allow_none=True)
+        method = method or multiprocessing.get_all_start_methods()[0]
+    else:
+        method = context.get_start_method()
+    if loader.num_workers and method == "fork":
+        own.multiprocessing_context = CarefulContext()
+    return own
 
 
 def _generator(seed: int, purpose: str) -> torch.Generator:
@@ -84,13 +100,7 @@ class IndexedLoader(Producer):
         self._shared = seeder is shuffler
         self._initial = seeder.get_state(), shuffler.get_state()
         self._rewind()
-        self._loader = _with(
-            self._original,
-            batch_sampler=self._feed,
-            generator=torch.Generator(),
-            pin_memory=False,
-            _iterator=None,
-        )
+        self._loader = _own(self._original, batch_sampler=self._feed, generator=torch.Generator())
 
     def shuffled(self, epoch: int) -> np.ndarray:
         """The order that the DataLoader would have in `epoch`."""
@@ -152,13 +162,11 @@ class OrderedLoader(Producer):
             return sampler
 
         loader = self._loader
-        self._loader = _with(
+        self._loader = _own(
             loader,
             generator=loader.generator or _generator(seed, "workers"),
             sampler=seeded(loader.sampler),
             batch_sampler=seeded(loader.batch_sampler),
-            pin_memory=False,
-            _iterator=None,
         )
 
     def batches(self, epoch: int) -> Iterable[Any]:

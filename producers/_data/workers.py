@@ -19,8 +19,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Any
 
-import torch
-
 from gensocket._errors import GensocketError
 from gensocket._memory.recycle import Recycler
 from gensocket.producers._data.forking import POLL, fork
@@ -28,7 +26,6 @@ from gensocket.producers._data.generators import globals_restored
 from gensocket.producers._data.mailbox import Mailbox, dumps
 
 _AHEAD = 2  # Calls in flight per worker.
-_STARTS = 12
 
 
 def on_main_thread() -> bool:
@@ -70,7 +67,7 @@ class Workers:
         buffers = Recycler(keep=_AHEAD * count + 4)
         try:
             for _ in range(count):
-                self._workers.append(_start(target, buffers))
+                self._workers.append(_Worker(target, buffers))
         except BaseException:
             self.close()
             raise
@@ -101,19 +98,6 @@ class Workers:
             self._workers.pop().close()
 
 
-def _start(target: object, buffers: Recycler) -> "_Worker":
-    """Fork until a worker answers: one forked while another thread draws numbers may not."""
-    for attempt in range(_STARTS):
-        worker = _Worker(target, buffers)
-        if worker.is_ready(timeout=1 + attempt // 2):
-            return worker
-        worker.close()
-    raise GensocketError(
-        "Dataset workers hang as they start, on a lock that another thread of this process "
-        "holds. Serve the dataset from a process of its own: python -m gensocket"
-    )
-
-
 class _Worker:
     def __init__(self, target: object, buffers: Recycler) -> None:
         self._buffers = buffers
@@ -124,9 +108,6 @@ class _Worker:
             self._process = fork(partial(_work, target, theirs, self._boxes))
         # Also runs if the worker is forgotten: at exit, multiprocessing would wait for it.
         self.close = Finalize(self, _stop, (self._process, self._pipe, self._boxes), exitpriority=0)
-
-    def is_ready(self, timeout: float) -> bool:
-        return self._pipe.poll(timeout) and self._receive() is None
 
     def submit(self, method: str, arguments: tuple[Any, ...]) -> Callable[[], Any]:
         """Start a call. The function returned waits for its result, and may be thrown away."""
@@ -192,8 +173,6 @@ class _WorkerTraceback(Exception):
 
 
 def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
-    torch.get_rng_state()  # Hang now, if the fork copied a held lock, and be replaced.
-    pipe.send(None)
     while True:
         method, arguments = pickle.loads(pipe.recv_bytes())
         try:
