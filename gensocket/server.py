@@ -60,7 +60,11 @@ def serve(
 
 
 class Server:
-    """`serve` in background threads, from construction until `close` or the end of `with`."""
+    """`serve` in background threads, from construction until `close` or the end of `with`.
+
+    It returns once the producer is set up, because libraries that load models switch off weight
+    initialisation for the whole process while they do.
+    """
 
     def __init__(
         self,
@@ -89,6 +93,7 @@ class Server:
         )
         self.name = name
         self._engine = Engine(source, options, background=True)
+        self._engine.wait_for_setup()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the stream ended within `timeout` seconds. Raises if its source has failed."""

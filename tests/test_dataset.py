@@ -21,7 +21,7 @@ from gensocket import GensocketError
 from gensocket._core.compare import difference
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
-from gensocket.producers._data import generators, workers
+from gensocket.producers._data import generators
 from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.digits import Digits
 from gensocket.testing import check_producer
@@ -137,16 +137,16 @@ def test_workers_start_while_a_trainer_draws_without_a_pause(draw):
 
 
 def test_a_worker_that_hangs_as_it_starts_is_replaced(monkeypatch, tmp_path):
-    work = workers._work
+    get_state, parent = torch.get_rng_state, os.getpid()
 
-    def hang_once(*args):
-        if not (tmp_path / "hung").exists():
+    def hang_once():
+        if os.getpid() != parent and not (tmp_path / "hung").exists():
             (tmp_path / "hung").touch()
-            threading.Event().wait(60)
-        work(*args)
+            threading.Event().wait()
+        return get_state()
 
-    monkeypatch.setattr(workers, "_work", hang_once)
-    assert len(two_epochs(Noisy, num_workers=1)) == 12
+    monkeypatch.setattr(torch, "get_rng_state", hang_once)
+    assert len(two_epochs(Noisy, num_workers=1)) == 12 and (tmp_path / "hung").exists()
 
 
 def test_workers_last_through_epochs_and_abandoned_requests():

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 import zmq
-from sources import Numbers, in_thread, indices, read_passes, until_waiting
-from support import DEADLINE
+from sources import Numbers, in_thread, indices, read_passes, status, until_waiting
+from support import DEADLINE, eventually
 from torch.utils.data import DataLoader, TensorDataset
 
 import gensocket
@@ -74,6 +74,18 @@ def test_workers_start_while_the_trainer_draws_random_numbers():
     finally:
         done.set()
     drawing()
+
+
+def test_a_server_returns_only_after_a_setup_that_patches_the_process():
+    class Loading(Numbers):
+        busy = True
+
+        def setup(self, device, seed):
+            eventually(lambda: status()["state"] == "starting")
+            self.busy = False
+
+    with Server(source := Loading()):
+        assert not source.busy
 
 
 def test_two_consumers_in_one_thread():

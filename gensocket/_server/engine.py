@@ -48,6 +48,14 @@ class Engine:
             self.close()
         self._raise_failure()
 
+    def wait_for_setup(self) -> None:
+        """Until the producer's `setup` has returned or raised."""
+        try:
+            self._maker.set_up.wait()
+        except BaseException:
+            self.stream.stop()
+            raise
+
     def wait(self, timeout: float | None) -> bool:
         with self.stream.changed:
             self.stream.ended.wait_for(

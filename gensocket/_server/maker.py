@@ -1,6 +1,7 @@
 """The thread that runs the source. All of the producer's methods are called from here."""
 
 import logging
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -29,6 +30,7 @@ class Terminated(SystemExit):
 class Maker:
     def __init__(self, stream: Stream, source: Source) -> None:
         self.error: BaseException | None = None
+        self.set_up = threading.Event()
         self._stream = stream
         self._source = source
         self._facts: dict[str, Any] = {}
@@ -39,6 +41,7 @@ class Maker:
         """Make batches until the stream stops or the source raises."""
         try:
             self._setup()
+            self.set_up.set()
             while (task := self._next_task()) is not None:
                 self._make(task)
         except (KeyboardInterrupt, Terminated):
@@ -47,6 +50,7 @@ class Maker:
         except BaseException as error:
             self._fail(error)
         finally:
+            self.set_up.set()
             try:
                 self._source.close()
             except Exception as error:
