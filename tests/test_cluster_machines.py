@@ -95,11 +95,10 @@ def threads(processes):
     pool.shutdown(wait=False)
 
 
-def serve(processes, cluster, *arguments):
-    # A busy test machine must not pass for a silent one.
-    return serve_on_ray(
-        processes, "cluster.timeout=60", *arguments, f"cluster.address={cluster.address}"
-    )
+def serve(processes, cluster, *arguments, timeout=60):
+    """The long timeout keeps a busy test machine from passing for a silent one."""
+    keys = [f"cluster.address={cluster.address}", f"cluster.timeout={timeout}"]
+    return serve_on_ray(processes, *arguments, *keys)
 
 
 def take(batches, count):
@@ -164,8 +163,8 @@ def test_a_sweep_reads_one_stream_on_both_machines(processes, cluster, tmp_path)
 
 
 def test_machines_wait_for_each_other_but_not_for_a_lost_one(processes, cluster, threads, tmp_path):
-    keys = ["cluster.max_lead=4", "cluster.timeout=8", "min_consumers=2"]
-    command = serve(processes, cluster, *noise(tmp_path), *keys)
+    keys = ["cluster.max_lead=4", "min_consumers=2"]
+    command = serve(processes, cluster, *noise(tmp_path), *keys, timeout=8)
     with contextlib.ExitStack() as stack:
         a, b = (iter(stack.enter_context(cluster.consumer(name))) for name in "ab")
         firsts = [threads.submit(take, batches, 1) for batches in (a, b)]
