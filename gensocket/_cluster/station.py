@@ -123,8 +123,10 @@ class Station:
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
         scheduler, members = self._scheduler, self._members()
-        self._last_read = {m: now if m.reading else self._last_read.get(m, now) for m in members}
-        waited_for = [m for m in members if not m.terms.skip and (m.reading or m.place)]
+        # One that has only asked counts, because gates open a pulse apart on different machines.
+        active = [m for m in members if m.reading or m.asking]
+        self._last_read = {m: now if m in active else self._last_read.get(m, now) for m in members}
+        waited_for = [m for m in members if not m.terms.skip and (m in active or m.place)]
         error, epochs = self.engine.control.error, self._stream.options.epochs
         return Report(
             wants=wants,
