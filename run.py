@@ -19,7 +19,7 @@ VENV = ROOT / ".venv"
 # For each job: the extra that it needs, and its commands. Arguments go to the last command.
 JOBS = {
     "demo": ("", [["examples/demo.py"]]),
-    "test": ("[test]", [["-m", "pytest"]]),
+    "test": ("[test]", [["-m", "pytest", "-n", "2", "--dist", "loadfile"]]),
     "lint": (
         "[test]",
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],

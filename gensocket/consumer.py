@@ -26,7 +26,7 @@ class Consumer:
     Args:
         name: The stream's name.
         batch_size: Samples per batch, and per rank. `None` takes the producer's batches.
-        drop_last: Leave out a batch that is short.
+        drop_last: Leave out the pass's remainder, if it is short of a batch.
         steps_per_epoch: End each pass after this many batches; the next goes on from there.
         device: Where batches arrive. `None` is where they were made, or the CPU if this
             process cannot see that GPU.

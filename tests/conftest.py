@@ -1,9 +1,16 @@
+import os
 import shutil
 import tempfile
 
 import pytest
 import torch
 from support import Processes
+
+
+def pytest_configure():
+    # Tests run many processes at once, whose spinning threads would starve each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

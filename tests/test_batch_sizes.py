@@ -56,7 +56,7 @@ def mixed(samples):
     }
 
 
-@pytest.mark.parametrize("made", [2, 5])
+@pytest.mark.parametrize("made", [3, 5])
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 13])
 def test_lists_are_cut_with_their_tensors(made, batch_size):
     with Server(DataLoader(range(27), made, collate_fn=mixed)):
@@ -80,6 +80,70 @@ def test_a_detection_batch_of_loose_images_is_cut():
         [target["id"] for target in targets] for _, targets in batches
     ]
     assert [len(images) for images, _ in batches] == [5, 5, 1]
+
+
+def loose(samples):
+    return [torch.full((3, 5, 5), n) for n in samples], [{"id": n} for n in samples]
+
+
+def test_a_resume_at_a_short_last_batch_reads_lists_as_before():
+    def source():
+        return DataLoader(range(11), 4, collate_fn=loose)
+
+    with Server(source()), Consumer(batch_size=2) as loader:
+        take(loader, 4)
+        state = loader.state_dict()
+    with Server(source()), Consumer(batch_size=2) as loader:
+        loader.load_state_dict(state)
+        assert [[image.shape for image in images] for images, _ in loader] == [
+            [(3, 5, 5)] * 2,
+            [(3, 5, 5)],
+        ]
+
+
+@pytest.mark.parametrize(
+    ("samples", "made", "collate"),
+    [
+        (range(9), 4, lambda b: {"x": torch.tensor(b), "box": [[n, 1, 2, 3] for n in b]}),
+        ([(torch.full((2,), n), n) for n in range(9)], 2, list),
+        ([(torch.full((2,), n), n) for n in range(9)], 2, None),
+        ([{"views": [torch.full((2,), n), torch.full((2,), -n)]} for n in range(9)], 2, None),
+        ([{"texts": [f"a{n}", f"b{n}"]} for n in range(9)], 2, None),
+        (
+            [(torch.full((5,), n), {"id": n}) for n in range(9)],
+            2,
+            lambda b: list(zip(*b, strict=True)),
+        ),
+    ],
+    ids=["boxes", "uncollated", "pair", "views", "texts", "zipped"],
+)
+def test_a_list_as_long_as_the_batch_is_read_rightly(samples, made, collate):
+    with Server(DataLoader(samples, made, collate_fn=collate)):
+        assert repr(list(Consumer(batch_size=3))) == repr(
+            list(DataLoader(samples, 3, collate_fn=collate))
+        )
+
+
+@pytest.mark.parametrize(
+    ("made", "collate", "words"),
+    [
+        (3, loose, r"batch\[0\] is a list of 3 items with 3 rows each.*another batch size"),
+        (8, lambda b: torch.zeros(35, len(b)), "35 rows in a batch of 8 samples"),
+        (8, lambda b: {"crops": torch.zeros(2 * len(b))}, r"\['crops'\] has 16 rows"),
+    ],
+)
+def test_batches_whose_samples_are_in_doubt_are_not_cut(made, collate, words):
+    with Server(DataLoader(range(20), made, collate_fn=collate)):
+        with pytest.raises(gensocket.GensocketError, match=words):
+            list(Consumer(batch_size=2))
+        whole = Consumer(drop_last=True)
+        assert len(list(whole)) == len(whole) == 20 // made
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_drop_last_drops_only_the_last_batch(wrap):
+    with Server(wrap([torch.zeros(n) for n in (4, 2, 3, 4, 1)])):
+        assert [len(batch) for batch in Consumer(drop_last=True)] == [4, 2, 3, 4]
 
 
 def padded(samples):

@@ -61,6 +61,8 @@ def command_line(folder, *arguments):
         (["producer=difusion"], "Did you mean 'diffusion'?"),
         (["producer.stpes=3"], "Did you mean 'steps'?"),
         (["epoch=3"], "Did you mean 'epochs'?"),
+        (["producer=shapes", "batch_size=4"], "Did you mean 'producer.batch_size'?"),
+        (["producer=shapes", "+batch_size=4"], "Write producer.batch_size="),
         (["producer"], "Write key=value"),
         (["epochs=many"], "epochs must be a whole number"),
         (["name=a/b"], "cannot name a stream"),
@@ -85,6 +87,14 @@ def test_help_lists_every_producer_and_a_users_own(processes, tmp_path):
     names = [path.stem for path in (ROOT / "conf" / "producer").glob("*.yaml")]
     assert len(names) > 10 and all(f"\n  {name}  " in text for name in names)
     assert "  mine              My own\n" in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_reads_the_same_however_it_was_saved(processes, tmp_path, encoding):
+    (group := tmp_path / "conf" / "producer").mkdir(parents=True)
+    (group / "mine.yaml").write_bytes("# Café\r\nword: naïve\r\n".encode(encoding))
+    arguments = ("--config-dir", "conf", "producer=mine", "--cfg", "job")
+    assert "  word: naïve\n" in processes.call(command_line, tmp_path, *arguments).receive()[1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -155,6 +155,11 @@ def test_a_one_shot_iterator_has_one_whole_epoch():
             list(loader)
 
 
+def test_a_longer_look_at_a_generator_is_never_repeated():
+    with Server(one_shot(None)), Consumer() as loader:
+        assert [index for _ in range(3) for index in indices(take(loader, 2))] == whole(12)
+
+
 def test_a_late_joiner_of_a_one_shot_iterator_gets_no_short_epoch():
     with Server(one_shot(30), slots=2), Consumer() as early, Consumer() as late:
         batches = iter(early)

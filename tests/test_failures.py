@@ -79,6 +79,16 @@ def test_an_empty_source_is_an_error(source):
         list(Consumer())
 
 
+@pytest.mark.parametrize("size", [20, None])
+def test_a_source_that_skips_everything_is_an_error(size):
+    class Skipping(Numbers):
+        def make(self, indices, epoch):
+            return super().make([], epoch)
+
+    with Server(Skipping(size)), pytest.raises(ProducerError, match="skipped every sample"):
+        list(Consumer(steps_per_epoch=2))
+
+
 def test_a_stream_stopped_mid_pass_raises():
     with Server(Numbers(1000)), Consumer() as idle, Consumer() as loader:
         batches = iter(loader)

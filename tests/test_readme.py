@@ -36,7 +36,9 @@ def test_the_demo(processes, tmp_path):
 
 def test_the_test_command(processes):
     only = "tests/test_readme.py::test_every_link_in_the_manual_leads_somewhere"
-    assert "1 passed" in run(processes, TEST, only, cwd=ROOT, env=THIS_ENVIRONMENT).succeeds()
+    assert (
+        "1 passed" in run(processes, TEST, only, "-n0", cwd=ROOT, env=THIS_ENVIRONMENT).succeeds()
+    )
 
 
 def test_install_serve_read_and_status(processes, tmp_path):

@@ -144,6 +144,7 @@ VERSION_1 = {
     "cuts": [[1, [2]]],
     "steps": 1,
     "passes": 2,
+    "lists": {},
 }
 
 

@@ -9,7 +9,7 @@ from gensocket._client.collector import Collector
 from gensocket._client.feed import Feed
 from gensocket._client.slots import Slots
 from gensocket._core.protocol import Description, Record, Started
-from gensocket._core.samples import Samples, Splitter, Unjoinable
+from gensocket._core.samples import Samples, Splitter, Unjoinable, key_name
 from gensocket._core.schedule.members import Position
 from gensocket._core.schedule.scheduler import ONE_SHOT
 from gensocket._core.schedule.window import Mark, following
@@ -61,9 +61,10 @@ class Reading:
 
     def whole(self, *, copy: bool, drop_last: bool) -> Iterator[Step]:
         """The batches as they were made."""
-        slots, full = self._slots, self._stream.batch_size or 0
+        slots, full, size = self._slots, self._stream.batch_size or 1, self._stream.size
+        drop_last = drop_last and (size is None or size % full > 0)
         for record, after, final in self._records():
-            short = record.count < full and drop_last
+            short = drop_last and record.last and record.count < full
             if record.slot is None or short or (record.count == 0 and self._stream.traits.indexed):
                 self._feed.release(after)
                 continue
@@ -144,12 +145,18 @@ class Reading:
             batch = self._slots.own(batch)
             self._slots.copier.wait()
         try:
-            return splitter.split(batch, record.count)
+            samples = splitter.split(batch, record.count)
+            if samples.count != record.count:
+                raise UsageError(
+                    f"{key_name(next(iter(samples.columns)))} has {samples.count} rows in a batch "
+                    f"of {record.count} samples"
+                )
         except UsageError as error:
             raise UsageError(
-                f"This stream's batches cannot be cut, because {error}. "
-                "Leave batch_size and shard unset, or give every field one row per sample."
+                f"This stream's batches cannot be cut: {error}. Cutting needs one row per sample "
+                "in every field; to take batches whole, leave batch_size and shard unset."
             ) from None
+        return samples
 
     def _cannot_join(self, error: Unjoinable, wanted: int, world_size: int) -> UsageError:
         made = self._stream.batch_size or 0

@@ -68,13 +68,16 @@ class Session:
             return terms.steps
         stream = self.describe()
         world_size = self._seat.world_size
-        if terms.step_size is None and world_size == 1 and not terms.drop_last:
+        as_made = terms.step_size is None and world_size == 1
+        if as_made and not terms.drop_last:
             return stream.batches
         if stream.size is None:
             return None
         if stream.batch_size is None:
             stream = self.describe(fields=True)
         full, rest = divmod(stream.size or 0, self._rows(stream) * world_size)
+        if as_made and stream.batches is not None:
+            return stream.batches - (rest > 0)
         return full + (rest >= world_size and not terms.drop_last)
 
     def one_pass(self) -> Generator[Any, None, None]:
@@ -184,6 +187,7 @@ class Session:
         terms, seat = self._terms, self._seat
         if terms.step_size is None and seat.world_size == 1 and reading.position[1] == 0:
             return reading.whole(copy=self._copy, drop_last=terms.drop_last)
+        self._splitter.lists = {**self.state.lists, **self._splitter.lists, **stream.lists}
         rows = self._rows(stream)
         return reading.cut(self._splitter, rows, seat.rank, seat.world_size, terms.drop_last)
 
@@ -221,6 +225,7 @@ class Session:
         state.stream, state.run = stream.identity, stream.run
         state.producer_batch_size = stream.batch_size or 0
         (state.epoch, state.batch), state.offset = mark, offset
+        state.lists = self._splitter.lists or stream.lists
         state.until, state.steps = started.until, steps
         state.cuts = saved.lineage_at(mark, started.until, self._inbox.lineages)
 

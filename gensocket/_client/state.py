@@ -32,6 +32,8 @@ class State(msgspec.Struct, kw_only=True):
     steps: _Count = 0
     """Batches handed over in the pass under way."""
     passes: _Count = 0
+    lists: dict[str, bool] = msgspec.field(default_factory=dict)
+    """Which lists hold samples. A restarted server may begin at a batch too short to tell."""
 
 
 def dump(state: State) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import difflib
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
@@ -18,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, MissingMandatoryValue, OmegaConfBaseException
 
 from gensocket._core.checks import printable
+from gensocket._core.text_file import read_text
 from gensocket._errors import GensocketError, UsageError
 from gensocket._server.maker import Terminated, explain
 
@@ -33,7 +35,7 @@ def run(app: Callable[[], object]) -> None:
     OmegaConf.register_new_resolver("gensocket_producers", _list_producers, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, rather than printing and exiting.
     try:
-        with short_errors():
+        with short_errors(), _readable_config_dir():
             app()
     except (KeyboardInterrupt, Terminated):
         print("Stopped.", file=sys.stderr)
@@ -48,6 +50,27 @@ def short_errors() -> Iterator[None]:
         if _WANTS_TRACEBACK:
             raise
         sys.exit(f"error: {printable(describe_mistake(error))}")
+
+
+@contextlib.contextmanager
+def _readable_config_dir() -> Iterator[None]:
+    """Hydra reads only UTF-8, so point it at a converted copy if the user's files are not."""
+    with tempfile.TemporaryDirectory() as copy:
+        for folder in config_dirs():
+            files = [path for depth in range(3) for path in folder.glob("*/" * depth + "*.yaml")]
+            files = [path for path in files if path.is_file() and not path.name.startswith(".")]
+            if not all(map(_is_utf8, files)):
+                for path in files:
+                    target = Path(copy, path.relative_to(folder))
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.write_text(read_text(path), encoding="utf-8")
+                sys.argv.append(f"--config-dir={copy}")  # The last one counts.
+        yield
+
+
+def _is_utf8(path: Path) -> bool:
+    data = path.read_bytes()
+    return data.decode(errors="ignore").encode() == data
 
 
 def config_dirs() -> list[Path]:
@@ -96,6 +119,9 @@ def describe_mistake(error: BaseException) -> str:
     text = str(error).split("\nConfig search path:")[0].strip()
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, typed = error.missing_cfg_file.rpartition("/")
+        for folder in config_dirs():
+            if (misnamed := folder / group / f"{typed}.yml").exists():
+                return f"Hydra reads only .yaml files. Rename {misnamed} to {typed}.yaml."
         return (
             f"There is no {group} named {typed!r}.{_suggest(typed, list(error.options))} "
             f"The choices are {', '.join(error.options)}. For one of your own, add --config-dir."
@@ -103,6 +129,8 @@ def describe_mistake(error: BaseException) -> str:
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError) and isinstance(cause.parent_node, DictConfig):
         keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
+        if str(cause.key) in (cause.parent_node.get("producer") or ()):
+            return f"There is no key {cause.full_key!r}. Did you mean 'producer.{cause.key}'?"
         return (
             f"There is no key {cause.full_key!r}.{_suggest(str(cause.key), keys)} "
             f"The keys there are {', '.join(keys)}. To add a new one, write +{cause.full_key}=..."
@@ -110,8 +138,10 @@ def describe_mistake(error: BaseException) -> str:
     if override := getattr(error, "override", None):
         return (
             f"Cannot read the argument {override!r}. Write key=value, and quote a value that has "
-            "spaces or punctuation twice: 'key=\"a value, (say)\"'."
+            "spaces, accents or punctuation twice: 'key=\"a value, (say)\"'."
         )
+    if isinstance(error, yaml.YAMLError):
+        return f"{text}\nYAML wants `key: value`, indented with spaces and never with tabs."
     return f"{text}\n{cause}" if isinstance(cause, OmegaConfBaseException) else text
 
 

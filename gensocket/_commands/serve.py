@@ -8,6 +8,7 @@ from typing import Any
 from gensocket._cluster.serve import serve_on_ray
 from gensocket._commands import hydra_edge
 from gensocket._commands.terminal import Terminal
+from gensocket._errors import UsageError
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
 
@@ -18,6 +19,9 @@ _SWITCH_INTERVAL = 0.001
 def serve_config(config: dict[str, Any], idle_exit: float | None = None) -> None:
     """Serve `config["producer"]` in this process, with the options among the other keys."""
     chosen = {key: value for key, value in config.items() if key in _KEYS}
+    for key, value in (config.get("producer") or {}).items():
+        if key not in _KEYS and config.get(key, value) != value:
+            raise UsageError(f"Nothing reads the top-level key {key!r}. Write producer.{key}=...")
     if isinstance(chosen.get("name"), (int, float)):  # Hydra reads name=2 as a number.
         chosen["name"] = str(chosen["name"])
     options = Options(**chosen, config=config, idle_exit=idle_exit)

@@ -57,8 +57,7 @@ class Terminal(logging.Handler):
 
     def _refresh(self, status: Callable[[], dict[str, Any]]) -> None:
         announced, printed, made = False, time.monotonic(), 0
-        while True:
-            done = self._done.wait(_REFRESH)
+        while not self._done.wait(_REFRESH if announced else _REFRESH / 5):
             now = status()
             if now["device"] and not announced:
                 announced = True
@@ -67,8 +66,6 @@ class Terminal(logging.Handler):
                     f"Serving {now['name']!r}: device {now['device']}, transport "
                     f"{now['transport']}, batches of {now['batch_size']}, {size}.\n"
                 )
-            if done:
-                return
             if self._is_live:
                 self._line = headline(now)[: shutil.get_terminal_size().columns - 1]
                 self._write("")

@@ -86,6 +86,8 @@ class Description(_Message, frozen=True):
     identity: str
     """The same for two runs whose samples come in the same order."""
     run: str
+    lists: dict[str, bool]
+    """Which of a batch's lists hold samples, so that every trainer cuts them alike."""
     info: dict[str, Any]
     """Has `fields` once a batch has been made."""
 

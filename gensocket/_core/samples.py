@@ -141,13 +141,14 @@ def _row_kind(column: Any) -> str:
 class Splitter:
     """Turns one source's batches into `Samples`.
 
-    A list can be structure (`[images, labels]`) or a column (captions, per-sample dicts). It is
-    structure if each of its items has a row per sample, and otherwise a column. A short last
-    batch can fit both readings, so the first reading of each list is kept.
+    A list can be structure (`[images, labels]`) or a column (captions, per-sample dicts). Most
+    fit only one reading. A short last batch can fit both, so the first reading of each is kept.
     """
 
-    def __init__(self) -> None:
-        self._is_column: dict[Path, bool] = {}
+    def __init__(self, *, default_collate: bool = False) -> None:
+        self.lists: dict[str, bool] = {}
+        """For each list met so far, by its key's name: whether it is a column."""
+        self._default_collate = default_collate
 
     def count(self, batch: Any, hint: int | None = None) -> int:
         """How many samples `batch` holds. `hint` is the likely answer."""
@@ -163,48 +164,76 @@ class Splitter:
         failure = None
         for count in _candidates(batch, hint):
             found = Samples(count, {}, {}, None)
-            readings: dict[Path, bool] = {}
+            lists: dict[str, bool] = {}
             try:
-                found._template = self._walk(batch, (), found, readings)
-            except UsageError as error:
+                found._template = self._walk(batch, (), found, lists)
+            except _Misfit as error:
                 failure = failure or str(error)
                 continue
             if found.columns:
-                self._is_column = readings
+                self.lists = lists
                 return found
-        if self._is_column:  # The source changed its structure: read it afresh.
-            self._is_column = {}
+        if self.lists:  # The source changed its structure: read it afresh.
+            self.lists = {}
             return self.split(batch, hint)
         raise UsageError(failure or "the batch holds no tensor, array or list of samples")
 
-    def _walk(self, node: Any, path: Path, found: Samples, readings: dict[Path, bool]) -> Any:
+    def _walk(self, node: Any, path: Path, found: Samples, lists: dict[str, bool]) -> Any:
         """File `node` under `found`, and return its containers without their contents."""
         is_column = _has_rows(node)
         if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
-            reading = self._is_column.get(path)
-            if reading is None:
-                reading = len(node) == found.count and not _is_structure(node, found.count)
-            is_column = readings[path] = reading
+            known = self.lists.get(name := key_name(path))
+            is_column = self._is_column(node, path, found.count) if known is None else known
+            lists[name] = is_column
         if is_column:
             if len(node) != found.count:
-                raise UsageError(
+                raise _Misfit(
                     f"{key_name(path)} has {len(node)} rows in a batch of {found.count} samples"
                 )
             found.columns[path] = node
         elif isinstance(node, (Mapping, list, tuple)):
             return rebuild(
                 node,
-                [self._walk(item, (*path, key), found, readings) for key, item in _children(node)],
+                [self._walk(item, (*path, key), found, lists) for key, item in _children(node)],
             )
         else:
             found.constants[path] = node
         return None
 
+    def _is_column(self, items: Sequence[Any], path: Path, count: int) -> bool:
+        if len(items) != count:
+            return False
+        if all(isinstance(item, Mapping) for item in items):
+            return not (self._default_collate and items)
+        if not all(_could_be_batched(item, count) for item in items):
+            return True
+        # It has `count` items of `count` rows each. Samples, unlike fields, resemble each other.
+        if self._default_collate or not path or len({_kind(item) for item in items}) > 1:
+            return False
+        if count == 1 or _kind(items[0]) == ("list", "number"):
+            return True
+        raise UsageError(
+            f"{key_name(path)} is a list of {count} items with {count} rows each, so its samples "
+            "could lie along either. Give the producer another batch size"
+        )
 
-def _is_structure(items: Sequence[Any], count: int) -> bool:
-    if all(isinstance(item, Mapping) for item in items):
-        return False
-    return all(set(_lengths(item, deep=False)) == {count} for item in items)
+
+class _Misfit(Exception):
+    """A batch does not have the number of samples that was tried."""
+
+
+def _could_be_batched(item: Any, count: int) -> bool:
+    if isinstance(item, (list, tuple)) and len({_kind(row) for row in item} - {"NoneType"}) > 1:
+        return False  # Like (image, label), it is one sample.
+    return set(_lengths(item, deep=False)) == {count}
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, _ARRAYS):
+        return value.ndim, str(value.dtype)
+    if isinstance(value, (list, tuple)):
+        return "list", _kind(value[0]) if value else "number"
+    return "number" if isinstance(value, (int, float)) else type(value).__name__
 
 
 def _lengths(node: Any, deep: bool = True) -> Iterator[int]:

@@ -20,6 +20,7 @@ from gensocket._server.stream import Stream
 
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
+_MAX_EMPTY = 1000
 _OUR_FOLDER = str(Path(__file__).parent)
 
 
@@ -36,6 +37,7 @@ class Maker:
         self._facts: dict[str, Any] = {}
         self._described_at = 0.0
         self._start = 0
+        self._skipped = 0
 
     def run(self) -> None:
         """Make batches until the stream stops or the source raises."""
@@ -94,6 +96,12 @@ class Maker:
         (batch,) = made
         packing = stream.pool.pack(batch)
         count = source.count(batch, task)
+        self._skipped = 0 if count else self._skipped + 1
+        if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
+            raise UsageError(
+                f"The producer skipped every sample of {self._skipped} batches in a row. "
+                "Its log says why."
+            )
         stored = stream.pool.write(task.slot, packing, count, task.replace)
         if not self._facts:
             where = next((region for region in stored.regions if region.gpu), None)
@@ -104,10 +112,12 @@ class Maker:
             }
             source.batch_size = source.batch_size or count
             self._describe()
+        elif stream.description and stream.description.lists != source.splitter.lists:
+            self._describe()
         del batch, made, packing
         last = False
         try:
-            last = source.is_last(task)
+            last = source.is_last(task, count)
         finally:  # The batch is good, even if looking past it raises.
             record = Record(
                 task.mark, last, self._start, count, task.slot, stored.regions, stored.skeleton
@@ -147,6 +157,7 @@ class Maker:
             source.batch_size,
             source.identity,
             stream.run,
+            source.splitter.lists,
             info | self._facts,
         )
         self._described_at = time.monotonic()

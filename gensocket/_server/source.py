@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from gensocket._core import checks
 from gensocket._core.local import sets_batch_size
@@ -27,7 +27,7 @@ class _Plain(Producer):
         if isinstance(batches, (list, tuple)) and batches:
             splitter = Splitter()
             counts = [splitter.count(batch) for batch in batches]
-            self.size, self.batch_size = sum(counts), counts[0]
+            self.size, self.batch_size = sum(counts), max(counts)
 
     def batches(self, epoch: int) -> Iterable[Any]:
         return self._batches
@@ -67,7 +67,9 @@ class Source:
         self._given = source
         self._seed = seed
         self._late_join = late_join
-        self._splitter = Splitter()
+        self.splitter = Splitter(
+            default_collate=getattr(source, "collate_fn", None) is default_collate
+        )
         self._iterator: Generator[Any, None, None] | None = None
         self._ahead: list[Any] = []
         self._generation: int | None = None
@@ -132,11 +134,15 @@ class Source:
         hint = self.batch_size
         if self.traits.indexed and hint and self.size is not None:
             hint = min(hint, self.size - task.mark[1] * hint)
-        return self._splitter.count(batch, hint)
+        count = self.splitter.count(batch, hint)
+        # More rows than were asked for are not samples: they are crops, say, or time steps.
+        is_loader = isinstance(self.producer, OrderedLoader) and sets_batch_size(self.producer)
+        return min(count, hint) if hint and (self.traits.indexed or is_loader) else count
 
-    def is_last(self, task: Task) -> bool:
+    def is_last(self, task: Task, count: int) -> bool:
         """Whether the batch just made ends its epoch. Call it once that batch has been copied."""
-        if task.mark[1] + 1 != self.batches:
+        is_short = self.batches is None and count < (self.batch_size or 0)
+        if task.mark[1] + 1 != self.batches and (self.traits.endless or not is_short):
             return False
         # A length can be wrong, so look. That also lets a generator run to its end.
         more = self._pull()

@@ -51,7 +51,8 @@ def plan(window: Window, member: Member, others: list[Member]) -> Plan:
             window.jump(position[0])
         return Plan(position, None)
     if window.traits.one_shot:
-        if window.oldest == START and member.passes == 0 and member.started <= 1:
+        only_looked = member.started <= 1 and member.floor <= ((0, 1), 0)
+        if window.oldest == START and member.passes == 0 and only_looked:
             return Plan((START, 0), (1, 0))
         position = max(position, member.floor)
         partial = position != (START, 0) and member.terms.join != "now" and not member.terms.skip

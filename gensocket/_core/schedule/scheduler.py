@@ -234,7 +234,8 @@ class Scheduler:
                     member,
                     "dropped",
                     f"{member.label} made others wait for {max_stall:g} s inside a pass, and was "
-                    "dropped. Raise the server's max_stall, or read with on_lag='skip'.",
+                    "dropped. A new Consumer can join again. To avoid this, raise the server's "
+                    "max_stall, or read with on_lag='skip'.",
                 )
 
     def blockers(self) -> list[Member]:
@@ -423,7 +424,7 @@ class Scheduler:
 
 
 ONE_SHOT = (
-    "Its source is a one-shot iterator, and this trainer cannot have the whole of its only epoch. "
+    "Its source is a one-shot iterator, which has no whole epoch left to give this trainer. "
     "Serve something that can be iterated again, start the trainers together (min_consumers), "
     "or, if the source is endless, pass join='now'."
 )

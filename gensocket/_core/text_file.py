@@ -15,7 +15,7 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read the prompt file {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     try:
         text = _decode(path, data)
     except UnicodeDecodeError:
