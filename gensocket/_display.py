@@ -18,6 +18,7 @@ _MAX_IMAGES = 64
 _MAX_ROWS = 32
 _MAX_TEXT = 200
 _TILE = 96
+_MAGENTA = (255, 0, 255)
 
 
 def to_html(batch: Any, info: dict[str, Any]) -> str:
@@ -60,9 +61,11 @@ def as_images(column: Any) -> list[Image.Image] | None:
         return None
     pixels = column[:_MAX_IMAGES, :, :, :3]
     if pixels.dtype != torch.uint8:
+        broken = ~pixels.float().isfinite().all(-1, keepdim=True)
         pixels = pixels.float().nan_to_num(0, 0, 0)
         low, high = pixels.min().clamp(max=0), pixels.max().clamp(min=1)
         pixels = ((pixels - low) / (high - low) * 255).round().to(torch.uint8)
+        pixels = torch.where(broken, torch.tensor(_MAGENTA, dtype=torch.uint8), pixels)
     return [Image.fromarray(image.expand(-1, -1, 3).contiguous().numpy()) for image in pixels]
 
 

@@ -15,4 +15,6 @@ def _main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
-    hydra_edge.run(_main)
+    hydra_edge.run(
+        _main, interrupted="Interrupted. Jobs that had not finished saved no checkpoint."
+    )

@@ -14,6 +14,7 @@ from support import DEADLINE, ROOT, eventually, parent
 
 import gensocket
 from gensocket import Consumer, Server
+from gensocket._display import as_images
 from gensocket.producers.shapes import Shapes
 from gensocket.status import streams
 
@@ -72,6 +73,11 @@ def test_it_draws_itself_and_keeps_text_as_text():
     assert not any(raw in html for raw in ("<script", "<i>", "<b>cat", "\x1b"))
 
 
+def test_a_nan_pixel_cannot_pass_for_data():
+    (image,) = as_images(torch.tensor([0.0, 1.0, float("nan")]).reshape(1, 1, 1, 3))
+    assert [image.getpixel((x, 0)) for x in range(3)] == [(0, 0, 0), (255,) * 3, (255, 0, 255)]
+
+
 @pytest.mark.parametrize(
     "batch",
     [
@@ -119,7 +125,7 @@ def test_the_notebook_runs_twice_beside_two_trainers(processes, tmp_path, monkey
         for trainer in trainers:
             trainer.send()
         assert all(whole for _, whole in (trainer.receive() for trainer in trainers))
-    assert outputs.count("<img ") >= 32 and "2 trainers" in outputs and "demo" not in outputs
+    assert outputs.count("<img ") >= 32 and "trainers: 2" in outputs and "demo" not in outputs
 
 
 def test_with_no_stream_the_notebook_starts_one(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import signal
 
 import psutil
 import pytest
@@ -145,6 +146,15 @@ def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
 def test_a_mistake_names_its_fix(tmp_path, override, words):
     with gensocket.Server(Shapes()), pytest.raises(gensocket.GensocketError, match=words):
         job.train(config(*override.split()), tmp_path, None)
+
+
+def test_an_interrupted_run_is_no_success_and_an_unread_key_is_named(processes):
+    with gensocket.Server([torch.rand(2, 3, 8, 8)]):
+        run = processes.command("-m", "gensocket.train", "max_steps=1000000000", "+lr=0.5")
+        run.wait_for("Training on stream")
+        run.process.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert "does not read lr" in run.output and "saved no checkpoint" in run.output
 
 
 def test_a_stream_without_images_is_refused(tmp_path):

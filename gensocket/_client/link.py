@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+import msgspec
 import zmq
 
 from gensocket._core import protocol
@@ -89,7 +90,13 @@ class Link:
             if not isinstance(error, zmq.Again) and self._end is None:
                 raise
             return None
-        message = protocol.decode_reply(data)
+        try:
+            message = protocol.decode_reply(data)
+        except msgspec.DecodeError as error:
+            raise GensocketError(
+                f"Cannot read a message from stream {self.name!r} ({error}). If gensocket has "
+                "changed since its server started, restart that."
+            ) from None
         if isinstance(message, protocol.Warn):
             log.warning("Stream %r: %s", self.name, message.text)
         return message

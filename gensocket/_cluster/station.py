@@ -119,7 +119,7 @@ class Station:
             mark = orders.skip_to if window.traits.endless else (orders.skip_to[0], 0)
             if mark > window.oldest:
                 window.seek(mark)
-                scheduler._paused = True
+                scheduler.paused = True
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
         scheduler, members = self._scheduler, self._members()
@@ -134,7 +134,7 @@ class Station:
             asking=sum(bool(m.asking or m.started) for m in members),
             reading=any(m.reading for m in members),
             holding=any(now - self._last_read[m] <= m.terms.grace for m in waited_for),
-            served=scheduler._someone_done,
+            served=scheduler.someone_done,
             owed=any(m.reading or epochs is None or m.passes < epochs for m in members),
             frontier=scheduler.window.frontier,
             rate=self._stream.made.rate(now),

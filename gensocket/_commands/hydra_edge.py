@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -27,8 +28,11 @@ _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLEr
 _WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
-def run(app: Callable[[], object]) -> None:
-    """Call a `hydra.main` function. `HYDRA_FULL_ERROR=1` keeps the tracebacks."""
+def run(app: Callable[[], object], *, interrupted: str | None = None) -> None:
+    """Call a `hydra.main` function. `HYDRA_FULL_ERROR=1` keeps the tracebacks.
+
+    Ctrl-C is the app's normal end, unless `interrupted` says what is lost by it.
+    """
     for folder in (Path.cwd(), *config_dirs()):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
@@ -38,7 +42,9 @@ def run(app: Callable[[], object]) -> None:
         with short_errors(), _readable_config_dir():
             app()
     except (KeyboardInterrupt, Terminated):
-        print("Stopped.", file=sys.stderr)
+        print(interrupted or "Stopped.", file=sys.stderr)
+        if interrupted:
+            sys.exit(128 + signal.SIGINT)
 
 
 @contextlib.contextmanager
@@ -112,6 +118,13 @@ def build(node: Any, key: str, **arguments: Any) -> Any:
         while frames and "/hydra/" in frames.tb_frame.f_code.co_filename:
             frames = frames.tb_next
         text = explain(cause.with_traceback(frames))
+        inner = re.search(r"full_key: (\S+)\s*$", str(error))
+        # No frames means that the call itself failed. A class would name its __init__.
+        if inner and not frames and re.match(r"(?!.*__init__).*\(\) missing \d", str(cause)):
+            text = (
+                f"{text.rstrip()}\nTo pass {inner[1]} as a function, rather than call it now, "
+                "add `_partial_: true` beside its _target_."
+            )
         raise UsageError(f"Cannot build the {key} from its config: {text}") from None
 
 
@@ -129,8 +142,13 @@ def describe_mistake(error: BaseException) -> str:
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError) and isinstance(cause.parent_node, DictConfig):
         keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
-        if str(cause.key) in (cause.parent_node.get("producer") or ()):
-            return f"There is no key {cause.full_key!r}. Did you mean 'producer.{cause.key}'?"
+        if cause.key == "producer":
+            return "Choose a producer before setting its keys, as in producer=dataset."
+        groups: Any = OmegaConf.to_container(cause.parent_node)
+        for group in keys:
+            if isinstance(groups[group], dict) and cause.key in groups[group]:
+                meant = f"{str(cause.full_key).removesuffix(str(cause.key))}{group}.{cause.key!s}"
+                return f"There is no key {cause.full_key!r}. Did you mean {meant!r}?"
         return (
             f"There is no key {cause.full_key!r}.{_suggest(str(cause.key), keys)} "
             f"The keys there are {', '.join(keys)}. To add a new one, write +{cause.full_key}=..."

@@ -2,12 +2,12 @@
 
 from collections import deque
 
-_WINDOW = 10.0
+_WINDOW = 3.0
 _SPACING = 0.25
 
 
 class Meter:
-    """Counts, and knows the rate over the last ten seconds or the last two events if longer."""
+    """Counts, and knows the rate over the last few seconds or the last two events if longer."""
 
     def __init__(self, now: float) -> None:
         self.total = 0

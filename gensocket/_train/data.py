@@ -28,8 +28,9 @@ def training_stream(settings: Settings, device: torch.device) -> Consumer:
         stream = Recipe(settings.producer, settings.data_seed or 0, settings.data_device)
     elif not is_live(settings.name):
         log.warning(
-            "Waiting for a stream named %r. Start it with `python -m gensocket`, or give this "
-            "command a producer of its own, such as producer=dataset.",
+            "Waiting for a stream named %r. Start it with `python -m gensocket name=%s`, or give "
+            "this command a producer of its own, such as producer=dataset.",
+            settings.name,
             settings.name,
         )
     return _attach(stream, settings, batch_size=settings.batch_size, device=device)

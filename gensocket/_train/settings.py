@@ -1,11 +1,13 @@
 """The keys of conf/train.yaml, checked."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from gensocket._core import checks
 from gensocket._errors import UsageError
 
+log = logging.getLogger(__name__)
 _DEFAULT_STEPS = 200
 
 
@@ -32,10 +34,12 @@ class Settings:
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "Settings":
-        """Keys that a user has added, to interpolate or to tell jobs apart, are left alone."""
+        """Keys that a user has added, to interpolate or to tell jobs apart, are only logged."""
         keys = {field.name for field in dataclasses.fields(cls)}
         if missing := sorted(keys - {"producer"} - set(config)):
             raise UsageError(f"The config lacks {', '.join(missing)}. See --help for the keys.")
+        if unread := sorted(map(str, set(config) - keys)):
+            log.warning("The trainer does not read %s. See --help for its keys.", ", ".join(unread))
         return cls(**{key: value for key, value in config.items() if key in keys})
 
     def __post_init__(self) -> None:

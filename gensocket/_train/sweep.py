@@ -58,8 +58,11 @@ def run_job(config: DictConfig) -> float:
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
-        return train(hydra_edge.resolve(config), folder, None)["metric"]
+        with hydra_edge.short_errors():
+            return train(hydra_edge.resolve(config), folder, None)["metric"]
     number = hydra.job.num
+    # Hydra's own list of jobs starts again from #0 in each wave.
+    log.info("#%d is %s", number, printable(" ".join(hydra.overrides.task)))
 
     def attempt() -> dict[str, Any]:
         try:

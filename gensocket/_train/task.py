@@ -39,6 +39,8 @@ class Task:
         name = wanted if wanted != "auto" else "classify" if labelled else "rotation"
         if name == "classify" and not labelled:
             raise UsageError(f"Stream {stream!r} has no whole-number labels. Use task=rotation.")
+        if name == "rotation" and num_classes not in (None, _TURNS):
+            raise UsageError(f"task=rotation has {_TURNS} classes. Leave model.num_classes out.")
         count = num_classes or (_TURNS if name == "rotation" else len(info["classes"] or ()))
         if not count:
             raise UsageError(
@@ -58,7 +60,7 @@ class Task:
         if labels.is_cpu and ((labels < 0) | (labels >= self.num_classes)).any():
             raise UsageError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, and the model has "
-                f"{self.num_classes} classes. Set model.num_classes, or use task=rotation."
+                f"{self.num_classes} classes. Set model.num_classes to cover them."
             )
         return images, labels
 

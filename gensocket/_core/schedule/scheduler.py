@@ -48,8 +48,9 @@ class Scheduler:
         self.failure: str | None = None
         self.making = False
         self._ready = False
-        self._paused = False
-        self._someone_done = False
+        self.paused = False
+        """Nothing is made until the next trainer attaches."""
+        self.someone_done = False
         self._gate = Gate(rules.min_consumers, rules.start_timeout)
         self._cohorts: dict[str, Gate] = {}
         self._holder: Member | None = None
@@ -65,7 +66,7 @@ class Scheduler:
 
     def has_task(self) -> bool:
         """Whether the producer should make a batch now."""
-        if not self._ready or self.making or self._paused or self.failure or self.window.exhausted:
+        if not self._ready or self.making or self.paused or self.failure or self.window.exhausted:
             return False
         return self._has_room() and self._is_wanted(self.window.head)
 
@@ -104,7 +105,7 @@ class Scheduler:
                 "Consumer options, and give each job its own job= name."
             )
         member.readers[rank] = self.readers[id] = Reader(id, rank, member)
-        self._paused = False
+        self.paused = False
         self._changed = True
         return None
 
@@ -164,7 +165,7 @@ class Scheduler:
             return
         member.passes += member.whole
         if not self._has_pass(member):
-            member.place, self._someone_done = None, True
+            member.place, self.someone_done = None, True
         elif not joining.flows(self.window, member) and not self.window.traits.one_shot:
             member.place = (joining.whole_from(self.window, position[0]), 0)
 
@@ -192,7 +193,7 @@ class Scheduler:
             self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
             if self.window.frontier != START and not self.window.traits.one_shot:
                 self.window.seek(START)
-                self._paused = True
+                self.paused = True
 
     # What follows from them
 
@@ -257,7 +258,7 @@ class Scheduler:
     def finished(self) -> bool:
         """Whether someone has had all the passes, and no one attached has any left."""
         drained = self.window.exhausted and self.window.frontier >= self.window.head
-        return (self._someone_done or drained) and not any(
+        return (self.someone_done or drained) and not any(
             member.reading or self._has_pass(member) for member in self.members
         )
 
@@ -404,7 +405,7 @@ class Scheduler:
                 if not member.reading or any(r.cursor > member.floor[0] for r in member.reading):
                     self._drop_job(member)
             elif member.asking and not self._has_pass(member):
-                self._someone_done = True
+                self.someone_done = True
                 text = f"It serves each trainer {self.rules.epochs} passes (epochs)."
                 self._dismiss(member, "ended", ONE_SHOT if window.exhausted else text)
 
