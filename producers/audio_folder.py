@@ -11,6 +11,7 @@ import torch
 from gensocket._core.checks import positive, whole
 from gensocket._extras import require
 from gensocket.producers._data.folder import Folder
+from gensocket.producers._data.mp3 import Lengths
 
 __all__ = ["AudioFolder"]
 
@@ -61,11 +62,12 @@ class AudioFolder(Folder):
     def setup(self, device: torch.device, seed: int) -> None:
         self._soundfile = require("soundfile", "audio")
         self._soxr = require("soxr", "audio")
+        self._mp3_lengths = Lengths()
         super().setup(device, seed)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         # Given a path, libsndfile would also read a Mac's `._` file beside it, and can fail on it.
-        with open(path, "rb") as raw, self._open(raw) as file:
+        with open(path, "rb") as raw, self._open(path, raw) as file:
             rate = file.samplerate
             wanted = math.ceil(self._samples * rate / self._rate)
             spare = max(0, file.frames - wanted)
@@ -89,8 +91,12 @@ class AudioFolder(Folder):
         row["audio"][len(wave) :] = 0
         row["length"][...] = len(wave)
 
-    def _open(self, raw: BinaryIO) -> Any:
+    def _open(self, path: str, raw: BinaryIO) -> Any:
         try:
-            return self._soundfile.SoundFile(raw)
+            file = self._soundfile.SoundFile(raw)
+            if (file.format, file.subtype) != ("MP3", "MPEG_LAYER_III"):
+                return file
+            file.close()
+            return self._soundfile.SoundFile(self._mp3_lengths.stated(path, raw))
         except self._soundfile.LibsndfileError as error:
             raise ValueError(error.error_string) from None

@@ -13,6 +13,7 @@ from gensocket._core.checks import positive, whole
 from gensocket._extras import require
 from gensocket.producers._data.folder import Folder
 from gensocket.producers._data.pixels import Resampler, choose_crop
+from gensocket.producers._data.timeline import measure
 
 __all__ = ["VideoFolder"]
 
@@ -67,21 +68,19 @@ class VideoFolder(Folder):
     def setup(self, device: torch.device, seed: int) -> None:
         self._av = require("av", "video")
         self._resampler = Resampler("video")
+        self._spans: dict[str, tuple[float, float]] = {}
         super().setup(device, seed)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
+        if path not in self._spans:
+            self._spans[path] = measure(self._av, path)
+        start, end = self._spans[path]
         with self._av.open(path, metadata_errors="ignore") as container:
-            if not container.streams.video:
-                raise ValueError("it has no video track")
             stream = container.streams.video[0]
             stream.codec_context.thread_count = 1  # The pool already has a thread per core.
-            if stream.duration:
-                duration = float(stream.duration * stream.time_base)
-            else:
-                duration = (container.duration or 0) / self._av.time_base
-            spare = max(0.0, duration - self._frames / self._fps)
+            spare = max(0.0, end - start - self._frames / self._fps)
             offset = spare / 2 if rng is None else rng.uniform(0, spare)
-            first = float((stream.start_time or 0) * stream.time_base) + offset
+            first = start + offset
             times = [first + number / self._fps for number in range(self._frames)]
             frames = _shown_at(times, _decode(container, stream, first if offset else None))
             crop = None

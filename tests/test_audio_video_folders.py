@@ -28,22 +28,44 @@ def chirp(seconds, rate):
     return 0.4 * np.sin(2 * np.pi * (100 * time + 40 * time**2))
 
 
-def write_video(path, seconds=4, rate=10, codec="mpeg4", size=(64, 48), rotation=0, pixel=1):
+def write_sound(container, stream, wave):
+    frame = av.AudioFrame.from_ndarray(wave[None], format="fltp", layout="mono")
+    frame.sample_rate, frame.pts = stream.rate, 0
+    container.mux(stream.encode(frame) + stream.encode())
+
+
+def write_video(
+    path,
+    seconds=4,
+    rate=10,
+    codec="mpeg4",
+    size=(64, 48),
+    rotation=0,
+    pixel=1,
+    start=0,
+    sound=0,
+    muxer=None,
+):
     """Red tells the time, at 50 levels a second. Green marks the top, and blue a central square."""
     width, height = size
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, width=width, height=height)
         stream.bit_rate = 2_000_000
         stream.codec_context.sample_aspect_ratio = Fraction(pixel)
         if rotation:
             stream.set_display_rotation(rotation)
+        if sound:
+            track = container.add_stream("aac", rate=8000, layout="mono")
+            write_sound(container, track, np.zeros(sound * 8000, np.float32))
         for number in range(round(seconds * rate)):
             pixels = np.zeros((height, width, 3), np.uint8)
             pixels[..., 0] = 20 + 50 * number / rate
             pixels[: height // 2, :, 1] = 200
             edge = (width - height // pixel) // 2
             pixels[:, edge : width - edge, 2] = 200
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts, frame.time_base = number + round(start * rate), 1 / Fraction(rate)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
@@ -155,3 +177,53 @@ def test_through_the_command(processes, tmp_path, kind, shape):
     assert batch[kind].shape == (2, *shape) and batch[kind].std() > 0.1
     assert sorted(batch["label"].tolist()) == [0, 1]
     server.succeeds()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("late.mkv", {"codec": "libx264", "start": 10}),
+        ("late.webm", {"codec": "libvpx", "start": 1.4}),
+        ("late.flv", {"codec": "flv", "start": 10}),
+        ("late.mp4", {"start": 10}),
+        ("browser.webm", {"codec": "libvpx", "muxer": {"live": "1"}}),
+        ("longer sound.mkv", {"sound": 9}),
+        ("longer sound.mp4", {"sound": 9}),
+    ],
+)
+def test_the_pictures_set_a_video_s_length(tmp_path, name, options):
+    write_video(tmp_path / name, **options)
+    (clip,) = load(VideoFolder, tmp_path, frames=4, fps=2, resolution=16)["video"]
+    assert np.abs(times(clip) - [1, 1.5, 2, 2.5]).max() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.mkv", {}), ("a.flv", {"codec": "flv"}), ("a.mp4", {"muxer": {"movflags": "faststart"}})],
+)
+def test_a_video_that_is_cut_short_is_broken(tmp_path, name, options):
+    write_video(tmp_path / name, **options)
+    data = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(data[: len(data) * 55 // 100])
+    with pytest.raises(UsageError, match=r"cut short, at .* of 4\.0 seconds"):
+        load(VideoFolder, tmp_path, frames=2)
+
+
+@pytest.mark.parametrize(
+    ("rate", "layout", "order"),
+    [(48000, "mono", 1), (44100, "stereo", -1), (22050, "stereo", 1), (8000, "mono", -1)],
+)
+def test_an_mp3_that_does_not_state_its_length(tmp_path, rate, layout, order):
+    wave = np.concatenate([np.zeros(rate), chirp(4, rate)][::order]).astype(np.float32)
+    with av.open(str(tmp_path / "a.mp3"), "w", options={"write_xing": "0"}) as container:
+        options = {"abr": "1", "b": "64k"}
+        stream = container.add_stream("libmp3lame", rate=rate, layout=layout, options=options)
+        write_sound(container, stream, wave)
+    with av.open(str(tmp_path / "a.mp3")) as container:
+        whole = np.concatenate([frame.to_ndarray().mean(0) for frame in container.decode()])
+    batch = load(AudioFolder, tmp_path, seconds=10, sample_rate=rate)
+    delay = len(whole) - batch["length"].item()  # The decoder's own, which it may cut off.
+    assert 0 <= delay < 600
+    assert np.abs(batch["audio"][0, : len(whole) - delay].numpy() - whole[delay:]).max() < 1e-3
+    middle = load(AudioFolder, tmp_path, sample_rate=rate)["audio"][0].numpy()
+    assert np.abs(middle - whole[delay + (len(whole) - delay - rate) // 2 :][:rate]).max() < 1e-3
