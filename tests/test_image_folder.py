@@ -155,6 +155,8 @@ KINDS = {
     "16 bits.png": (encoded(SIXTEEN_BITS, "PNG"), GREYS),
     "16 bits.pgm": (encoded(SIXTEEN_BITS.convert("I"), "PPM"), GREYS),
     "16 bits.tif": (encoded(SIXTEEN_BITS, "TIFF"), GREYS),
+    "16 bits in 32.tif": (encoded(SIXTEEN_BITS.convert("I"), "TIFF"), GREYS),
+    "8 bits in 32.tif": (encoded(QUARTERS.convert("L").convert("I"), "TIFF"), GREYS),
 }
 
 
@@ -260,3 +262,12 @@ def test_through_the_command_with_a_broken_file(processes, tmp_path):
             assert sorted(torch.cat([b["index"] for b in batches]).tolist()) == [0, 1, 2, 3, 5]
             assert batches[0]["image"].shape == (2, 3, 224, 224)
     assert server.succeeds().count("4.jpg") == 1
+
+
+def test_a_dead_link_to_a_folder_is_named(tmp_path, caplog):
+    write(tmp_path, dict.fromkeys(["a/0.jpg", "c/0.jpg"], encoded(QUARTERS)))
+    (tmp_path / "b").symlink_to("gone")
+    with pytest.raises(UsageError, match="/b' leads nowhere"):
+        load(tmp_path, on_error="skip")
+    (batch,), _ = load(tmp_path, labels=False)
+    assert batch["index"].tolist() == [0, 1] and "/b' leads nowhere" in caplog.text

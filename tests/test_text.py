@@ -120,3 +120,11 @@ def test_broken_files_and_records_are_skipped_whole(load, caplog, monkeypatch):
 def test_mistakes_are_explained(load, files, options, message):
     with pytest.raises(UsageError, match=message):
         load(files, **options)
+
+
+def test_a_bad_byte_spoils_only_its_record(load):
+    lines = b'{"text": "One"}\n{"text": "caf\xe9"}\n\0\0\n{"text": "Two"}'
+    _, text, info = load({"a.jsonl": lines}, on_error="skip")
+    assert text == "One<end>Two<end>" and info["skipped"] == 2
+    with pytest.raises(UsageError, match=r"a\.jsonl:2.*encoding=cp1252"):
+        load({})

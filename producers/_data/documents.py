@@ -2,11 +2,13 @@
 
 import codecs
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` spells one.
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -26,19 +28,24 @@ def read_pieces(
     with open(path, "rb") as raw:
         head = raw.read(4)
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+    is_json = path.lower().endswith((".jsonl", ".ndjson"))
     try:
-        with open(path, encoding=encoding) as file:
-            if path.lower().endswith((".jsonl", ".ndjson")):
+        # A bad byte spoils only its own record.
+        with open(path, encoding=encoding, errors="surrogateescape" if is_json else None) as file:
+            if is_json:
                 yield from _records(file, field, bad_line)
             elif by_line:
                 yield from ((text, True) for line in file if (text := _clean(line).strip()))
             else:
                 yield from _whole(file)
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"it is not {encoding} text ({error.reason}). If it is from Windows, try "
-            "encoding=cp1252"
-        ) from None
+        raise _misread(encoding, error.reason) from None
+
+
+def _misread(encoding: str, reason: str) -> ValueError:
+    return ValueError(
+        f"it is not {encoding} text ({reason}). If it is from Windows, try encoding=cp1252"
+    )
 
 
 def _clean(text: str) -> str:
@@ -68,9 +75,11 @@ def _records(
     file: TextIO, field: str, bad_line: Callable[[int, Exception], None]
 ) -> Iterator[Piece]:
     for number, line in enumerate(file, 1):
-        if not (line := _clean(line).strip()):
-            continue
         try:
+            if not line.isascii() and _BAD_BYTE.search(line):
+                raise _misread(file.encoding, "invalid byte")
+            if not (line := _clean(line).strip()):
+                continue
             text = _field(line, field)
         except (ValueError, RecursionError) as error:
             bad_line(number, error)

@@ -16,17 +16,31 @@ _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "de
 _SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
-def list_files(root: str, extensions: Collection[str]) -> list[str]:
-    """Paths under `root` and relative to it, in an order that is the same on any file system."""
+def list_files(root: str, extensions: Collection[str], labelled: bool = False) -> list[str]:
+    """Paths under `root` and relative to it, in an order that is the same on any file system.
+
+    `labelled` says that the sub-folders of `root` are classes.
+    """
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
-    found, others = [], Counter[str]()
+    found, dead, others = [], [], Counter[str]()
     for path in _walk(root, "", frozenset()):
         extension = os.path.splitext(path)[1].lower()
         if extension in extensions:
             found.append(path)
+        elif not os.path.exists(os.path.join(root, path)):
+            dead.append(path)
         else:
             others[extension] += 1
+    has_classes = labelled and any("/" in path for path in found)
+    for path in dead:
+        link = os.path.join(root, path)
+        if has_classes and "/" not in path:
+            raise UsageError(
+                f"The link {link!r} leads nowhere. If it is a class, leaving it out would change "
+                "the labels of those after it. Mend or remove it."
+            )
+        log.warning("The link %r leads nowhere, and is not read.", link)
     ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
     if not found:
         raise UsageError(
@@ -56,7 +70,7 @@ def _walk(root: str, prefix: str, parents: frozenset[tuple[int, int]]) -> Iterat
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from _walk(root, f"{prefix}{entry.name}/", parents | {identity})
         elif (entry.is_symlink() and not os.path.exists(entry)) or entry.is_file():
-            yield prefix + entry.name  # A dead link is reported later, as a broken file.
+            yield prefix + entry.name  # A dead link is reported later.
 
 
 def _readable(name: str) -> str:

@@ -66,7 +66,7 @@ class Folder(Producer):
         raise NotImplementedError
 
     def setup(self, device: torch.device, seed: int) -> None:
-        paths = list_files(self._root, self._extensions)
+        paths = list_files(self._root, self._extensions, self._wants_labels)
         self._files = (
             label_by_folder(self._root, paths) if self._wants_labels else Labelled(paths, [], [])
         )

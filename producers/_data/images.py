@@ -84,9 +84,12 @@ class Decoder:
             image: Image.Image = Image.open(io.BytesIO(data), formats=self._formats)
         except UnidentifiedImageError:
             raise ValueError("it is not an image" if data else "it is empty") from None
+        is_32_bit = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (32,)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them.
             levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
+            if is_32_bit and image.mode == "I" and levels.max() <= 255:
+                white = 255  # Nothing fills 32 bits: these are 8-bit levels in a wide array.
             if not 0 <= levels.min() <= levels.max() <= white:
                 raise ValueError(f"its pixels are not all between 0 and {white}")
             image = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
