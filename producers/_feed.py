@@ -10,7 +10,7 @@ from gensocket._core.order import Order
 from gensocket._core.samples import Samples, Splitter
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._stage import fork, opened, served_places
+from gensocket.producers._stage import fork, opened, probing, served_places
 
 Part = tuple[list[int], Samples]
 """Some samples, and the place of each in the request that they answer."""
@@ -37,7 +37,11 @@ class Feed:
             self._unread = next(batches), batches
             return self._unread[0].take([0])
         for number in range(_PROBES if self._order.samples != 0 else 0):
-            [[(_, samples)]] = self.read([[number]])
+            before = probing.set(True)
+            try:
+                [[(_, samples)]] = self.read([[number]])
+            finally:
+                probing.reset(before)
             if samples.count:
                 return samples.take([0])
         raise UsageError(f"The source {self._name!r} gives no samples. Check its data.")

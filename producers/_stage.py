@@ -1,9 +1,10 @@
 """What the producers that wrap another share."""
 
 import contextlib
+import contextvars
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,9 @@ from gensocket._errors import UsageError
 from gensocket.producer import Producer
 
 T = TypeVar("T")
+
+probing = contextvars.ContextVar("probing", default=False)
+"""True while a sample is made only to be looked at, so a recorder at any depth lets it pass."""
 
 
 def check_source(name: str, source: Any) -> Producer:
@@ -116,8 +120,9 @@ class Stage(Producer):
         if wanted:
             if not (source.indexed or sets_batch_size(source) or isinstance(source, Stage)):
                 raise UsageError(
-                    f"{type(source).__name__} has no batch_size to change. Leave batch_size null, "
-                    "or give each trainer its own: Consumer(batch_size=...)."
+                    f"{type(source).__name__} has no batch_size to change. If its batches() reads "
+                    "self.batch_size, set one in the class: batch_size = 32. Otherwise leave "
+                    "batch_size null, or give each trainer its own: Consumer(batch_size=...)."
                 )
             source.batch_size = wanted
         source.setup(device, seed)
@@ -125,6 +130,9 @@ class Stage(Producer):
             source.batch_size = wanted
         for name in ("batch_size", "size", "shuffle", "drop_last", "endless"):
             setattr(self, name, getattr(source, name))
+        if_even = -(-self.size // self.batch_size) if self.size and self.batch_size else None
+        if if_even and not source.indexed and isinstance(source, Sized) and len(source) != if_even:
+            self.size = None  # With it, a server would miscount these uneven batches.
         if not sets_batch_size(source):
             del self.batch_size  # A server would count an epoch's batches by it.
 

@@ -1,5 +1,7 @@
 """Running a frozen model once for all trainers."""
 
+import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 
 from gensocket._core.checks import flag, whole
+from gensocket._core.samples import Splitter
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._image_model import ImageModel
@@ -61,6 +64,7 @@ class Encode(Stage):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self._device, self._precision = device, dtype_for(self._dtype, device)
+        self._splitter = Splitter()
         if callable(self._model):
             self._run = module = self._model
             self._about = {"model": getattr(module, "__name__", type(module).__name__)}
@@ -91,19 +95,31 @@ class Encode(Stage):
                 yield with_field(batch, self._key, result)
 
     def _encode(self, inputs: Any) -> torch.Tensor:
+        # A model of the user's may work in place, so it gets a copy.
+        shared = callable(self._model)
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
-            inputs = torch.from_numpy(inputs.copy())
+            inputs, shared = torch.from_numpy(inputs.copy()), False
+        rows = None
         if isinstance(inputs, torch.Tensor):
             if not len(inputs):  # The source skipped them all, and few models take no rows.
                 return self._encode(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
-            inputs = inputs.to(self._device)
+            inputs, rows = inputs.to(self._device, copy=shared), len(inputs)
         elif isinstance(self._run, ImageModel):
             raise UsageError(f"{self._field!r} is a {type(inputs).__name__}, not a tensor.")
+        else:
+            inputs = copy.deepcopy(inputs)
+            with contextlib.suppress(UsageError):  # Only the model knows how to count these.
+                rows = self._splitter.split(inputs).count
         reduced = self._precision != torch.float32
         with torch.no_grad(), torch.autocast(self._device.type, self._precision, enabled=reduced):
             result = self._run(inputs)
         if not isinstance(result, torch.Tensor):
             raise UsageError(f"The model must return a tensor, not a {type(result).__name__}.")
+        if rows is not None and result.shape[:1] != (rows,):
+            raise UsageError(
+                f"The model must return one row per sample, but gave shape {tuple(result.shape)} "
+                f"for {rows} samples. Keep the batch as its first dimension."
+            )
         result = result.detach().float() if result.is_floating_point() else result
         if self._output == "soft_label":
             return (result / self._temperature).softmax(-1)

@@ -79,7 +79,8 @@ class Mix(Producer):
         self._device = device if on_device else torch.device("cpu")
         self._splitter = Splitter()
         self._join(list(examples.items()))
-        self._classes = _shared_classes({name: p.info() for name, p in self._used.items()})
+        infos = {name: source.info() for name, source in self._used.items()}
+        self._classes = _shared_classes(infos, labelled="label" in (self._fields or ()))
 
     @property
     def indexed(self) -> bool:
@@ -169,7 +170,8 @@ def _shared_fields(examples: dict[str, Any]) -> list[Any] | None:
     return shared
 
 
-def _shared_classes(infos: dict[str, dict[str, Any]]) -> list[str]:
+def _shared_classes(infos: dict[str, dict[str, Any]], labelled: bool) -> list[str]:
+    """The names that are right for every source's labels, if there are any."""
     named = {name: list(info["classes"]) for name, info in infos.items() if info.get("classes")}
     for (one, ours), (other, theirs) in itertools.combinations(named.items(), 2):
         for label, (our_name, their_name) in enumerate(zip(ours, theirs, strict=False)):
@@ -178,6 +180,13 @@ def _shared_classes(infos: dict[str, dict[str, Any]]) -> list[str]:
                     f"Label {label} is {our_name!r} in {one!r} but {their_name!r} in {other!r}. "
                     "List the classes in the same order in both."
                 )
-        if ours != theirs:
-            logger.warning("%r and %r name different classes; labels stay as they are.", one, other)
-    return max(named.values(), key=len, default=[])
+    longest = max(named.values(), key=len, default=[])
+    differ = any(names != longest[: len(names)] for names in named.values())
+    if differ or (labelled and named and len(named) < len(infos)):
+        logger.warning(
+            "The sources %s do not name the same classes, so the mix names none. Labels stay as "
+            "they are, and info['source_info'] has each source's names.",
+            list(infos),
+        )
+        return []
+    return longest

@@ -56,8 +56,6 @@ class Playback(Producer):
         regular = all(count == recorded for count in reader.counts[:-1])
         self._indexed = reader.joinable and (regular or self.shuffle or self.batch_size > 0)
         self.batch_size = self.batch_size or recorded
-        if not (self._indexed or regular):
-            self.size = None  # With it, a server would miscount these uneven batches.
         if self._indexed:
             self._samples(0)  # The splitter keeps its first reading, which must be the recorder's.
         if not reader.manifest["complete"]:
@@ -66,6 +64,17 @@ class Playback(Producer):
     @property
     def indexed(self) -> bool:
         return self._indexed
+
+    def __len__(self) -> int:
+        """Batches in an epoch, once set up. `size` does not tell, if they are uneven."""
+        return (
+            -(-(self.size or 0) // (self.batch_size or 1))
+            if self._indexed
+            else len(self._reader.counts)
+        )
+
+    def __bool__(self) -> bool:
+        return True
 
     def make(self, indices: list[int], epoch: int) -> Any:
         numbers = self._starts.searchsorted(indices, side="right") - 1

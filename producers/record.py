@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from gensocket._core.checks import whole
+from gensocket._core.order import Order
 from gensocket._core.samples import Splitter
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
-from gensocket.producers._stage import Stage, fork, is_endless, opened, served_places
+from gensocket.producers._stage import Stage, fork, is_endless, opened, probing, served_places
 
 __all__ = ["Record"]
 
@@ -56,6 +57,7 @@ class Record(Stage):
         super().setup(device, seed)
         self._splitter = Splitter()
         self._seen = _Seen()
+        self._epoch_samples = Order(self.source, seed).samples  # Below `size` with drop_last.
         self._epoch: int | None = None
         self._batches = 0
         info = self.source.info()
@@ -66,7 +68,7 @@ class Record(Stage):
         ours, theirs = fork(requests, 2)
         with opened(self.source.make_many(theirs, epoch)) as batches:
             for batch, indices in zip(batches, ours, strict=False):
-                if self._writer is not None:
+                if self._writer is not None and not probing.get():
                     self._keep_new(batch, indices)
                 yield batch
 
@@ -84,7 +86,7 @@ class Record(Stage):
             rows = [row for row, place in enumerate(places) if new[place]]
             self._add(samples.take(rows).batch(), len(rows))
         self._seen.update(indices)
-        if self._seen.count == self.size:
+        if self._epoch_samples is not None and self._seen.count >= self._epoch_samples:
             self._finish(complete=True)
 
     def batches(self, epoch: int) -> Iterator[Any]:

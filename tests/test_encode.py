@@ -166,3 +166,15 @@ def test_half_precision_stays_close(device, tiny_vit):
     half = features("bfloat16" if device == "cpu" else "auto", device)
     assert (half.dtype, half.device.type) == (torch.float32, device)
     assert 0 < (half.cpu() - features("float32", "cpu")).abs().max() < 0.1
+
+
+def test_a_model_that_works_in_place_leaves_the_field_alone():
+    [batch] = first(Encode(source=Numbers(), model=lambda x: x.add_(1), field="value"), 1)
+    assert batch["value"].flatten().tolist() == [0, 1, 2, 3]
+    assert batch["features"].flatten().tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("model", [lambda x: x.sum(), lambda x: x.sum(0)])
+def test_a_model_must_give_a_row_per_sample(model):
+    with pytest.raises(UsageError, match=r"one row per sample.* for 4 samples"):
+        first(Encode(source=Numbers(), model=model, field="value"), 1)

@@ -132,3 +132,17 @@ def test_info_names_sources_and_classes_and_counts_skips():
 def test_bad_options(options, message):
     with pytest.raises(UsageError, match=message):
         first(Mix(**options), 1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "shared"), [(["p", "q"], None), (None, None), (["x", "y", "z"], ["x", "y", "z"])]
+)
+def test_classes_are_named_only_if_the_sources_agree(theirs, shared):
+    class Labelled(Numbers):
+        def make(self, indices, epoch):
+            return {"label": torch.tensor(indices) % 2}
+
+    mix = Mix(sources={"a": Labelled(classes=["x", "y"]), "b": Labelled(classes=theirs)})
+    first(mix, 1)
+    assert mix.info().get("classes") == shared
+    assert mix.info()["source_info"]["a"]["classes"] == ["x", "y"]

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from toy_producers import CPU, Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
-from gensocket import Producer
+from gensocket import Consumer, Producer, Server
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
 from gensocket.producers._recording import writer
@@ -281,3 +281,30 @@ def test_uneven_batches_keep_their_size():
 def test_on_a_gpu(tmp_path):
     served = first(Record(source=Shapes(size=9), path=tmp_path), device=torch.device("cuda"))
     assert first(Playback(path=tmp_path))[0]["image"].equal(served[0]["image"].cpu())
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_epoch_without_its_dropped_samples_is_complete(tmp_path, caplog, shuffle):
+    source = Numbers(size=10, shuffle=shuffle)
+    source.drop_last = True
+    served = first(Record(source=source, path=tmp_path))
+    assert bits(first(Playback(path=tmp_path))) == bits(served)
+    assert (manifest(tmp_path)["samples"], manifest(tmp_path)["complete"]) == (8, True)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_the_sample_that_a_mix_looks_at_is_not_recorded(tmp_path):
+    first(Mix(sources={"a": Record(source=Numbers(), path=tmp_path)}, batch_size=4), 2)
+    played = [batch["index"].tolist() for batch in first(Playback(path=tmp_path))]
+    assert played == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_uneven_batches_have_a_size_and_a_length(tmp_path):
+    counts = [4, 1, 2, 4]
+    first(Record(source=Listed([torch.ones(n, 7) for n in counts]), path=tmp_path / "a"))
+    with Server(Playback(path=tmp_path / "a")), Consumer() as loader:
+        assert (loader.info["size"], len(loader)) == (11, 4)
+        assert [[len(batch) for batch in loader] for _ in range(2)] == [counts, counts]
+    staged = Record(source=Playback(path=tmp_path / "a"), path=tmp_path / "b")
+    with Server(staged, "staged"), Consumer("staged") as loader:
+        assert [len(batch) for batch in loader] == counts

@@ -14,7 +14,10 @@ MANIFEST = "manifest.json"
 
 def as_folder(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise UsageError(f"path must name a folder, not {path!r}. Put a number in quotes.")
+        raise UsageError(
+            f"path must name a folder, not {path!r}. If its name is a number, start it with ./, "
+            "as in path=./2024."
+        )
     return Path(path).expanduser().absolute()
 
 
