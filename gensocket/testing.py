@@ -180,7 +180,10 @@ def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
         _need(len(made) == len(requests), "make_many must yield one batch per request")
         rows = []
         for request, batch in zip(requests, made, strict=True):
-            found = splitter.split(batch, len(request))
+            try:
+                found = splitter.split(batch, len(request))
+            except UsageError as error:
+                raise AssertionError(f"a batch must have one row per index, but {error}") from None
             found.constants = dict.fromkeys(found.constants)  # They may depend on the batch.
             rows += [found.take([row]).batch() for row in range(found.count)]
         short = len(rows) < sum(map(len, requests)) and producer.info().get("skipped")

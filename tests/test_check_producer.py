@@ -208,3 +208,13 @@ def test_an_epoch_too_long_to_count_is_reported():
 def test_a_producer_in_place_of_a_factory():
     with pytest.raises(UsageError, match="lambda"):
         check_producer(Numbers())
+
+
+@pytest.mark.parametrize("batch", [None, {"x": torch.ones(3), "y": torch.ones(5)}])
+def test_a_batch_without_rows_breaks_a_rule(batch):
+    class Rowless(Producer):
+        def make(self, indices, epoch):
+            return batch
+
+    with pytest.raises(AssertionError, match="one row per index"):
+        check_producer(Rowless)
