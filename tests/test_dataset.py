@@ -18,6 +18,7 @@ from hydra.utils import instantiate
 from toy_datasets import Calls, Noisy, NoisyStream, Pids, augment, draws
 
 from gensocket import GensocketError
+from gensocket._commands.hydra_edge import build
 from gensocket._core.compare import difference
 from gensocket._core.local import epoch_batches
 from gensocket._errors import UsageError
@@ -281,3 +282,13 @@ def test_split_reaches_the_dataset(factory):
 def test_mistakes_are_explained(dataset, options, message):
     with pytest.raises(UsageError, match=message):
         two_epochs(dataset, **options)
+
+
+def test_a_function_that_the_config_calls_by_mistake_gets_a_hint():
+    node = {
+        "_target_": "gensocket.producers.dataset.DatasetProducer",
+        "dataset": [1],
+        "collate_fn": {"_target_": "torch.utils.data.default_collate"},
+    }
+    with pytest.raises(UsageError, match=r"pass collate_fn as a function.*_partial_: true"):
+        build(node, "producer")
