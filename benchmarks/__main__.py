@@ -1,4 +1,7 @@
-"""Run the benchmarks. Each prints its table, and writes it with a plot."""
+"""Run the benchmarks. Each prints its table, and writes it with a plot.
+
+The soak (benchmarks.soak) and the two-machine check (benchmarks.two_machines) run on their own.
+"""
 
 import argparse
 import importlib
@@ -11,8 +14,12 @@ NAMES = ["transport", "sharing", "image_folder", "diffusion", "encode", "sweep",
 
 def _main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(NAMES)}; else all")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "names", nargs="*", metavar="name", help=f"any of {', '.join(NAMES)} (default: all)"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="turns for each contender (default: 3)"
+    )
     parser.add_argument(
         "--docs", action="store_true", help="write to docs/benchmarks.md, not outputs/benchmarks/"
     )

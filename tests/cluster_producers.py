@@ -42,7 +42,7 @@ class Noise(Producer):
         }
 
     def info(self):
-        return {"classes": ["a", "b"]}
+        return {"classes": ["a", "b"], "skipped": 1}  # One for each process.
 
     def close(self):
         if self.notes:

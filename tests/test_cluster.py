@@ -106,7 +106,8 @@ def test_one_replica_gives_the_same_stream_and_dies_with_a_killed_command(proces
     with gensocket.Consumer() as loader:
         loader.load_state_dict(state)  # A run that began without a cluster goes on with one.
         assert_same(begun + list(loader), wanted)
-        assert [replica["restarts"] for replica in running_replicas(1)] == [1]
+        eventually(lambda: [r["restarts"] for r in running_replicas(1) or ()] == [1], "a restart")
+        assert loader.info["skipped"] == 2, "the dead replica's count is lost"
         started = ray_processes(command)
         folder = ray_folder(started)
         command.process.kill()
@@ -180,7 +181,7 @@ def refusals(folder):
         assert f"Cannot join the Ray cluster at {address}" in refusal("Noise", {"address": address})
     assert "InOrder cannot be split over replicas" in refusal("InOrder", {})
     assert "HoldsALock cannot be sent to replicas" in refusal("HoldsALock", {})
-    assert "do not fit on this machine" in refusal("Noise", {"replicas": 99, "gpus": 1})
+    assert "needs more than this machine" in refusal("Noise", {"replicas": 99, "gpus": 1})
     for key, value in [
         ("replicas", 0),
         ("replicas", 1.5),

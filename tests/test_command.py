@@ -63,6 +63,7 @@ def command_line(folder, *arguments):
         (["epoch=3"], "Did you mean 'epochs'?"),
         (["producer=shapes", "batch_size=4"], "Did you mean 'producer.batch_size'?"),
         (["producer=shapes", "+batch_size=4"], "Write producer.batch_size="),
+        (["cluster.replicas=2"], "add cluster=ray"),
         (["producer"], "Write key=value"),
         (["epochs=many"], "epochs must be a whole number"),
         (["name=a/b"], "cannot name a stream"),

@@ -104,6 +104,25 @@ def test_a_stream_stopped_mid_pass_raises():
         assert len(list(batches)) == len(idle) - 1
 
 
+def serve_many_and_interrupt_each():
+    """SIGTERM lands at an arbitrary point of the serving loop."""
+    for count in range(60):
+        in_thread(read_then_terminate, count)
+        with pytest.raises(SystemExit):
+            gensocket.serve(Numbers(None), f"s{count}")
+    return count
+
+
+def read_then_terminate(count):
+    for step, _ in enumerate(Consumer(f"s{count}")):
+        if step == count:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_signal_stops_a_busy_server_wherever_it_lands(processes):
+    assert processes.call(serve_many_and_interrupt_each).receive() == 59
+
+
 def fork_unseen():
     """Fork as C code would, so that the child keeps every socket open."""
     if ctypes.PyDLL(None).fork() == 0:

@@ -87,7 +87,7 @@ def _start(ray: Any, settings: Settings, use_gpus: bool, folder: str) -> Shares:
     shares = Shares(count, cpus, settings.gpu_share(usable))
     if count * shares.gpus > gpus:
         raise UsageError(
-            f"{count} replicas with cluster.gpus={shares.gpus:g} each do not fit on this "
+            f"cluster.replicas={count} with cluster.gpus={shares.gpus:g} needs more than this "
             f"machine's {gpus} GPUs. Lower either, or leave cluster.gpus null."
         )
     try:

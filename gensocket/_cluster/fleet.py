@@ -16,6 +16,7 @@ from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
 
 log = logging.getLogger(__name__)
 _SAY_AFTER = 30.0
+_OVERDUE = 10.0
 _REST = 0.25
 
 
@@ -35,7 +36,8 @@ class _Job:
     indices: list[int] = field(compare=False)
     epoch: int = field(compare=False)
     answer: asyncio.Future[Made] = field(compare=False)
-    deaths: int = field(default=0, compare=False)
+    deaths: set[tuple[int, int]] = field(default_factory=set, compare=False)
+    """The seat and restart of each process that died with it. It may meet a dead one twice."""
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Fleet:
         self._shares = shares
         self._prefetch = prefetch
         self._jobs: asyncio.PriorityQueue[_Job] = asyncio.PriorityQueue()
+        self._slowest = 0.0
+        self._skipped_by_the_dead = 0
         self._serials = itertools.count()
         self._stores: dict[str | None, asyncio.Event] = defaultdict(asyncio.Event)
 
@@ -111,6 +115,8 @@ class Fleet:
                     self.failure = f"A replica died {MAX_TRIES} times as it was set up. {error}"
                     return
                 seat.restarts += 1
+                self._skipped_by_the_dead += _skipped(seat)
+                seat.info = {}
                 log.warning("Replica %d was lost. Starting another.", seat.number)
 
     async def _set_up(self, seat: Seat) -> bool:
@@ -146,6 +152,7 @@ class Fleet:
             await actor.whereabouts.remote()
 
     async def _work(self, seat: Seat) -> None:
+        process, loop = (seat.number, seat.restarts), asyncio.get_running_loop()
         while True:
             job = await self._jobs.get()
             if seat.node in self.silent:
@@ -153,6 +160,8 @@ class Fleet:
                 await asyncio.sleep(_REST)
                 continue
             store = self._stores[seat.node]
+            began, patience = time.monotonic(), max(_OVERDUE, 5 * self._slowest)
+            overdue = loop.call_later(patience, self._say_overdue, seat, patience)
             try:
                 make = seat.actor.make.options(num_returns=2)
                 parcel, receipt = make.remote(job.indices, job.epoch)
@@ -161,15 +170,26 @@ class Fleet:
                 self._jobs.put_nowait(job)
                 continue
             except BaseException:
+                job.deaths.add(process)
                 self._retry(job, store)
                 raise
+            finally:
+                overdue.cancel()
+            self._slowest = max(self._slowest, time.monotonic() - began)
             seat.batches += 1
             self._note(seat, receipt)
             job.answer.set_result(Made(parcel, receipt.failure, store))
 
+    def _say_overdue(self, seat: Seat, seconds: float) -> None:
+        if self._slowest:  # Until some batch has been made, there is nothing to compare with.
+            log.warning(
+                "Replica %d (pid %s) has owed a batch for %.0f s, far longer than any other took. "
+                "If it is stuck, kill it: another will make its batches.",
+                *(seat.number, seat.pid, seconds),
+            )
+
     def _retry(self, job: _Job, store: asyncio.Event) -> None:
-        job.deaths += 1
-        if job.deaths < MAX_TRIES:
+        if len(job.deaths) < MAX_TRIES:
             self._jobs.put_nowait(job)
             return
         failure = (
@@ -183,7 +203,12 @@ class Fleet:
             return
         seat.info, self.info = receipt.info, dict(receipt.info)
         if isinstance(self.info.get("skipped"), int):
-            self.info["skipped"] = sum(other.info.get("skipped", 0) for other in self.seats)
+            self.info["skipped"] = self._skipped_by_the_dead + sum(map(_skipped, self.seats))
+
+
+def _skipped(seat: Seat) -> int:
+    count = seat.info.get("skipped")
+    return count if isinstance(count, int) else 0
 
 
 _Actor = ray.remote(Replica)

@@ -13,7 +13,7 @@ from gensocket._cluster import connection
 from gensocket._cluster.replica import Recipe, check_indexed
 from gensocket._cluster.settings import Settings
 from gensocket._cluster.station import Station
-from gensocket._errors import ProducerError, UsageError
+from gensocket._errors import GensocketError, ProducerError, UsageError
 from gensocket._server.engine import _sigterm_raises
 from gensocket._server.stream import Options
 from gensocket.producer import Producer
@@ -44,8 +44,12 @@ def serve_on_ray(
         stack.callback(station.close)
         follow(station.engine.control.status)
         use_gpus = str(options.device) != "cpu"
-        shares = stack.enter_context(connection.connected(ray, settings, use_gpus))
-        _check_unrecorded(producer, shares.count)
+        try:
+            shares = stack.enter_context(connection.connected(ray, settings, use_gpus))
+            _check_unrecorded(producer, shares.count)
+        except GensocketError as error:
+            station.close(str(error))  # Waiting trainers must not take this for a clean stop.
+            raise
         failure = _run(recipe, shares, settings, options, station, name)
     if failure is not None:
         raise ProducerError(f"The source of stream {options.name!r} failed:\n{failure}")

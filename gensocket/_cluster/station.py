@@ -59,7 +59,7 @@ class Station:
         self._scheduler = self._stream.scheduler
         self._last_read: dict[Member, float] = {}
         self._info_version = -1
-        with self._stream.changed:
+        with self._stream.lock:
             # The other machines' trainers, as one that never reads: it keeps the server from
             # exiting when those here have had their epochs.
             self._scheduler.attach(_ELSEWHERE, "the other machines", Terms(skip=True))
@@ -69,7 +69,7 @@ class Station:
         if at is not None:
             # A server reads no further ahead than its last epoch, and `info` needs a batch.
             epoch = min(at[0], (self._stream.options.epochs or at[0] + 1) - 1)
-            with self._stream.changed:
+            with self._stream.lock:
                 self._scheduler.window.seek(at if outline.size is None else (epoch, 0))
         self._tap.update(info)
         self._tap.open(outline, ahead)
@@ -86,14 +86,14 @@ class Station:
             self._tap.fail(orders.failure)
         if orders.cluster is not None:
             self._stream.cluster = orders.cluster
-        with self._stream.changed:
+        with self._stream.lock:
             self._obey(orders)
         wants = tuple(self._tap.wants(PULSE))
-        with self._stream.changed:
+        with self._stream.lock:
             return self._report(wants, time.monotonic())
 
     def close(self, failure: str | None = None) -> None:
-        with self._stream.changed:
+        with self._stream.lock:
             if _ELSEWHERE in self._scheduler.readers:
                 self._scheduler.detach(_ELSEWHERE)
             if failure is not None and self._scheduler.failure is None:

@@ -142,8 +142,8 @@ def describe_mistake(error: BaseException) -> str:
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError) and isinstance(cause.parent_node, DictConfig):
         keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
-        if cause.key == "producer":
-            return "Choose a producer before setting its keys, as in producer=dataset."
+        if choice := {"producer": "dataset", "cluster": "ray"}.get(str(cause.key)):
+            return f"Choose a {cause.key!s} before setting its keys: add {cause.key!s}={choice}."
         groups: Any = OmegaConf.to_container(cause.parent_node)
         for group in keys:
             if isinstance(groups[group], dict) and cause.key in groups[group]:

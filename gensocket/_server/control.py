@@ -60,7 +60,7 @@ class Control:
 
     def status(self) -> dict[str, Any]:
         """Safe to call from any thread."""
-        with self._stream.changed:
+        with self._stream.lock:
             return self._reporter.status(time.monotonic())
 
     def _step(self) -> bool:
@@ -74,7 +74,7 @@ class Control:
         if ticks := now - self._ticked >= _TICK:
             for line, message in self._board.reap():
                 self._handle(line, message)
-        with stream.changed:
+        with stream.lock:
             stream.answer()
             if ticks:
                 elapsed, self._ticked = min(now - self._ticked, 1.0), now
@@ -82,7 +82,7 @@ class Control:
                 notices += self._reporter.tick(elapsed, now)
             actions = self._scheduler.advance(now)
             if self._scheduler.has_task():
-                stream.changed.notify()
+                stream.nudge()
             over = self._is_over(now)
         if stream.description is not self._described:
             self._described = stream.description
@@ -119,14 +119,14 @@ class Control:
         match message:
             case protocol.Release(number, mark, waiting) if trainer:
                 if number == trainer.number:
-                    with self._stream.changed:
+                    with self._stream.lock:
                         self._scheduler.release(trainer.id, mark, now, waiting)
             case protocol.Ask(number, resume) if trainer and self._fits(resume):
                 trainer.number, trainer.epoch = number, None
-                with self._stream.changed:
+                with self._stream.lock:
                     self._scheduler.ask(trainer.id, now, resume)
             case protocol.Stop(position, finished, borrowed) if trainer:
-                with self._stream.changed:
+                with self._stream.lock:
                     self._scheduler.stop(trainer.id, position, finished, borrowed)
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
@@ -157,7 +157,7 @@ class Control:
         id, terms, pid = next(self._ids), message.terms, line.peer.pid
         label = f"{printable(message.label)} (pid {pid})"
         member = label if terms.job is None else f"job {printable(terms.job)}"
-        with self._stream.changed:
+        with self._stream.lock:
             refusal = self._scheduler.attach(id, member, terms, message.rank)
         if refusal is not None:
             self._board.hang_up(line, "refused", refusal)
@@ -169,7 +169,7 @@ class Control:
         log.info("%s joined; %d attached.", label, len(self._trainers))
 
     def _detach(self, trainer: Trainer) -> None:
-        with self._stream.changed:
+        with self._stream.lock:
             if trainer.id in self._scheduler.readers:  # It may have gone with its job.
                 self._scheduler.detach(trainer.id)
 

@@ -51,16 +51,13 @@ class Engine:
     def wait_for_setup(self) -> None:
         """Until the producer's `setup` has returned or raised."""
         try:
-            self._maker.set_up.wait()
+            self._maker.set_up.get()
         except BaseException:
             self.stream.stop()
             raise
 
     def wait(self, timeout: float | None) -> bool:
-        with self.stream.changed:
-            self.stream.ended.wait_for(
-                lambda: self.stream.stopping or self.stream.scheduler.failure, timeout
-            )
+        self.stream.ended.wait(timeout)
         if self.stream.stopping:
             self.close()
         self._raise_failure()

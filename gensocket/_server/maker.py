@@ -1,7 +1,7 @@
 """The thread that runs the source. All of the producer's methods are called from here."""
 
 import logging
-import threading
+import queue
 import time
 import traceback
 from pathlib import Path
@@ -31,7 +31,7 @@ class Terminated(SystemExit):
 class Maker:
     def __init__(self, stream: Stream, source: Source) -> None:
         self.error: BaseException | None = None
-        self.set_up = threading.Event()
+        self.set_up: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream = stream
         self._source = source
         self._facts: dict[str, Any] = {}
@@ -43,8 +43,8 @@ class Maker:
         """Make batches until the stream stops or the source raises."""
         try:
             self._setup()
-            self.set_up.set()
-            while (task := self._next_task()) is not None:
+            self.set_up.put(None)
+            while (task := self._stream.next_task()) is not None:
                 self._make(task)
         except (KeyboardInterrupt, Terminated):
             self._stream.stop()
@@ -52,7 +52,7 @@ class Maker:
         except BaseException as error:
             self._fail(error)
         finally:
-            self.set_up.set()
+            self.set_up.put(None)
             try:
                 self._source.close()
             except Exception as error:
@@ -72,18 +72,9 @@ class Maker:
         self._source.setup(device)
         stream.epoch_size = self._source.size
         self._describe()
-        with stream.changed:
+        with stream.lock:
             stream.scheduler.ready(self._source.traits)
             stream.ring()
-
-    def _next_task(self) -> Task | None:
-        stream = self._stream
-        with stream.changed:
-            while not stream.stopping:
-                if stream.scheduler.has_task():
-                    return stream.scheduler.task()
-                stream.changed.wait()
-        return None
 
     def _make(self, task: Task) -> None:
         stream, source = self._stream, self._source
@@ -129,7 +120,7 @@ class Maker:
         self._start += record.count
         if record.last and not self._source.traits.indexed:
             stream.epoch_size = self._start
-        with stream.changed:
+        with stream.lock:
             stream.made.add(record.count, now)
             stream.scheduler.made(task, (record, stored), last=record.last, empty=stored is None)
             stream.ring()
@@ -163,16 +154,16 @@ class Maker:
         self._described_at = time.monotonic()
         old = stream.description
         if old is None or msgspec.msgpack.encode(old) != msgspec.msgpack.encode(description):
-            with stream.changed:
+            with stream.lock:
                 stream.description = description
                 stream.ring()
 
     def _fail(self, error: BaseException) -> None:
-        with self._stream.changed:
+        with self._stream.lock:
             if not self._stream.stopping:
                 self.error = error
                 self._stream.scheduler.fail(explain(error))
-                self._stream.ended.notify_all()
+                self._stream.ended.set()
                 self._stream.ring()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import secrets
 import threading
 import time
@@ -13,6 +14,7 @@ from gensocket._core.address import check_name
 from gensocket._core.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._core.protocol import Description
 from gensocket._core.schedule.scheduler import Rules, Scheduler
+from gensocket._core.schedule.window import Task
 from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool
 from gensocket._server.meter import Meter
@@ -54,7 +56,7 @@ class Options:
 
 
 class Stream:
-    """Hold `changed` to touch the scheduler. The producer's thread waits on it for a task."""
+    """Hold `lock` to touch the scheduler."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -62,9 +64,12 @@ class Stream:
         self.gpu = None if options.device is None else gpu_index(options.device)
         self.pool = Pool(options.slots, self.gpu, keep_devices=options.device is None)
         self.run = secrets.token_hex(8)
-        lock = threading.Lock()
-        self.changed = threading.Condition(lock)
-        self.ended = threading.Condition(lock)
+        # Ctrl-C can land between a Condition's taking of its lock and the `with` block, and leave
+        # it taken. It cannot with a bare lock and a SimpleQueue, which are written in C.
+        self.lock = threading.Lock()
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.ended = threading.Event()
+        """Set once the stream has stopped or its source has failed."""
         self.description: Description | None = None
         self.made = Meter(time.monotonic())
         self.epoch_size: int | None = None
@@ -80,27 +85,42 @@ class Stream:
         return self._bell.fileno()
 
     def ring(self) -> None:
-        """Wake the control thread. Hold `changed`."""
+        """Wake the control thread. Hold `lock`."""
         if not self._rung and not self._bell.closed:
             self._rung = True
             os.eventfd_write(self.fileno(), 1)
 
     def answer(self) -> None:
-        """Hold `changed`."""
+        """Hold `lock`."""
         if self._rung:
             self._rung = False
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.fileno())
 
+    def next_task(self) -> Task | None:
+        """Wait until the producer has a batch to make, or the stream stops."""
+        while True:
+            with self.lock:
+                if self.stopping:
+                    return None
+                if self.scheduler.has_task():
+                    return self.scheduler.task()
+            self._nudges.get()
+
+    def nudge(self) -> None:
+        """Wake the producer's thread."""
+        if self._nudges.empty():
+            self._nudges.put(None)
+
     def stop(self) -> None:
-        with self.changed:
+        with self.lock:
             self.stopping = True
-            self.changed.notify_all()
-            self.ended.notify_all()
+            self.nudge()
             self.ring()
+        self.ended.set()
 
     def close(self) -> None:
-        with self.changed:
+        with self.lock:
             self._bell.close()
             self.scheduler.window.entries.clear()
         self.pool.close()

@@ -23,7 +23,8 @@ def place_steps(sigmas: np.ndarray, steps: int) -> np.ndarray:
     top = max(int(np.searchsorted(sigmas, MAX_SIGMA, side="right")), steps) - 1
     levels = np.log(sigmas[: top + 1])
     ends = np.array([levels[-1], np.clip(np.log(10 / steps**2), levels[0], levels[-1])])
-    wanted = _SPREAD * np.sinh(np.linspace(*np.arcsinh(ends / _SPREAD), steps))
+    first, last = np.arcsinh(ends / _SPREAD)
+    wanted = _SPREAD * np.sinh(np.linspace(first, last, steps))
     rising = np.abs(levels - wanted[::-1, None]).argmin(axis=1)
     # Steps that fell on the same timestep move apart: the solver divides by their distance.
     ranks = np.arange(steps)

@@ -118,7 +118,7 @@ class Writer:
         self._tensors: dict[str, torch.Tensor] = {}
         self._counts: list[int] = []
         self._bytes = 0
-        self._joinable = True
+        self._joinable: bool = True
 
     def _finish_shard(self) -> None:
         metadata = {"samples": json.dumps(self._counts), "joinable": json.dumps(self._joinable)}
