@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from gensocket.status import streams
 ROOT = Path(__file__).parent.parent
 _DEADLINE = 300
 _SECONDS = 3.0
-_WAIT = 0.25
+_WAIT = 0.1
 _SLOTS = 2
 _SMALL_STORE = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(2**30)}
 
@@ -67,7 +66,7 @@ def _serving(folder: Path, name: str, replicas: int, **arguments: float) -> Iter
                 time.sleep(0.5)
             yield server.pid
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
 
 
 def _running(name: str) -> int:

@@ -26,7 +26,7 @@ from gensocket.producers.image_folder import ImageFolder
 
 _BATCH = 64
 _SIDE = 224
-_BATCHES_PER_CORE = 6
+_BATCHES_PER_CORE = 10
 
 
 def run(repeats: int) -> list[Row]:
@@ -69,6 +69,7 @@ def _pinned(cores: list[int]) -> Iterator[None]:
 def _rate(epoch: Callable[[int], Iterable[torch.Tensor]]) -> float:
     for images in epoch(0):
         assert (images.shape, images.dtype) == ((_BATCH, 3, _SIDE, _SIDE), torch.float32)
+    del images  # Kept, it would make the timed epoch fault in a new buffer.
     start = time.perf_counter()
     return sum(len(images) for images in epoch(1)) / (time.perf_counter() - start)
 

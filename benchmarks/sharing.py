@@ -15,7 +15,7 @@ from benchmarks.jpegs import write_jpegs
 from benchmarks.processes import Outcome, race, running
 
 NAME = "benchmark-sharing"
-SECONDS = 8.0
+SECONDS = 6.0
 WARM_UP = 12
 BATCH_SIZE = 64
 
@@ -25,6 +25,7 @@ def run(repeats: int) -> list[Row]:
         write_jpegs(Path(folder), 256)
         contenders = {
             **{count: partial(_shared, folder, count, None) for count in (1, 4, 8)},
+            "borrowing": partial(_shared, folder, 8, None, copy=False),
             "through": partial(_shared, folder, 1, _read),
             "direct": partial(
                 race, partial(_loader, folder), 1, SECONDS, warm_up=WARM_UP, step=_read
@@ -41,6 +42,20 @@ def run(repeats: int) -> list[Row]:
     alone, direct = "one trainer", "the DataLoader directly"
     return [
         Row("8 trainers", "images/s each", {"gensocket": rates(8), alone: rates(1)}, alone, 0.92),
+        Row(
+            "8 trainers, `copy=False`",
+            "images/s each",
+            {"gensocket": rates("borrowing"), alone: rates(1)},
+            alone,
+        ),
+        Row(
+            "8 trainers: where the time goes",
+            "CPU-ms a batch",
+            {
+                "the trainers' copies": [1000 * outcomes[8].trainers_cpu for outcomes in runs],
+                "the server and its workers": [1000 * outcomes[8].server_cpu for outcomes in runs],
+            },
+        ),
         Row(
             "4 trainers",
             "CPU-seconds a batch, all processes",
@@ -83,7 +98,7 @@ def _serve(folder: str, trainers: int) -> None:
     gensocket.serve(_loader(folder), NAME, min_consumers=trainers)
 
 
-def _shared(folder: str, trainers: int, step: Any) -> Outcome:
+def _shared(folder: str, trainers: int, step: Any, copy: bool = True) -> Outcome:
     with running(_serve, folder, trainers) as server:
-        loader = partial(gensocket.Consumer, NAME)
+        loader = partial(gensocket.Consumer, NAME, copy=copy)
         return race(loader, trainers, SECONDS, warm_up=WARM_UP, step=step, server=server)

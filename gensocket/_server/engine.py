@@ -42,7 +42,7 @@ class Engine:
     def run(self) -> None:
         """Make batches in this thread, where Ctrl-C can interrupt them, until the stream ends."""
         try:
-            with _sigterm_raises():
+            with sigterm_raises(self.stream):
                 self._work()
         finally:
             self.close()
@@ -74,6 +74,8 @@ class Engine:
 
     def _work(self) -> None:
         self._maker.run()
+        if self.stream.stopping:
+            self.stream.stop()  # A signal handler could only set the flag.
         self._threads[0].join()
         self.stream.close()
 
@@ -86,13 +88,18 @@ class Engine:
 
 
 @contextlib.contextmanager
-def _sigterm_raises() -> Iterator[None]:
+def sigterm_raises(stream: Stream | None = None) -> Iterator[None]:
     """Let SIGTERM unwind the stack as Ctrl-C does, unless the program handles it already."""
-    pid = os.getpid()
+    pid, caught = os.getpid(), []
 
     def terminate(number: int, frame: object) -> None:
         if os.getpid() != pid:  # A forked worker has inherited this handler.
             os._exit(128 + number)
+        # Python discards the exception if it lands in a finalizer, so set the flag too.
+        caught.append(number)
+        if stream is not None:
+            stream.stopping = True
+            stream.nudge()
         raise Terminated(128 + number)
 
     is_main = threading.current_thread() is threading.main_thread()
@@ -104,3 +111,5 @@ def _sigterm_raises() -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if caught:
+        raise Terminated(128 + caught[0])
