@@ -144,7 +144,7 @@ def _cut_off(machines: _Machines) -> bool:
     cut = time.time()
     time.sleep(30)
     stopped = time.time()
-    server.send_signal(signal.SIGINT)
+    server.terminate()
     here, there = _answers(trainers)
     times = [cut, *(at for at in here["times"] if cut < at < stopped), stopped]
     pause = max(later - earlier for earlier, later in itertools.pairwise(times))
