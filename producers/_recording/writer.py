@@ -58,6 +58,7 @@ class Writer:
         self.broken: UsageError | None = None
         """The failure that ended the recording, if one did."""
         self._splitter = Splitter()
+        self._joinable: bool
         self._example: Samples | None = None
         self._start_shard()
         check_unused(folder)
@@ -118,7 +119,7 @@ class Writer:
         self._tensors: dict[str, torch.Tensor] = {}
         self._counts: list[int] = []
         self._bytes = 0
-        self._joinable: bool = True
+        self._joinable = True
 
     def _finish_shard(self) -> None:
         metadata = {"samples": json.dumps(self._counts), "joinable": json.dumps(self._joinable)}
