@@ -17,7 +17,12 @@ import yaml
 from hydra.errors import HydraException, InstantiationException, MissingConfigException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from gensocket._core.checks import printable
 from gensocket._core.text_file import read_text
@@ -25,6 +30,7 @@ from gensocket._errors import GensocketError, UsageError
 from gensocket._server.maker import Terminated, explain
 
 _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
+_NO_SUCH_KEY = (ConfigAttributeError, ConfigKeyError)
 _WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
@@ -140,7 +146,7 @@ def describe_mistake(error: BaseException) -> str:
             f"The choices are {', '.join(error.options)}. For one of your own, add --config-dir."
         )
     cause = error.__cause__
-    if isinstance(cause, ConfigAttributeError) and isinstance(cause.parent_node, DictConfig):
+    if isinstance(cause, _NO_SUCH_KEY) and isinstance(cause.parent_node, DictConfig):
         keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
         if choice := {"producer": "dataset", "cluster": "ray"}.get(str(cause.key)):
             return f"Choose a {cause.key!s} before setting its keys: add {cause.key!s}={choice}."
