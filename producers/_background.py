@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gensocket._core import waits
 from gensocket._core.local import epoch_batches
 from gensocket._core.samples import Samples, Splitter
 from gensocket.producer import Producer
@@ -36,7 +37,7 @@ class Background:
             self.info = self._source.info()
 
         self._seed = seed
-        self._submit(job).result()
+        waits.result(self._submit(job))
 
     def epoch(self, epoch: int) -> Iterator[Samples]:
         """One epoch's batches, each in memory of its own."""
@@ -51,7 +52,7 @@ class Background:
 
         try:
             coming = self._submit(job)
-            while (samples := coming.result()) is not None:
+            while (samples := waits.result(coming)) is not None:
                 coming = self._submit(job)
                 yield samples
         finally:
@@ -64,7 +65,7 @@ class Background:
             self._submit(batches.close)
         closed = self._submit(self._source.close)
         self._jobs.put(None)
-        self._thread.join()
+        waits.join(self._thread)
         closed.result()
 
     def _submit(self, job: Callable[[], Any]) -> Future[Any]:

@@ -134,10 +134,14 @@ def test_a_list_as_long_as_the_batch_is_read_rightly(samples, made, collate):
 )
 def test_batches_whose_samples_are_in_doubt_are_not_cut(made, collate, words):
     with Server(DataLoader(range(20), made, collate_fn=collate)):
-        with pytest.raises(gensocket.GensocketError, match=words):
-            list(Consumer(batch_size=2))
-        whole = Consumer(drop_last=True)
-        assert len(list(whole)) == len(whole) == 20 // made
+        for _ in range(2):  # The second time, the server has certainly seen the short last batch.
+            with (
+                Consumer(batch_size=2) as cut,
+                pytest.raises(gensocket.GensocketError, match=words),
+            ):
+                list(cut)
+            with Consumer(drop_last=True) as whole:
+                assert len(list(whole)) == len(whole) == 20 // made
 
 
 @pytest.mark.parametrize("wrap", [list, iter])

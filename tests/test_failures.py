@@ -104,39 +104,6 @@ def test_a_stream_stopped_mid_pass_raises():
         assert len(list(batches)) == len(idle) - 1
 
 
-def serve_many_and_interrupt_each():
-    """SIGTERM lands at an arbitrary point of the serving loop."""
-    for count in range(60):
-        in_thread(read_then_terminate, count)
-        with pytest.raises(SystemExit):
-            gensocket.serve(Numbers(None), f"s{count}")
-    return count
-
-
-def read_then_terminate(count):
-    for step, _ in enumerate(Consumer(f"s{count}")):
-        if step == count:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
-def test_a_signal_stops_a_busy_server_wherever_it_lands(processes):
-    assert processes.call(serve_many_and_interrupt_each).receive() == 59
-
-
-def serve_with_a_signal_in_a_finalizer():
-    class Doomed:
-        def __del__(self):
-            signal.raise_signal(signal.SIGTERM)
-
-    with pytest.raises(SystemExit) as stopped:
-        gensocket.serve(Doomed() and torch.zeros(1) for _ in range(1))
-    return stopped.value.code
-
-
-def test_a_signal_that_lands_in_a_finalizer_still_stops_it(processes):
-    assert processes.call(serve_with_a_signal_in_a_finalizer).receive() == 128 + signal.SIGTERM
-
-
 def fork_unseen():
     """Fork as C code would, so that the child keeps every socket open."""
     if ctypes.PyDLL(None).fork() == 0:

@@ -14,7 +14,7 @@ from gensocket._cluster.replica import Recipe, check_indexed
 from gensocket._cluster.settings import Settings
 from gensocket._cluster.station import Station
 from gensocket._errors import GensocketError, ProducerError, UsageError
-from gensocket._server.engine import sigterm_raises
+from gensocket._server.signals import signals_raise
 from gensocket._server.stream import Options
 from gensocket.producer import Producer
 
@@ -39,7 +39,7 @@ def serve_on_ray(
         options = dataclasses.replace(options, late_join=False)
     name = type(producer).__qualname__
 
-    with sigterm_raises(), contextlib.ExitStack() as stack:
+    with signals_raise(), contextlib.ExitStack() as stack:
         station = Station(options, name)  # First, so that a name in use is refused at once.
         stack.callback(station.close)
         follow(station.engine.control.status)

@@ -27,7 +27,8 @@ from omegaconf.errors import (
 from gensocket._core.checks import printable
 from gensocket._core.text_file import read_text
 from gensocket._errors import GensocketError, UsageError
-from gensocket._server.maker import Terminated, explain
+from gensocket._server.maker import explain
+from gensocket._server.signals import Terminated
 
 _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
 _NO_SUCH_KEY = (ConfigAttributeError, ConfigKeyError)

@@ -149,6 +149,7 @@ class Splitter:
         self.lists: dict[str, bool] = {}
         """For each list met so far, by its key's name: whether it is a column."""
         self._default_collate = default_collate
+        self._doubted: set[str] = set()
 
     def count(self, batch: Any, hint: int | None = None) -> int:
         """How many samples `batch` holds. `hint` is the likely answer."""
@@ -171,7 +172,7 @@ class Splitter:
                 failure = failure or str(error)
                 continue
             if found.columns:
-                self.lists = lists
+                self.lists = {name: lists[name] for name in lists if name not in self._doubted}
                 return found
         if self.lists:  # The source changed its structure: read it afresh.
             self.lists = {}
@@ -212,6 +213,8 @@ class Splitter:
             return False
         if count == 1 or _kind(items[0]) == ("list", "number"):
             return True
+        # A short last batch would settle it, but only for the trainers that happen to ask later.
+        self._doubted.add(key_name(path))
         raise UsageError(
             f"{key_name(path)} is a list of {count} items with {count} rows each, so its samples "
             "could lie along either. Give the producer another batch size"

@@ -1,16 +1,15 @@
 """One run of a server, from claiming the name to freeing the pool."""
 
 import atexit
-import contextlib
 import os
-import signal
 import threading
-from collections.abc import Iterator
 from typing import Any
 
+from gensocket._core import waits
 from gensocket._errors import ProducerError
 from gensocket._server.control import Control
-from gensocket._server.maker import Maker, Terminated, explain
+from gensocket._server.maker import Maker, explain
+from gensocket._server.signals import signals_raise
 from gensocket._server.source import Source
 from gensocket._server.stream import Options, Stream
 
@@ -42,7 +41,7 @@ class Engine:
     def run(self) -> None:
         """Make batches in this thread, where Ctrl-C can interrupt them, until the stream ends."""
         try:
-            with sigterm_raises(self.stream):
+            with signals_raise(self.stream.interrupt):
                 self._work()
         finally:
             self.close()
@@ -51,13 +50,13 @@ class Engine:
     def wait_for_setup(self) -> None:
         """Until the producer's `setup` has returned or raised."""
         try:
-            self._maker.set_up.get()
+            waits.get(self._maker.set_up)
         except BaseException:
             self.stream.stop()
             raise
 
     def wait(self, timeout: float | None) -> bool:
-        self.stream.ended.wait(timeout)
+        waits.wait(self.stream.ended, timeout)
         if self.stream.stopping:
             self.close()
         self._raise_failure()
@@ -76,7 +75,7 @@ class Engine:
         self._maker.run()
         if self.stream.stopping:
             self.stream.stop()  # A signal handler could only set the flag.
-        self._threads[0].join()
+        waits.join(self._threads[0])
         self.stream.close()
 
     def _raise_failure(self) -> None:
@@ -85,31 +84,3 @@ class Engine:
             raise ProducerError(
                 f"The source of stream {name!r} failed:\n{explain(error)}"
             ) from None
-
-
-@contextlib.contextmanager
-def sigterm_raises(stream: Stream | None = None) -> Iterator[None]:
-    """Let SIGTERM unwind the stack as Ctrl-C does, unless the program handles it already."""
-    pid, caught = os.getpid(), []
-
-    def terminate(number: int, frame: object) -> None:
-        if os.getpid() != pid:  # A forked worker has inherited this handler.
-            os._exit(128 + number)
-        # Python discards the exception if it lands in a finalizer, so set the flag too.
-        caught.append(number)
-        if stream is not None:
-            stream.stopping = True
-            stream.nudge()
-        raise Terminated(128 + number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    ours = is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if caught:
-        raise Terminated(128 + caught[0])

@@ -15,6 +15,7 @@ from gensocket._core.schedule.window import Task
 from gensocket._errors import UsageError
 from gensocket._memory import runtime
 from gensocket._server import describe
+from gensocket._server.signals import Terminated
 from gensocket._server.source import Source
 from gensocket._server.stream import Stream
 
@@ -22,10 +23,6 @@ log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
 _MAX_EMPTY = 1000
 _OUR_FOLDER = str(Path(__file__).parent)
-
-
-class Terminated(SystemExit):
-    """SIGTERM, as an exception in the main thread."""
 
 
 class Maker:

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from gensocket._core import checks
+from gensocket._core import checks, waits
 from gensocket._core.address import check_name
 from gensocket._core.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._core.protocol import Description
@@ -87,8 +87,8 @@ class Stream:
     def ring(self) -> None:
         """Wake the control thread. Hold `lock`."""
         if not self._rung and not self._bell.closed:
-            self._rung = True
             os.eventfd_write(self.fileno(), 1)
+            self._rung = True  # Last, or a Ctrl-C between the two would silence every later ring.
 
     def answer(self) -> None:
         """Hold `lock`."""
@@ -105,12 +105,17 @@ class Stream:
                     return None
                 if self.scheduler.has_task():
                     return self.scheduler.task()
-            self._nudges.get()
+            waits.get(self._nudges)
 
     def nudge(self) -> None:
         """Wake the producer's thread."""
         if self._nudges.empty():
             self._nudges.put(None)
+
+    def interrupt(self) -> None:
+        """As much of `stop` as a signal handler can do, whose thread may hold `lock`."""
+        self.stopping = True
+        self.nudge()
 
     def stop(self) -> None:
         with self.lock:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from gensocket._core import waits
 from gensocket._core.checks import flag, location, whole
 from gensocket._core.seeds import derive_seed
 from gensocket._memory.recycle import Recycler
@@ -147,7 +148,7 @@ class Folder(Producer):
 
     def _finish(self, batch: _Batch) -> dict[str, torch.Tensor]:
         for task in batch.tasks:
-            task.result()
+            waits.result(task)
         indices, columns = batch.indices, batch.columns
         if batch.errors:
             for row in sorted(batch.errors):
