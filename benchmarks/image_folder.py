@@ -1,16 +1,15 @@
 """`producer=image_folder` beside torchvision's recipe and SPDL, on the same JPEGs.
 
 Every contender reads 500x375 files, takes a random resized crop to 224x224 with antialiasing,
-flips half, and gives float32 NCHW batches in [0, 1]. One epoch warms it up, and the next is timed.
+flips half, and gives float32 NCHW batches in [0, 1].
 """
 
+import itertools
 import math
 import os
 import random
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,10 @@ from typing import Any
 import torch
 from torchvision import datasets, transforms
 
-from benchmarks.harness import Row, alternate
+from benchmarks.harness import Row
 from benchmarks.jpegs import HEIGHT, WIDTH, write_jpegs
+from benchmarks.processes import for_ever
+from benchmarks.turns import Contender, take_turns
 from gensocket._core.local import epoch_batches
 from gensocket.producers._data.pixels import choose_crop
 from gensocket.producers.image_folder import ImageFolder
@@ -27,21 +28,25 @@ from gensocket.producers.image_folder import ImageFolder
 _BATCH = 64
 _SIDE = 224
 _BATCHES_PER_CORE = 10
+_SECONDS = 5.0
+_Batches = Iterator[torch.Tensor]
 
 
 def run(repeats: int) -> list[Row]:
     cores = sorted(os.sched_getaffinity(0))[:8]
-    contenders = {"gensocket": _ours, "torchvision": _torchvision}
+    loaders = {"gensocket": _ours, "torchvision": _torchvision}
     if not (missing := _why_no_spdl()):
-        contenders["SPDL"] = _spdl
+        loaders["SPDL"] = _spdl
     rows = []
     for count in sorted({1, len(cores)}):
-        with tempfile.TemporaryDirectory() as folder, _pinned(cores[:count]):
+        with tempfile.TemporaryDirectory() as folder:
             write_jpegs(Path(folder), _BATCH * _BATCHES_PER_CORE * count)
-            measures: dict[str, Callable[[], float]] = {
-                name: partial(measure, folder, count) for name, measure in contenders.items()
+            contenders = {
+                name: Contender(partial(_pinned, loader, folder, cores[:count]), step=_check)
+                for name, loader in loaders.items()
             }
-            figures = alternate(measures, repeats)
+            runs = [take_turns(contenders, _SECONDS, 4 * count) for _ in range(repeats)]
+        figures = {name: [_BATCH * outcomes[name].rate for outcomes in runs] for name in loaders}
         work = f"500×375 JPEGs to 224×224 with crop and flip, {count} core{'s' * (count > 1)}"
         for rival, target in (("torchvision", 2.5), ("SPDL", 1.0)):
             row = Row(f"{work}, beside {rival}", "images/s", against=rival, at_least=target)
@@ -53,41 +58,30 @@ def run(repeats: int) -> list[Row]:
     return rows
 
 
-@contextmanager
-def _pinned(cores: list[int]) -> Iterator[None]:
-    """Keep this thread, and all that it starts, on `cores`."""
-    before, threads = os.sched_getaffinity(0), torch.get_num_threads()
+def _pinned(loader: Callable[[str, int], _Batches], root: str, cores: list[int]) -> _Batches:
     os.sched_setaffinity(0, cores)
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-        torch.set_num_threads(threads)
+    return loader(root, len(cores))
 
 
-def _rate(epoch: Callable[[int], Iterable[torch.Tensor]]) -> float:
-    for images in epoch(0):
-        assert (images.shape, images.dtype) == ((_BATCH, 3, _SIDE, _SIDE), torch.float32)
-    del images  # Kept, it would make the timed epoch fault in a new buffer.
-    start = time.perf_counter()
-    return sum(len(images) for images in epoch(1)) / (time.perf_counter() - start)
+def _check(images: torch.Tensor) -> None:
+    assert (images.shape, images.dtype) == ((_BATCH, 3, _SIDE, _SIDE), torch.float32)
 
 
-def _ours(root: str, cores: int) -> float:
-    with closing(ImageFolder(root=root, batch_size=_BATCH, resolution=_SIDE)) as producer:
-        producer.setup(torch.device("cpu"), 0)
-        return _rate(lambda epoch: (batch["image"] for batch in epoch_batches(producer, 0, epoch)))
+def _ours(root: str, cores: int) -> _Batches:
+    producer = ImageFolder(root=root, batch_size=_BATCH, resolution=_SIDE)
+    producer.setup(torch.device("cpu"), 0)
+    for epoch in itertools.count():
+        yield from (batch["image"] for batch in epoch_batches(producer, 0, epoch))
 
 
-def _torchvision(root: str, cores: int) -> float:
+def _torchvision(root: str, cores: int) -> _Batches:
     steps = [transforms.RandomResizedCrop(_SIDE), transforms.RandomHorizontalFlip()]
     dataset = datasets.ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor()]))
     workers = cores if cores > 1 else 0  # On one core a worker would only add a copy.
     loader = torch.utils.data.DataLoader(
         dataset, _BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0
     )
-    return _rate(lambda epoch: (images for images, _ in loader))
+    return (images for images, _ in for_ever(loader))
 
 
 def _why_no_spdl() -> str:
@@ -100,7 +94,7 @@ def _why_no_spdl() -> str:
     return ""
 
 
-def _spdl(root: str, cores: int) -> float:
+def _spdl(root: str, cores: int) -> _Batches:
     """SPDL's own decoder and pipeline. FFmpeg crops and scales before it converts to RGB."""
     import spdl.io
     from spdl.pipeline import PipelineBuilder
@@ -123,7 +117,7 @@ def _spdl(root: str, cores: int) -> float:
         pixels = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
         return outputs[number % len(outputs)].copy_(pixels).mul_(1 / 255)
 
-    def epoch(_: int) -> Iterator[torch.Tensor]:
+    while True:
         rng.shuffle(paths)
         count = math.ceil(len(paths) / _BATCH)
         source = enumerate(paths[at * _BATCH : (at + 1) * _BATCH] for at in range(count))
@@ -131,5 +125,3 @@ def _spdl(root: str, cores: int) -> float:
         pipeline = builder.build(num_threads=cores)
         with pipeline.auto_stop():
             yield from pipeline.get_iterator(timeout=60)
-
-    return _rate(epoch)

@@ -87,7 +87,7 @@ def _train(
     results: Any,
 ) -> None:
     source = loader()
-    for count, batch in enumerate(_for_ever(source), -warm_up):
+    for count, batch in enumerate(for_ever(source), -warm_up):
         if step is not None:
             step(batch)
         if count == 0:
@@ -101,6 +101,6 @@ def _train(
     signal.pause()
 
 
-def _for_ever(loader: Iterable[Any]) -> Iterator[Any]:
+def for_ever(loader: Iterable[Any]) -> Iterator[Any]:
     while True:
         yield from loader

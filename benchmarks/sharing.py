@@ -12,11 +12,11 @@ from torchvision import datasets, transforms
 import gensocket
 from benchmarks.harness import Row
 from benchmarks.jpegs import write_jpegs
-from benchmarks.processes import Outcome, race, running
+from benchmarks.turns import Contender, take_turns
 
 NAME = "benchmark-sharing"
-SECONDS = 6.0
-WARM_UP = 12
+SECONDS = 10.0
+WARM_UP = 16
 BATCH_SIZE = 64
 
 
@@ -24,14 +24,12 @@ def run(repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         write_jpegs(Path(folder), 256)
         contenders = {
-            **{count: partial(_shared, folder, count, None) for count in (1, 4, 8)},
-            "borrowing": partial(_shared, folder, 8, None, copy=False),
-            "through": partial(_shared, folder, 1, _read),
-            "direct": partial(
-                race, partial(_loader, folder), 1, SECONDS, warm_up=WARM_UP, step=_read
-            ),
+            **{count: _shared(folder, f"{NAME}-{count}", count) for count in (1, 4, 8)},
+            "borrowing": _shared(folder, f"{NAME}-borrowing", 8, copy=False),
+            "through": _shared(folder, f"{NAME}-through", 1, step=_read),
+            "direct": Contender(partial(_loader, folder), step=_read),
         }
-        runs = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
+        runs = [take_turns(contenders, SECONDS, WARM_UP) for _ in range(repeats)]
 
     def rates(name: object) -> list[float]:
         return [BATCH_SIZE * outcomes[name].rate for outcomes in runs]
@@ -94,11 +92,12 @@ def _read(batch: Any) -> None:
     batch[0].sum()
 
 
-def _serve(folder: str, trainers: int) -> None:
-    gensocket.serve(_loader(folder), NAME, min_consumers=trainers)
+def _serve(folder: str, name: str, trainers: int) -> None:
+    gensocket.serve(_loader(folder), name, min_consumers=trainers)
 
 
-def _shared(folder: str, trainers: int, step: Any, copy: bool = True) -> Outcome:
-    with running(_serve, folder, trainers) as server:
-        loader = partial(gensocket.Consumer, NAME, copy=copy)
-        return race(loader, trainers, SECONDS, warm_up=WARM_UP, step=step, server=server)
+def _shared(
+    folder: str, name: str, trainers: int, step: Any = None, copy: bool = True
+) -> Contender:
+    loader = partial(gensocket.Consumer, name, copy=copy)
+    return Contender(loader, trainers, partial(_serve, folder, name, trainers), step)

@@ -9,6 +9,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -158,6 +159,10 @@ class Processes:
                 os.killpg(started.pid, signal.SIGKILL)
             started.process.kill()
             started.wait()
+
+
+def c_compiler():
+    return ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
 
 
 def is_running(pid):

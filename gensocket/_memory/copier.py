@@ -3,7 +3,6 @@
 Ordering needs no IPC events: a batch is announced, and a slot released, only after `wait`.
 """
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,8 @@ import torch
 
 from gensocket._core.layout import is_dense
 from gensocket._memory import runtime
+from gensocket._memory.move import move_bytes
 from gensocket._memory.recycle import LARGE, Recycler
-
-_memmove_with_gil = ctypes.PYFUNCTYPE(
-    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-)(("memmove", ctypes.PyDLL(None)))
-
-
-def move_bytes(target: int, source: Any, size: int) -> None:
-    """Copy on one thread. Torch's own threads would spin on cores that trainers need."""
-    # Letting go of the GIL costs more than a small copy.
-    (ctypes.memmove if size >= LARGE else _memmove_with_gil)(target, source, size)
 
 
 def same_bytes(source: torch.Tensor, strides: tuple[int, ...]) -> bool:
@@ -72,7 +62,10 @@ class Copier:
         target = np.ndarray(
             source.shape, source.dtype, memory, order="F" if np.isfortran(source) else "C"
         )
-        target[...] = source
+        if target.strides == source.strides:
+            move_bytes(target.ctypes.data, source.ctypes.data, source.nbytes)
+        else:
+            target[...] = source
         return target
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:

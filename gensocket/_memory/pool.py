@@ -14,8 +14,9 @@ from gensocket._core.protocol import Region
 from gensocket._errors import StreamEnded, UsageError
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Transport
-from gensocket._memory.copier import Copier, move_bytes, same_bytes
+from gensocket._memory.copier import Copier, same_bytes
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.move import move_bytes
 from gensocket._memory.shm import SharedMemory, available_bytes
 
 log = logging.getLogger(__name__)

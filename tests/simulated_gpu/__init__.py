@@ -6,13 +6,12 @@ only when it is waited for, which is the latest that a real one may.
 """
 
 import ctypes
-import shutil
 import subprocess
-import sys
 import weakref
 from pathlib import Path
 
 import torch
+from support import c_compiler
 
 from gensocket._memory import runtime
 
@@ -20,10 +19,9 @@ from gensocket._memory import runtime
 def build(folder):
     """Compile the driver double, and return its path."""
     library = Path(folder) / "libcuda.so.1"
-    compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", str(library)]
     source = str(Path(__file__).with_name("driver.c"))
-    subprocess.run([*compiler, *flags, source, "-ldl"], check=True, timeout=280)
+    subprocess.run([*c_compiler(), *flags, source, "-ldl"], check=True, timeout=280)
     return str(library)
 
 
