@@ -1,5 +1,6 @@
 """What a server costs when idle, with many trainers and at scale, and how fast it reacts."""
 
+import ctypes
 import itertools
 import time
 from functools import partial
@@ -70,7 +71,7 @@ def run(repeats: int) -> list[Row]:
                 "1×",
                 at_most=10,
             )
-            for part, unit in enumerate(["s", "MiB above an empty server"])
+            for part, unit in enumerate(["s", "MiB, the whole server", "MiB above an empty server"])
         ),
     ]
 
@@ -152,13 +153,20 @@ def _crowd(trainers: int) -> tuple[float, float]:
     return 1000 * outcome.server_cpu, status["memory_bytes"]["host"] / 2**20
 
 
-def _scaled(factor: int) -> tuple[float, float]:
-    with running(_serve, Rows(1, 1)) as server, gensocket.Consumer(NAME) as loader:
+def _serve_trimmed(source: gensocket.Producer) -> None:
+    # Imports leave free but resident heap, which would hide the first MiB that a server takes.
+    ctypes.CDLL(None).malloc_trim(0)
+    _serve(source)
+
+
+def _scaled(factor: int) -> tuple[float, float, float]:
+    with running(_serve_trimmed, Rows(1, 1)) as server, gensocket.Consumer(NAME) as loader:
         list(loader)
         empty = server.memory_info().rss
     source = Rows(100_000 * factor, 64 * factor)
-    with running(_serve, source) as server, gensocket.Consumer(NAME) as loader:
+    with running(_serve_trimmed, source) as server, gensocket.Consumer(NAME) as loader:
         start = time.perf_counter()
         for _ in loader:
             pass
-        return time.perf_counter() - start, (server.memory_info().rss - empty) / 2**20
+        seconds, resident = time.perf_counter() - start, server.memory_info().rss
+    return seconds, resident / 2**20, (resident - empty) / 2**20

@@ -26,7 +26,7 @@ from gensocket._errors import (
 )
 
 log = logging.getLogger("gensocket")
-_POLL_MS = 50
+_POLL_MS = 100
 _GREETING_TIMEOUT = 5.0
 _SAY_AFTER = 10.0
 _MAX_PACKET = 2**17

@@ -78,4 +78,7 @@ class Order:
     def _seeded_shuffle(self, epoch: int) -> np.ndarray:
         # RandomState's stream is frozen across NumPy releases, which saved states rely on.
         bits = np.random.MT19937(derive_seed(self._seed, "order", epoch))
-        return np.random.RandomState(bits).permutation(self._producer.size or 0)
+        size = self._producer.size or 0
+        order = np.arange(size, dtype=np.min_scalar_type(size))
+        np.random.RandomState(bits).shuffle(order)
+        return order

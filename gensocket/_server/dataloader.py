@@ -105,7 +105,7 @@ class IndexedLoader(Producer):
     def shuffled(self, epoch: int) -> np.ndarray:
         """The order that the DataLoader would have in `epoch`."""
         self._draw_to(epoch)
-        return np.array(self._order, np.int64)
+        return self._order
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         self._draw_to(epoch)
@@ -134,7 +134,8 @@ class IndexedLoader(Producer):
                 self._worker_state = self._seeder.get_state()
                 torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
             if self.shuffle:
-                self._order = list(_with(self._sampler, generator=self._shuffler))
+                sampler = _with(self._sampler, generator=self._shuffler)
+                self._order = np.fromiter(sampler, np.min_scalar_type(len(sampler)))
 
 
 class OrderedLoader(Producer):
