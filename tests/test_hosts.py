@@ -76,6 +76,29 @@ def test_workers_start_while_the_trainer_draws_random_numbers():
     drawing()
 
 
+def test_workers_start_though_forked_while_the_trainer_was_seeding(monkeypatch):
+    device_lock, forked = threading.Lock(), threading.Event()
+
+    def seed_devices(seed):
+        with device_lock:
+            pass
+
+    def fork():
+        if forked.is_set():
+            return real_fork()
+        forked.set()
+        device_lock.acquire()
+        if pid := real_fork():
+            device_lock.release()
+        return pid
+
+    real_fork = os.fork
+    monkeypatch.setattr(torch.mps, "manual_seed", seed_devices)
+    monkeypatch.setattr(os, "fork", fork)
+    with Server(DataLoader(range(4), num_workers=1, timeout=30)), Consumer() as loader:
+        assert len(list(loader)) == 4 and forked.is_set()
+
+
 def test_a_server_returns_only_after_a_setup_that_patches_the_process():
     class Loading(Numbers):
         busy = True

@@ -1,4 +1,4 @@
-"""Forking workers from a process in which another thread, a trainer's, draws random numbers.
+"""Forking workers from a process in which another thread, a trainer's, uses its generators.
 
 A fork copies each lock as it is, so a child could never seed a generator that was in use.
 """
@@ -47,7 +47,8 @@ class CarefulProcess(multiprocessing.context.ForkProcess):
 
     def run(self) -> None:
         self._lock.release()
-        torch.get_rng_state()  # Hang now, if at all.
+        # Hang now, if at all. Seeding takes the lock of the generator, and of each kind of device.
+        torch.manual_seed(torch.initial_seed())
         with self._ready:
             self._ready.send_bytes(b"")
         super().run()
