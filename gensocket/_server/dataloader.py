@@ -17,6 +17,7 @@ from torch.utils.data import (
 
 from gensocket._core.careful_fork import CarefulContext
 from gensocket._core.seeds import derive_seed
+from gensocket._server import collate
 from gensocket.producer import Producer
 
 
@@ -57,6 +58,7 @@ def _own(loader: DataLoader, **changes: Any) -> Any:
         method = context.get_start_method()
     if loader.num_workers and method == "fork":
         own.multiprocessing_context = CarefulContext()
+    collate.reuse_memory(own)
     return own
 
 
@@ -111,7 +113,7 @@ class IndexedLoader(Producer):
         self._draw_to(epoch)
         self._loader.generator.set_state(self._worker_state)
         self._feed.requests = requests
-        yield from self._loader
+        yield from collate.batches(self._loader)
 
     def info(self) -> dict[str, Any]:
         return _dataset_info(self._original)
@@ -171,7 +173,7 @@ class OrderedLoader(Producer):
         )
 
     def batches(self, epoch: int) -> Iterable[Any]:
-        return self._loader
+        return collate.batches(self._loader)
 
     def info(self) -> dict[str, Any]:
         return _dataset_info(self._loader)

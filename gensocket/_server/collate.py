@@ -1,0 +1,78 @@
+"""Letting a DataLoader's workers collate into memory that they reuse.
+
+Torch gives each batch fresh shared memory, whose page faults cost ten times the stacking, because
+it cannot know how long a batch is kept. A server is done with one before it asks for the next.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from gensocket._memory.shm import SharedMemory
+
+_WORTH_REUSING = 2**20
+_MOST_MAPPED = 256  # Each holds a descriptor.
+_Buffers = dict[tuple[int, int, int], torch.UntypedStorage]
+"""By worker, place in its rotation, and tensor of the batch."""
+
+
+def reuse_memory(loader: DataLoader) -> None:
+    """Change the server's own `loader`, where that is safe. Read it only through `batches`."""
+    takes_turns = not isinstance(loader.dataset, IterableDataset) and loader.in_order
+    is_stock = loader.collate_fn is default_collate
+    can_share = hasattr(torch.UntypedStorage, "_new_shared_fd_cpu")
+    if loader.num_workers and loader.prefetch_factor and takes_turns and is_stock and can_share:
+        # While the server reads one of a worker's batches, that worker makes `prefetch_factor`.
+        loader.collate_fn = _Collate(rotation=loader.prefetch_factor + 1)
+
+
+def batches(loader: DataLoader) -> Iterator[Any]:
+    """One epoch. A batch may change as soon as the next is asked for."""
+    if not isinstance(loader.collate_fn, _Collate):
+        yield from loader
+        return
+    mapped: _Buffers = {}  # Torch maps a storage again only if it has been let go.
+    for batch, buffers in loader:
+        if len(mapped) < _MOST_MAPPED:
+            mapped |= buffers
+        yield batch
+
+
+class _Collate:
+    """`default_collate` in a worker. It also returns the buffers that the batch lies in."""
+
+    def __init__(self, rotation: int) -> None:
+        self._rotation = rotation
+        self._place = 0
+        self._buffers: _Buffers = {}
+
+    def __call__(self, samples: list[Any]) -> tuple[Any, _Buffers]:
+        worker = get_worker_info()
+        assert worker is not None
+        self._place = (self._place + 1) % self._rotation
+        used: _Buffers = {}
+
+        def stack(rows: list[torch.Tensor], **options: Any) -> Any:
+            first = rows[0]
+            is_plain = first.is_cpu and first.layout is torch.strided
+            is_plain = is_plain and not (first.is_nested or first.is_quantized)
+            if not is_plain or (size := first.nbytes * len(rows)) < _WORTH_REUSING:
+                return default_collate_fn_map[torch.Tensor](rows, **options)
+            key = worker.id, self._place, len(used)
+            used[key] = self._fit(key, size)
+            out = torch.empty(0, dtype=first.dtype, device="cpu")
+            return torch.stack(rows, out=out.set_(used[key], 0, (len(rows), *first.shape)))
+
+        return collate(samples, collate_fn_map=default_collate_fn_map | {torch.Tensor: stack}), used
+
+    def _fit(self, key: tuple[int, int, int], size: int) -> torch.UntypedStorage:
+        held = self._buffers.get(key)
+        if held is None or held.nbytes() < size:
+            # A memfd, so that holding a batch more than torch would cannot fill /dev/shm.
+            block = SharedMemory().allocate(size if held is None else size + size // 4)
+            self._buffers[key] = torch.UntypedStorage._new_shared_fd_cpu(block.fd, block.size)
+            block.close()
+        return self._buffers[key]
