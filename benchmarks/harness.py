@@ -3,6 +3,7 @@
 A benchmark is a module with `run(repeats: int) -> list[Row]`.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,11 +25,15 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        """Our median over that of `against`."""
+        return statistics.median(self.ratios) if self.ratios else None
+
+    @property
+    def ratios(self) -> list[float]:
+        """Ours over `against` in each repeat, since the machine's speed drifts between them."""
         if not self.figures or self.against is None:
-            return None
-        ours = next(iter(self.figures.values()))
-        return statistics.median(ours) / statistics.median(self.figures[self.against])
+            return []
+        pairs = zip(next(iter(self.figures.values())), self.figures[self.against], strict=True)
+        return [ours / theirs if theirs else math.inf for ours, theirs in pairs]
 
 
 def alternate(

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import random
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,6 +17,8 @@ from typing import Any
 
 import torch
 from torchvision import datasets, transforms
+from torchvision.io import decode_image
+from torchvision.transforms import v2
 
 from benchmarks.harness import Row
 from benchmarks.jpegs import HEIGHT, WIDTH, write_jpegs
@@ -28,13 +31,14 @@ from gensocket.producers.image_folder import ImageFolder
 _BATCH = 64
 _SIDE = 224
 _BATCHES_PER_CORE = 10
-_SECONDS = 5.0
+_SECONDS = 4.0
+_V2 = "torchvision v2 on uint8 tensors"
 _Batches = Iterator[torch.Tensor]
 
 
 def run(repeats: int) -> list[Row]:
     cores = sorted(os.sched_getaffinity(0))[:8]
-    loaders = {"gensocket": _ours, "torchvision": _torchvision}
+    loaders = {"gensocket": _ours, "torchvision": _torchvision, _V2: _torchvision_v2}
     if not (missing := _why_no_spdl()):
         loaders["SPDL"] = _spdl
     rows = []
@@ -48,7 +52,7 @@ def run(repeats: int) -> list[Row]:
             runs = [take_turns(contenders, _SECONDS, 4 * count) for _ in range(repeats)]
         figures = {name: [_BATCH * outcomes[name].rate for outcomes in runs] for name in loaders}
         work = f"500×375 JPEGs to 224×224 with crop and flip, {count} core{'s' * (count > 1)}"
-        for rival, target in (("torchvision", 2.5), ("SPDL", 1.0)):
+        for rival, target in (("torchvision", 2.5), (_V2, None), ("SPDL", 1.0)):
             row = Row(f"{work}, beside {rival}", "images/s", against=rival, at_least=target)
             if rival in figures:
                 row.figures = {name: figures[name] for name in ("gensocket", rival)}
@@ -77,6 +81,18 @@ def _ours(root: str, cores: int) -> _Batches:
 def _torchvision(root: str, cores: int) -> _Batches:
     steps = [transforms.RandomResizedCrop(_SIDE), transforms.RandomHorizontalFlip()]
     dataset = datasets.ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor()]))
+    return _batches(dataset, cores)
+
+
+def _torchvision_v2(root: str, cores: int) -> _Batches:
+    """Torchvision's own advice for speed: no Pillow, and float32 only once the batch is made."""
+    steps = v2.Compose([v2.RandomResizedCrop(_SIDE), v2.RandomHorizontalFlip()])
+    dataset = datasets.ImageFolder(root, steps, loader=decode_image)
+    out = torch.zeros(_BATCH, 3, _SIDE, _SIDE)  # Reused, as ours is.
+    return (out.copy_(images).mul_(1 / 255) for images in _batches(dataset, cores))
+
+
+def _batches(dataset: datasets.ImageFolder, cores: int) -> _Batches:
     workers = cores if cores > 1 else 0  # On one core a worker would only add a copy.
     loader = torch.utils.data.DataLoader(
         dataset, _BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0
@@ -99,6 +115,8 @@ def _spdl(root: str, cores: int) -> _Batches:
     import spdl.io
     from spdl.pipeline import PipelineBuilder
 
+    spdl.io.decode_config()  # Loading its library makes SIGTERM print a crash report.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     paths = [str(path) for path in Path(root).glob("*/*.jpg")]
     rng = random.Random(0)
     # It gets reused output memory, as ours has, though a real loader would have to manage that.

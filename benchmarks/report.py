@@ -24,9 +24,13 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _spread(values: list[float]) -> str:
+    low, high = _number(min(values)), _number(max(values))
+    return f" ({low}–{high})" * (low != high)
+
+
 def _figure(values: list[float]) -> str:
-    spread = f" ({_number(min(values))}–{_number(max(values))})" * (min(values) != max(values))
-    return _number(statistics.median(values)) + spread
+    return _number(statistics.median(values)) + _spread(values)
 
 
 def is_met(row: Row) -> bool:
@@ -37,11 +41,11 @@ def is_met(row: Row) -> bool:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Work | Unit | Median (range) | Ratio | Target |", "|---|---|---|---|---|"]
+    lines = ["| Work | Unit | Median (range) | Ratio (range) | Target |", "|---|---|---|---|---|"]
     for row in rows:
         figures = "<br>".join(f"{name}: {_figure(values)}" for name, values in row.figures.items())
         bounds = [f"{sign} {n:g}" for sign, n in (("≥", row.at_least), ("≤", row.at_most)) if n]
-        ratio = "" if row.ratio is None else f"**{row.ratio:.3g}**"
+        ratio = "" if row.ratio is None else f"**{_number(row.ratio)}**{_spread(row.ratios)}"
         verdict = (
             "" if row.ratio is None or not bounds else ": met" if is_met(row) else ": **missed**"
         )

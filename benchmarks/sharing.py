@@ -15,7 +15,7 @@ from benchmarks.jpegs import write_jpegs
 from benchmarks.turns import Contender, take_turns
 
 NAME = "benchmark-sharing"
-SECONDS = 10.0
+SECONDS = 6.0
 WARM_UP = 16
 BATCH_SIZE = 64
 
@@ -40,6 +40,12 @@ def run(repeats: int) -> list[Row]:
     alone, direct = "one trainer", "the DataLoader directly"
     return [
         Row("8 trainers", "images/s each", {"gensocket": rates(8), alone: rates(1)}, alone, 0.92),
+        Row(
+            "8 trainers, beside one with no sharing",
+            "images/s each",
+            {"gensocket": rates(8), direct: rates("direct")},
+            direct,
+        ),
         Row(
             "8 trainers, `copy=False`",
             "images/s each",

@@ -54,6 +54,16 @@ class Sweep:
             return Settings.read(hydra_edge.resolve(compose("train", self.overrides + model)))
 
 
+class Dimming(Task):
+    """Tell which colour was halved. Unlike rotation, it is learnt from what a CPU can generate."""
+
+    def pose(self, batch: Any, device: torch.device, first: int) -> tuple[torch.Tensor, ...]:
+        images = batch["image"].to(device)
+        colours = torch.randint(3, (len(images),), generator=torch.Generator().manual_seed(first))
+        dimmed = torch.nn.functional.one_hot(colours, 3).to(device)[:, :, None, None]
+        return images * (1 - dimmed / 2), colours.to(device)
+
+
 @contextlib.contextmanager
 def shared(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any, float]]:
     together = functools.partial(gensocket.share, config, device=device, min_consumers=len(MODELS))
@@ -125,9 +135,8 @@ def image_rows(repeats: int) -> list[Row]:
 
 
 def diffusion_rows(repeats: int) -> list[Row]:
-    task = Task("rotation", "image", "label", 4, 3, 32)
-    # Too short to learn from: its accuracy shows only that both sides train alike.
-    brief = ["producer.steps=3", "producer.batch_size=4", "max_steps=6"]
+    task = Dimming("dimmed colour", "image", "label", 3, 3, 32)
+    brief = ["producer.steps=3", "producer.batch_size=4", "max_steps=32"]
     sweep = Sweep(["producer=diffusion", *brief], task)
     rows = compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
     work = "Four trainers on one diffusion producer on a GPU"

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 import gensocket
 from benchmarks.harness import Row, alternate
 from benchmarks.processes import race, running
+from benchmarks.turns import Contender, take_turns
 
 Shape = tuple[int, ...]
 SHAPES = [(64, 16), (64, 3, 32, 32), (64, 3, 224, 224)]
@@ -42,13 +43,16 @@ def run(repeats: int) -> list[Row]:
         rows.append(Row(f"{_name(shape)}, 4 trainers", "batches/s each", figures, OWN, at_least=6))
     largest = SHAPES[-1]
     for copy, trainers in itertools.product((True, False), (1, 2, 4)):
-        contenders = {
-            "gensocket": partial(ours, largest, trainers, copy),
-            FLOOR: partial(_rate, partial(Copies, largest), 1),
+        loader = partial(gensocket.Consumer, NAME, copy=copy)
+        close = {
+            "gensocket": Contender(loader, trainers, partial(serve, largest, trainers)),
+            FLOOR: Contender(partial(Copies, largest)),
         }
+        runs = [take_turns(close, SECONDS, 20) for _ in range(repeats)]
+        figures = {name: [outcomes[name].rate for outcomes in runs] for name in close}
         work = f"{_name(largest)}, {trainers} trainer{'s' * (trainers > 1)}, `copy={copy}`"
         target = 0.85 if (copy, trainers) == (False, 4) else None
-        rows.append(Row(work, "batches/s each", alternate(contenders, repeats), FLOOR, target))
+        rows.append(Row(work, "batches/s each", figures, FLOOR, target))
     if not _peer(largest, "cpu"):
         rows[0].note = "tensorsocket is not installed."
     return rows + _gpu_rows(largest, repeats)

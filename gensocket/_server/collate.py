@@ -17,14 +17,15 @@ _WORTH_REUSING = 2**20
 _MOST_MAPPED = 256  # Each holds a descriptor.
 _Buffers = dict[tuple[int, int, int], torch.UntypedStorage]
 """By worker, place in its rotation, and tensor of the batch."""
+_adopt: Any = getattr(torch.UntypedStorage, "_new_shared_fd_cpu", None)
+"""Torch's private way to a storage that it passes by descriptor. Without it, nothing is reused."""
 
 
 def reuse_memory(loader: DataLoader) -> None:
     """Change the server's own `loader`, where that is safe. Read it only through `batches`."""
     takes_turns = not isinstance(loader.dataset, IterableDataset) and loader.in_order
     is_stock = loader.collate_fn is default_collate
-    can_share = hasattr(torch.UntypedStorage, "_new_shared_fd_cpu")
-    if loader.num_workers and loader.prefetch_factor and takes_turns and is_stock and can_share:
+    if loader.num_workers and loader.prefetch_factor and takes_turns and is_stock and _adopt:
         # While the server reads one of a worker's batches, that worker makes `prefetch_factor`.
         loader.collate_fn = _Collate(rotation=loader.prefetch_factor + 1)
 
@@ -63,8 +64,9 @@ class _Collate:
                 return default_collate_fn_map[torch.Tensor](rows, **options)
             key = worker.id, self._place, len(used)
             used[key] = self._fit(key, size)
-            out = torch.empty(0, dtype=first.dtype, device="cpu")
-            return torch.stack(rows, out=out.set_(used[key], 0, (len(rows), *first.shape)))
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(used[key])
+            out = memory[:size].view(first.dtype).view(len(rows), *first.shape)
+            return torch.stack(rows, out=out)
 
         return collate(samples, collate_fn_map=default_collate_fn_map | {torch.Tensor: stack}), used
 
@@ -73,6 +75,6 @@ class _Collate:
         if held is None or held.nbytes() < size:
             # A memfd, so that holding a batch more than torch would cannot fill /dev/shm.
             block = SharedMemory().allocate(size if held is None else size + size // 4)
-            self._buffers[key] = torch.UntypedStorage._new_shared_fd_cpu(block.fd, block.size)
+            self._buffers[key] = _adopt(block.fd, block.size)
             block.close()
         return self._buffers[key]
