@@ -89,10 +89,12 @@ def test_memory_is_reused_but_not_under_the_batch_in_hand(prefetch):
     assert len(addresses) == 2 * (prefetch + 1)
 
 
-def test_samples_of_unequal_size_get_torchs_error():
+def test_samples_of_unequal_size_get_torchs_error_and_the_workers_end():
+    before = set(multiprocessing.active_children())
     loader = DataLoader(Large(grows=True), 8, num_workers=1)
     with Server(loader), pytest.raises(ProducerError, match="each tensor to be equal size"):
         list(Consumer())
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_no_buffer_outlives_the_server():

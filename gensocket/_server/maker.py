@@ -48,6 +48,8 @@ class Maker:
             raise
         except BaseException as error:
             self._fail(error)
+            # The error is kept, and its frames would keep a DataLoader's workers running.
+            traceback.clear_frames(error.__traceback__)
         finally:
             self.set_up.put(None)
             try:
