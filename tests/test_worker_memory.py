@@ -1,6 +1,8 @@
 """A user's DataLoader, whose workers the server lets collate into reused memory."""
 
 import multiprocessing
+import os
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -30,6 +32,14 @@ class Large(Dataset):
             "small": torch.tensor([index]),
             "name": f"sample {index}",
         }
+
+
+class WithPid(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.zeros(WIDTH), os.getpid()
 
 
 class Uneven(IterableDataset):
@@ -95,6 +105,19 @@ def test_samples_of_unequal_size_get_torchs_error_and_the_workers_end():
     with Server(loader), pytest.raises(ProducerError, match="each tensor to be equal size"):
         list(Consumer())
     assert set(multiprocessing.active_children()) <= before
+
+
+def files_left_by_workers_that_share_by_name():
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    loader = DataLoader(WithPid(), 4, num_workers=2)
+    with Server(loader, epochs=2), Consumer() as consumer:
+        pids = {pid for _ in range(2) for _, pids in consumer for pid in pids.tolist()}
+    files = [file for pid in pids for file in Path("/dev/shm").glob(f"torch_{pid}_*")]
+    return len(pids), [file.name for file in files if file.stat().st_size >= WIDTH]
+
+
+def test_the_file_system_strategy_leaks_nothing(processes):
+    assert processes.call(files_left_by_workers_that_share_by_name).receive() == (4, [])
 
 
 def test_no_buffer_outlives_the_server():

@@ -53,6 +53,9 @@ class _Collate:
     def __call__(self, samples: list[Any]) -> tuple[Any, _Buffers]:
         worker = get_worker_info()
         assert worker is not None
+        # The other strategy counts references, and would never free what a worker holds at exit.
+        if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+            return default_collate(samples), {}
         self._place = (self._place + 1) % self._rotation
         used: _Buffers = {}
 
