@@ -8,6 +8,18 @@ from pathlib import Path
 from gensocket._errors import UsageError
 
 log = logging.getLogger(__name__)
+_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a file's byte-order mark names, if it starts with one."""
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
 
 
 def read_text(path: Path) -> str:
@@ -30,10 +42,8 @@ def read_text(path: Path) -> str:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
+    if encoding := marked_encoding(data):
+        return data.decode(encoding)
     try:
         return data.decode()
     except UnicodeDecodeError:

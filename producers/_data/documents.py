@@ -1,21 +1,15 @@
 """Reading text files as documents, the same however an editor saved them."""
 
-import codecs
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from gensocket._core.text_file import marked_encoding
+
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` spells one.
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 Piece = tuple[str, bool]
 """Some text, and whether it ends its document."""
@@ -26,8 +20,7 @@ def read_pieces(
 ) -> Iterator[Piece]:
     """A file's documents without the blank space around them; long ones in several pieces."""
     with open(path, "rb") as raw:
-        head = raw.read(4)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+        encoding = marked_encoding(raw.read(4)) or encoding
     is_json = path.lower().endswith((".jsonl", ".ndjson"))
     try:
         # A bad byte spoils only its own record.
