@@ -5,11 +5,25 @@ The soak (benchmarks.soak) and the two-machine check (benchmarks.two_machines) r
 
 import argparse
 import importlib
+import os
+import signal
+import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks import report
 
-NAMES = ["transport", "sharing", "image_folder", "diffusion", "encode", "sweep", "costs", "cluster"]
+_MINUTES = {
+    "transport": 5,
+    "sharing": 4,
+    "image_folder": 3,
+    "diffusion": 5,
+    "encode": 2,
+    "sweep": 9,
+    "costs": 1,
+    "cluster": 2,
+}
+NAMES = list(_MINUTES)
 
 
 def _main() -> None:
@@ -31,7 +45,7 @@ def _main() -> None:
     folder = report.PAGE.parent if arguments.docs else Path("outputs/benchmarks")
     folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or NAMES:
-        print(f"## {name}", flush=True)
+        print(f"## {name} (3 repeats take about {_MINUTES[name]} min on 2 cores)", flush=True)
         rows = importlib.import_module(f"benchmarks.{name}").run(arguments.repeats)
         print(report.table(rows), end="\n\n", flush=True)
         picture = f"plots/{name}.png"
@@ -44,4 +58,10 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Streams of its own, whose names cannot clash with the user's or another run's.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["GENSOCKET_DIR"]:
+        try:
+            _main()
+        except KeyboardInterrupt:
+            sys.exit("Stopped.")

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -29,13 +30,15 @@ def running(function: Callable[..., Any], *arguments: Any) -> Iterator[psutil.Pr
     """Call `function` in a new process, which is ended with its children on the way out."""
     process = CONTEXT.Process(target=_enter, args=(function, arguments))
     process.start()
+    # Its pipe also closes if we are killed, when a suspended process could not end itself.
+    kill = ["sh", "-c", 'read _; kill -s KILL -- "-$0" 2>/dev/null', str(process.pid)]
+    guard = subprocess.Popen(kill, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield psutil.Process(process.pid)
     finally:
         process.terminate()
         process.join(2)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid or 0, signal.SIGKILL)
+        guard.communicate()
         process.join()
 
 

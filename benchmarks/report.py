@@ -41,7 +41,10 @@ def is_met(row: Row) -> bool:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Work | Unit | Median (range) | Ratio (range) | Target |", "|---|---|---|---|---|"]
+    lines = [
+        "| Work | Unit | Median (range) | Ratio (range) | Target ratio |",
+        "|---|---|---|---|---|",
+    ]
     for row in rows:
         figures = "<br>".join(f"{name}: {_figure(values)}" for name, values in row.figures.items())
         bounds = [f"{sign} {n:g}" for sign, n in (("≥", row.at_least), ("≤", row.at_most)) if n]
@@ -68,15 +71,19 @@ def plot(rows: list[Row], path: Path) -> None:
 
     rows = [row for row in rows if row.figures]
     heights = [len(row.figures) + 0.5 for row in rows]
-    figure = Figure(figsize=(8, 0.22 * sum(heights) + 0.55 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 0.22 * sum(heights) + 0.75 * len(rows)), layout="constrained")
     panels = figure.subplots(len(rows), squeeze=False, height_ratios=heights)[:, 0]
     for row, panel in zip(rows, panels, strict=True):
         for place, values in enumerate(row.figures.values()):
             middle = statistics.median(values)
             whiskers = [[middle - min(values)], [max(values) - middle]]
             panel.barh(place, middle, xerr=whiskers, color="#b0b7c0" if place else "#2166ac")
+            panel.text(max(values), place, f" {_number(middle)}", va="center", fontsize=8)
         panel.set_yticks(range(len(row.figures)), [n.replace("`", "") for n in row.figures])
-        panel.set_title(f"{row.work} ({row.unit})".replace("`", ""), loc="left", fontsize=9)
+        panel.set_title(row.work.replace("`", ""), loc="right", fontsize=9)
+        better = "more" if row.at_least or "/s" in row.unit else "less"
+        panel.set_xlabel(f"{row.unit} ({better} is better)", fontsize=8, labelpad=1)
+        panel.margins(x=0.1)
         panel.invert_yaxis()
         panel.tick_params(labelsize=8)
         panel.spines[["top", "right"]].set_visible(False)

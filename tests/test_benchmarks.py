@@ -1,11 +1,15 @@
 """The short form of the soak, and the tables that benchmarks write. Nothing here is timed."""
 
+import os
+import signal
+
 import pytest
-from support import ROOT
+from support import ROOT, eventually, is_running, parent
 
 from benchmarks import report, turns
 from benchmarks.__main__ import NAMES
 from benchmarks.harness import Row
+from benchmarks.processes import running
 
 
 def test_a_short_soak(processes):
@@ -31,6 +35,21 @@ def test_a_rate_counts_only_the_contenders_own_turns():
 def test_a_contender_that_fails_is_an_error_and_not_a_figure():
     with pytest.raises(RuntimeError, match="has exited"):
         turns.take_turns({"broken": turns.Contender(int)}, seconds=1, warm_up=1)
+
+
+def suspend_a_contender():
+    with running(signal.pause) as contender:
+        eventually(lambda: os.getpgid(contender.pid) == contender.pid, "its own process group")
+        contender.suspend()
+        parent().send(contender.pid)
+        parent().receive()
+
+
+def test_a_killed_benchmark_leaves_no_suspended_process(processes):
+    benchmark = processes.call(suspend_a_contender)
+    contender = benchmark.receive()
+    benchmark.signal(signal.SIGKILL)
+    eventually(lambda: not is_running(contender), "the contender to end")
 
 
 def test_every_benchmark_has_its_place_in_the_docs():
