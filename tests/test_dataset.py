@@ -138,15 +138,15 @@ def test_workers_start_while_a_trainer_draws_without_a_pause(draw):
 
 
 def test_a_worker_that_hangs_as_it_starts_is_replaced(monkeypatch, tmp_path):
-    get_state, parent = torch.get_rng_state, os.getpid()
+    manual_seed, parent = torch.manual_seed, os.getpid()
 
-    def hang_once():
+    def hang_once(seed):
         if os.getpid() != parent and not (tmp_path / "hung").exists():
             (tmp_path / "hung").touch()
             threading.Event().wait()
-        return get_state()
+        return manual_seed(seed)
 
-    monkeypatch.setattr(torch, "get_rng_state", hang_once)
+    monkeypatch.setattr(torch, "manual_seed", hang_once)
     assert len(two_epochs(Noisy, num_workers=1)) == 12 and (tmp_path / "hung").exists()
 
 
