@@ -54,7 +54,7 @@ class Resampler:
             self._cv2.setNumThreads(1)
 
     def write(self, pixels: np.ndarray, crop: Crop, out: np.ndarray) -> None:
-        """Fill `out` (float32, 3 x side x side) from `crop` of `pixels` (uint8, H x W x 3)."""
+        """Fill `out` (float32, contiguous 3 x side x side) from `crop` of uint8 H x W x 3."""
         cv2, side = self._cv2, out.shape[-1]
         pixels = pixels[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
         if max(pixels.shape[:2]) > 2 * side:
@@ -68,9 +68,11 @@ class Resampler:
         pixels = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_LINEAR)
         if crop.flip:
             pixels = cv2.flip(pixels, 1)
-        for plane, channel in zip(cv2.split(pixels), out, strict=True):
-            # OpenCV's one call that converts and scales in a single pass; NumPy takes two.
-            cv2.addWeighted(plane, 1 / 255, plane, 0, 0, dst=channel, dtype=cv2.CV_32F)
+        planes = np.empty(out.shape, np.uint8)
+        cv2.split(pixels, list(planes))
+        rows = planes.reshape(-1, side)
+        # OpenCV's one call that converts and scales in a single pass; NumPy takes two.
+        cv2.addWeighted(rows, 1 / 255, rows, 0, 0, dst=out.reshape(-1, side), dtype=cv2.CV_32F)
 
 
 def _sigma(shrink: float) -> float:
