@@ -14,12 +14,12 @@ from pathlib import Path
 from benchmarks import report
 
 _MINUTES = {
-    "transport": 5,
-    "sharing": 4,
+    "transport": 4,
+    "sharing": 5,
     "image_folder": 3,
-    "diffusion": 5,
+    "diffusion": 4,
     "encode": 2,
-    "sweep": 9,
+    "sweep": 8,
     "costs": 1,
     "cluster": 2,
 }

@@ -11,6 +11,15 @@ LARGE = 2**17
 """From this many bytes on, the allocator maps fresh pages rather than reusing its own."""
 
 
+def keep_freed_batches() -> None:
+    """Have glibc reuse a freed batch's pages, rather than return them and fault them in again.
+
+    It keeps up to twice the largest block that was ever freed, if that was under 32 MiB. So this
+    frees one, untouched. A process that has set glibc's thresholds itself keeps its settings.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 class Recycler:
     """Hands out host memory, and takes it back when the last view of it is gone."""
 

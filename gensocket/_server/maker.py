@@ -14,6 +14,7 @@ from gensocket._core.protocol import Description, Record
 from gensocket._core.schedule.window import Task
 from gensocket._errors import UsageError
 from gensocket._memory import runtime
+from gensocket._memory.recycle import keep_freed_batches
 from gensocket._server import describe
 from gensocket._server.signals import Terminated
 from gensocket._server.source import Source
@@ -61,6 +62,7 @@ class Maker:
 
     def _setup(self) -> None:
         stream, options = self._stream, self._stream.options
+        keep_freed_batches()
         gpu = stream.gpu
         if options.device is None and runtime.any_gpu():
             device = torch.device("cuda")
