@@ -63,7 +63,7 @@ def _gpu_rows(shape: Shape, repeats: int) -> list[Row]:
     rate = Row(work, "batches/s each", against=PEER, at_least=2)
     copies = Row(f"{_name(shape)} made on the GPU", "host copies in the profile (target 0)")
     if torch.cuda.is_available():
-        contenders = {"gensocket": partial(ours, shape, 4, True, "cuda"), **_peer(shape, "cuda")}
+        contenders = {"gensocket": partial(ours, shape, 4, "cuda"), **_peer(shape, "cuda")}
         rate.figures = alternate(contenders, repeats)
         rate.against = PEER if PEER in contenders else None
         copies.figures = {"gensocket": [_host_copies(shape)]}
@@ -109,9 +109,9 @@ def serve(shape: Shape, trainers: int, device: str = "cpu") -> None:
     gensocket.serve(iter(Ready(shape, device)), NAME, min_consumers=trainers)
 
 
-def ours(shape: Shape, trainers: int, copy: bool = True, device: str = "cpu") -> float:
+def ours(shape: Shape, trainers: int, device: str = "cpu") -> float:
     with running(serve, shape, trainers, device):
-        return race(partial(gensocket.Consumer, NAME, copy=copy), trainers, SECONDS).rate
+        return race(partial(gensocket.Consumer, NAME), trainers, SECONDS).rate
 
 
 def _own_loader(shape: Shape) -> DataLoader:
