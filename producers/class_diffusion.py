@@ -49,6 +49,8 @@ class ClassDiffusion(DiffusionBase):
         compile: bool = False,
         size: int | None = None,
         split: str = "train",
+        variant: str | None = None,
+        pixels: str = "float32",
     ) -> None:
         super().__init__(
             model=model,
@@ -60,6 +62,8 @@ class ClassDiffusion(DiffusionBase):
             compile=compile,
             size=size,
             split=split,
+            variant=variant,
+            pixels=pixels,
         )
         check_weights(class_weights)
         self._classes = check_names(classes) or []

@@ -31,6 +31,8 @@ class Diffusion(DiffusionBase):
         compile: bool = False,
         size: int | None = None,
         split: str = "train",
+        variant: str | None = None,
+        pixels: str = "float32",
     ) -> None:
         super().__init__(
             model=model,
@@ -42,6 +44,8 @@ class Diffusion(DiffusionBase):
             compile=compile,
             size=size,
             split=split,
+            variant=variant,
+            pixels=pixels,
         )
         self._sampler: Any = None
 

@@ -64,6 +64,8 @@ class TextToImage(DiffusionBase):
         compile: bool = False,
         size: int | None = None,
         split: str = "train",
+        variant: str | None = None,
+        pixels: str = "float32",
     ) -> None:
         super().__init__(
             model=model,
@@ -75,6 +77,8 @@ class TextToImage(DiffusionBase):
             compile=compile,
             size=size,
             split=split,
+            variant=variant,
+            pixels=pixels,
         )
         check_weights(class_weights)
         self._weights = class_weights

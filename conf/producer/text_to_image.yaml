@@ -2,6 +2,7 @@
 _target_: gensocket.producers.text_to_image.TextToImage
 model: stable-diffusion-v1-5/stable-diffusion-v1-5  # a diffusers pipeline: a hub name or a folder
 revision: null  # a hub branch, tag or commit; null: the cached copy, or else the newest
+variant: null  # which weight files, such as fp16; null: the plain ones, or else the only variant
 prompts: null  # a list of prompts; give this, prompt_file or classes
 prompt_file: null  # one prompt per line, or a .csv or .tsv with a `prompt` column and maybe a `label`
 classes: null  # class names, for the template or to order a file's labels
@@ -16,5 +17,6 @@ steps: null  # null: the scheduler's usual number
 scheduler: checkpoint  # checkpoint (its own), auto (a few-step solver), unipc, dpmpp, euler, ddim or ddpm
 dtype: auto  # auto (float16 on a GPU, float32 on a CPU), float32, float16 or bfloat16
 compile: false  # torch.compile the network: faster steps after a slow start
+pixels: float32  # float32 in [0, 1], or uint8 in 0 to 255, which is a quarter of the bytes
 size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
 split: train  # any name; splits share no sample, so use another for validation

@@ -9,12 +9,11 @@ import torch
 from gensocket._core.checks import flag, one_of, whole
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._diffusion.loading import load_pipeline
+from gensocket.producers._diffusion.loading import DTYPES, load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
 from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler
-
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+from gensocket.producers._tensors import as_pixels, check_pixels, upload
 
 
 def check_guidance(value: float | None) -> float | None:
@@ -39,6 +38,8 @@ class DiffusionBase(Producer):
         compile: bool,
         size: int | None,
         split: str,
+        variant: str | None,
+        pixels: str,
     ) -> None:
         if not isinstance(model, (str, os.PathLike)) or not str(model):
             raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
@@ -53,9 +54,11 @@ class DiffusionBase(Producer):
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = scheduler
-        self._dtype = one_of("dtype", dtype, "auto", *_DTYPES)
+        self._dtype = one_of("dtype", dtype, "auto", *DTYPES)
         self._compile = flag("compile", compile)
         self._split = str(split)
+        self._variant = None if variant is None else str(variant)
+        self._pixels = check_pixels(pixels)
         self._seed = 0
         self._device = torch.device("cpu")
         self._commit: str | None = None
@@ -66,9 +69,9 @@ class DiffusionBase(Producer):
     def _load(self, device: torch.device, seed: int) -> Any:
         """The checkpoint's pipeline, still on the CPU, so that it can be refused cheaply."""
         self._device, self._seed = device, seed
-        automatic = torch.float16 if device.type == "cuda" else torch.float32
-        dtype = _DTYPES.get(self._dtype, automatic)
-        pipeline, self._commit = load_pipeline(self._model, self._revision, dtype)
+        pipeline, self._commit = load_pipeline(
+            self._model, self._revision, self._variant, self._dtype, device
+        )
         return pipeline
 
     def _prepare(self, pipeline: Any, scheduler: str) -> int:
@@ -86,7 +89,7 @@ class DiffusionBase(Producer):
         return sample_generators(self._seed, self._split, indices)
 
     def _tensor(self, numbers: Any) -> torch.Tensor:
-        return torch.tensor(numbers, dtype=torch.int64, device=self._device)
+        return upload(numbers, self._device, torch.int64)
 
     def _served(self, samples: torch.Tensor, latents: bool = False) -> dict[str, Any]:
         """A batch's first field, unless the model overflowed: no trainer should learn from NaN."""
@@ -97,7 +100,9 @@ class DiffusionBase(Producer):
             )
         # A copy, because autograd refuses a tensor that was made in inference mode.
         samples = samples.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        return {"latent": samples} if latents else {"image": samples.clamp_(0, 1)}
+        if latents:
+            return {"latent": samples}
+        return {"image": as_pixels(samples.clamp_(0, 1), self._pixels)}
 
 
 def _batch_size_for(pipeline: Any, device: torch.device) -> int:

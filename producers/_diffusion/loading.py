@@ -12,10 +12,14 @@ from gensocket._errors import UsageError
 log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def load_pipeline(model: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, str | None]:
+def load_pipeline(
+    model: str, revision: str | None, variant: str | None, precision: str, device: torch.device
+) -> tuple[Any, str | None]:
     """The diffusers pipeline in a folder or on the hub, and its commit if it has one."""
+    dtype = DTYPES.get(precision, torch.float16 if device.type == "cuda" else torch.float32)
     folder = Path(model).expanduser()
     if folder.is_dir():
         return _read(folder, model, dtype), None
