@@ -1,6 +1,7 @@
-"""Run the benchmarks. Each prints its table, and writes it with a plot.
+"""Run the CPU benchmarks. Each prints its table, and writes it with a plot.
 
-The soak (benchmarks.soak) and the two-machine check (benchmarks.two_machines) run on their own.
+The GPU check (benchmarks.gpu), the soak (benchmarks.soak) and the two-machine check
+(benchmarks.two_machines) run on their own.
 """
 
 import argparse
@@ -58,6 +59,7 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or servers and libraries would pick a GPU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Streams of its own, whose names cannot clash with the user's or another run's.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["GENSOCKET_DIR"]:

@@ -1,5 +1,7 @@
 """Servers and trainers as real processes, and a timed race between the trainers."""
 
+from __future__ import annotations
+
 import contextlib
 import multiprocessing
 import os
@@ -8,13 +10,16 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
+
+if TYPE_CHECKING:
+    import psutil
 
 DEADLINE = 120
 CONTEXT = multiprocessing.get_context("forkserver")
+# Nothing here may touch CUDA, as importing diffusers does: the children could not use it.
 CONTEXT.set_forkserver_preload(["torch", "gensocket", "psutil"])
 
 
@@ -26,7 +31,7 @@ def _enter(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
 
 
 @contextlib.contextmanager
-def running(function: Callable[..., Any], *arguments: Any) -> Iterator[psutil.Process]:
+def started(function: Callable[..., Any], *arguments: Any) -> Iterator[int]:
     """Call `function` in a new process, which is ended with its children on the way out."""
     process = CONTEXT.Process(target=_enter, args=(function, arguments))
     process.start()
@@ -34,12 +39,21 @@ def running(function: Callable[..., Any], *arguments: Any) -> Iterator[psutil.Pr
     kill = ["sh", "-c", 'read _; kill -s KILL -- "-$0" 2>/dev/null', str(process.pid)]
     guard = subprocess.Popen(kill, stdin=subprocess.PIPE, start_new_session=True)
     try:
-        yield psutil.Process(process.pid)
+        yield process.pid
     finally:
         process.terminate()
         process.join(2)
         guard.communicate()
         process.join()
+
+
+@contextlib.contextmanager
+def running(function: Callable[..., Any], *arguments: Any) -> Iterator[psutil.Process]:
+    """`started`, for a process to be watched. The GPU check does without psutil."""
+    import psutil
+
+    with started(function, *arguments) as pid:
+        yield psutil.Process(pid)
 
 
 def cpu_seconds(process: psutil.Process) -> float:
@@ -71,7 +85,7 @@ def race(
     barrier, results = CONTEXT.Barrier(trainers + 1), CONTEXT.Queue()
     with contextlib.ExitStack() as stack:
         for _ in range(trainers):
-            stack.enter_context(running(_train, loader, seconds, warm_up, step, barrier, results))
+            stack.enter_context(started(_train, loader, seconds, warm_up, step, barrier, results))
         barrier.wait(deadline)
         before = cpu_seconds(server) if server else 0.0
         reports = [results.get(timeout=seconds + deadline) for _ in range(trainers)]

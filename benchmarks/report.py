@@ -15,9 +15,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of {model[1] if model else 'a CPU'}, {gpu}, torch {torch.__version__}"
+    return f"{cores} cores of {model[1] if model else 'a CPU'}, torch {torch.__version__}"
 
 
 def _number(value: float) -> str:
@@ -47,7 +46,8 @@ def table(rows: list[Row]) -> str:
     ]
     for row in rows:
         figures = "<br>".join(f"{name}: {_figure(values)}" for name, values in row.figures.items())
-        bounds = [f"{sign} {n:g}" for sign, n in (("≥", row.at_least), ("≤", row.at_most)) if n]
+        limits = ("≥", row.at_least), ("≤", row.at_most)
+        bounds = [f"{sign} {n:g}" for sign, n in limits if n is not None]
         ratio = "" if row.ratio is None else f"**{_number(row.ratio)}**{_spread(row.ratios)}"
         verdict = (
             "" if row.ratio is None or not bounds else ": met" if is_met(row) else ": **missed**"

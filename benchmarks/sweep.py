@@ -1,21 +1,20 @@
 """Four models trained on one shared producer, beside four jobs that each run that producer.
 
 Both sides use the loop of `python -m gensocket.train`, the same seeds, and one process per job.
-The clock runs from a common start, with models and producers loaded and no batch made ahead, until
-the last job's last step. A job that makes its own data gives it the job's share of the cores.
+The clock runs from a common start, with models and producers warmed up and no batch made ahead,
+until the last job's last step. A job that makes its own data gives it the job's share of the cores.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ import torch
 from hydra import compose, initialize_config_module
 
 import gensocket
+from benchmarks import processes
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
 from gensocket._commands import hydra_edge
@@ -42,9 +42,10 @@ MODELS = (
 )
 THREADS = max(len(os.sched_getaffinity(0)) // len(MODELS), 1)
 _PATIENCE = 600
+_Step = Callable[[Any], object]
 
 
-@dataclass
+@dataclasses.dataclass
 class Sweep:
     overrides: list[str]
     task: Task
@@ -64,12 +65,17 @@ class Dimming(Task):
         return images * (1 - dimmed / 2), colours.to(device)
 
 
+DIMMING = Dimming("dimmed colour", "image", "label", 3, 3, 32)
+
+
 @contextlib.contextmanager
-def shared(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any, float]]:
+def shared(
+    config: Any, device: torch.device, start: Any, step: _Step
+) -> Iterator[tuple[Any, float]]:
     together = functools.partial(gensocket.share, config, device=device, min_consumers=len(MODELS))
     with together(connect_timeout=_PATIENCE) as warm_up:
         name = warm_up.info["name"]
-        next(iter(warm_up))
+        step(next(iter(warm_up)))
     # The stream is emptying, so it drops what it has made ahead, and rewinds.
     while any(s["name"] == name and s["trainers"] for s in streams()):
         time.sleep(0.01)
@@ -80,12 +86,12 @@ def shared(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any,
 
 
 @contextlib.contextmanager
-def own(config: Any, device: torch.device, start: Any) -> Iterator[tuple[Any, float]]:
+def own(config: Any, device: torch.device, start: Any, step: _Step) -> Iterator[tuple[Any, float]]:
     if "num_workers" in config:
         config = config | {"num_workers": THREADS}
     with contextlib.closing(hydra_edge.build(config, "producer")) as producer:
         producer.setup(device, 0)
-        next(epoch_batches(producer, 0, 0))
+        step(next(epoch_batches(producer, 0, 0)))
         start.wait(_PATIENCE)
         epochs = (epoch_batches(producer, 0, epoch) for epoch in itertools.count())
         yield itertools.chain.from_iterable(epochs), time.monotonic()
@@ -95,16 +101,19 @@ def job(sweep: Sweep, model: list[str], device: str, source: Any, start: Any) ->
     torch.set_num_threads(THREADS)
     settings, where = sweep.settings(model), choose_device(device, 0)
     learner = Learner(settings, sweep.task, where)
-    with source(settings.producer, where, start) as (batches, began):
+
+    def warm_up(batch: Any) -> None:
+        """A process's first step loads kernels, which on a GPU can take seconds."""
+        spare = Learner(dataclasses.replace(settings, max_steps=1), sweep.task, where)
+        spare.fit([batch], lambda progress: None)
+
+    with source(settings.producer, where, start, warm_up) as (batches, began):
         result = learner.fit(batches, lambda progress: None)
         return result | {"began": began, "ended": time.monotonic()}
 
 
 def compare(work: str, sweep: Sweep, device: str, target: float, repeats: int) -> list[Row]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [__name__, "torch._dynamo", "diffusers.pipelines.ddpm.pipeline_ddpm"]
-    )
+    context = processes.CONTEXT
     accuracies: dict[str, list[float]] = {OURS: [], OWN: []}
 
     def measure(name: str, source: Any) -> float:
@@ -135,15 +144,9 @@ def image_rows(repeats: int) -> list[Row]:
 
 
 def diffusion_rows(repeats: int) -> list[Row]:
-    task = Dimming("dimmed colour", "image", "label", 3, 3, 32)
     brief = ["producer.steps=3", "producer.batch_size=4", "max_steps=32"]
-    sweep = Sweep(["producer=diffusion", *brief], task)
-    rows = compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
-    work = "Four trainers on one diffusion producer on a GPU"
-    if not torch.cuda.device_count():
-        return [*rows, Row(work, "samples/s", against=OWN, at_least=3)]
-    sweep = Sweep(["producer=diffusion", "max_steps=20"], task)
-    return rows + compare(work, sweep, "cuda:0", 3, repeats)
+    sweep = Sweep(["producer=diffusion", *brief], DIMMING)
+    return compare("A four-model sweep on diffusion", sweep, "cpu", 2, repeats)
 
 
 def run(repeats: int) -> list[Row]:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import gensocket
 from benchmarks.harness import Row, alternate
-from benchmarks.processes import race, running
+from benchmarks.processes import race, started
 from benchmarks.turns import Contender, take_turns
 
 Shape = tuple[int, ...]
@@ -37,10 +37,12 @@ def run(repeats: int) -> list[Row]:
             "gensocket": partial(ours, shape, 4),
             OWN: partial(own_loaders, shape, 4),
             "a `clone()` each, no loader": partial(_rate, partial(Clones, shape), 4),
-            **_peer(shape, "cpu"),
+            **peer(shape, "cpu"),
         }
         figures = alternate(contenders, repeats)
-        rows.append(Row(f"{_name(shape)}, 4 trainers", "batches/s each", figures, OWN, at_least=6))
+        rows.append(
+            Row(f"{shape_name(shape)}, 4 trainers", "batches/s each", figures, OWN, at_least=6)
+        )
     largest = SHAPES[-1]
     for copy, trainers in itertools.product((True, False), (1, 2, 4)):
         loader = partial(gensocket.Consumer, NAME, copy=copy)
@@ -50,27 +52,15 @@ def run(repeats: int) -> list[Row]:
         }
         runs = [take_turns(close, SECONDS, 20) for _ in range(repeats)]
         figures = {name: [outcomes[name].rate for outcomes in runs] for name in close}
-        work = f"{_name(largest)}, {trainers} trainer{'s' * (trainers > 1)}, `copy={copy}`"
+        work = f"{shape_name(largest)}, {trainers} trainer{'s' * (trainers > 1)}, `copy={copy}`"
         target = 0.85 if (copy, trainers) == (False, 4) else None
         rows.append(Row(work, "batches/s each", figures, FLOOR, target))
-    if not _peer(largest, "cpu"):
+    if not peer(largest, "cpu"):
         rows[0].note = "tensorsocket is not installed."
-    return rows + _gpu_rows(largest, repeats)
+    return rows
 
 
-def _gpu_rows(shape: Shape, repeats: int) -> list[Row]:
-    work = f"{_name(shape)} made on the GPU, 4 trainers"
-    rate = Row(work, "batches/s each", against=PEER, at_least=2)
-    copies = Row(f"{_name(shape)} made on the GPU", "host copies in the profile (target 0)")
-    if torch.cuda.is_available():
-        contenders = {"gensocket": partial(ours, shape, 4, "cuda"), **_peer(shape, "cuda")}
-        rate.figures = alternate(contenders, repeats)
-        rate.against = PEER if PEER in contenders else None
-        copies.figures = {"gensocket": [_host_copies(shape)]}
-    return [rate, copies]
-
-
-def _name(shape: Shape) -> str:
+def shape_name(shape: Shape) -> str:
     return "×".join(map(str, shape))
 
 
@@ -109,9 +99,9 @@ def serve(shape: Shape, trainers: int, device: str = "cpu") -> None:
     gensocket.serve(iter(Ready(shape, device)), NAME, min_consumers=trainers)
 
 
-def ours(shape: Shape, trainers: int, device: str = "cpu") -> float:
-    with running(serve, shape, trainers, device):
-        return race(partial(gensocket.Consumer, NAME), trainers, SECONDS).rate
+def ours(shape: Shape, trainers: int, device: str = "cpu", seconds: float = SECONDS) -> float:
+    with started(serve, shape, trainers, device):
+        return race(partial(gensocket.Consumer, NAME), trainers, seconds).rate
 
 
 def _own_loader(shape: Shape) -> DataLoader:
@@ -124,7 +114,7 @@ def own_loaders(shape: Shape, trainers: int) -> float:
     return _rate(partial(_own_loader, shape), trainers)
 
 
-def _peer(shape: Shape, device: str) -> dict[str, Callable[[], float]]:
+def peer(shape: Shape, device: str) -> dict[str, Callable[[], float]]:
     installed = importlib.util.find_spec("tensorsocket") is not None
     return {PEER: partial(_tensorsocket, shape, device)} if installed else {}
 
@@ -136,8 +126,8 @@ def _tensorsocket(shape: Shape, device: str) -> float:
         ports = [listener.getsockname()[1] for listener in spare]
     options = {"port": ports[0], "ack_port": ports[1], "heart_ports": tuple(ports[2:])}
     # On a CPU it pickles a whole group of batches for each batch, so small groups suit it best.
-    group = 8 if device == "cuda" else 2
-    with running(_tensorsocket_producer, shape, device, group, options):
+    group = 2 if device == "cpu" else 8
+    with started(_tensorsocket_producer, shape, device, group, options):
         try:
             consumer = partial(_tensorsocket_consumer, options)
             return race(consumer, 4, 2 * SECONDS, warm_up=2, deadline=40).rate
@@ -167,17 +157,3 @@ def _tensorsocket_consumer(options: dict[str, Any]) -> Any:
     logging.disable(logging.INFO)
     consumer.LOCALHOST = "tcp://127.0.0.1"
     return consumer.TensorConsumer(batch_size=64, **options)
-
-
-def _host_copies(shape: Shape) -> float:
-    """Copies to or from the host, with both ends in this process so that one profile sees all."""
-    with (
-        gensocket.Server(iter(Ready(shape, "cuda")), NAME),
-        gensocket.Consumer(NAME) as loader,
-        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
-    ):
-        list(itertools.islice(loader, 50))
-    names = [event.name for event in profile.events()]
-    if not any("DtoD" in name for name in names):
-        raise RuntimeError("The profile shows no copies at all, so it proves nothing.")
-    return sum("DtoH" in name or "HtoD" in name for name in names)
