@@ -1,6 +1,7 @@
-"""Set up `.venv` if need be, and run the demo, the tests, the linters or the benchmarks.
+"""Set up `.venv` if need be, and run the demo, the tests, the linters, the benchmarks or
+the GPU check.
 
-    python3 run.py demo | test | lint | benchmarks [arguments]
+    python3 run.py demo | test | lint | benchmarks | gpu [arguments]
 
 It needs only Python. To use an environment of your own, set GENSOCKET_PYTHON to its interpreter.
 """
@@ -25,6 +26,7 @@ JOBS = {
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     ),
     "benchmarks": ("[benchmarks]", [["-m", "benchmarks"]]),
+    "gpu": ("[test]", [["-m", "benchmarks.gpu"]]),
 }
 
 
