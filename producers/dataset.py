@@ -9,8 +9,10 @@ import torch
 from gensocket._core.checks import flag, whole
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.loading import Description, Loading, with_split
+from gensocket.producers._data.loading import Description, Loading, with_pixels, with_split
 from gensocket.producers._data.workers import InProcess, Workers, on_main_thread
+from gensocket.producers._pixel_option import pixels_info
+from gensocket.producers._tensors import check_pixels
 
 __all__ = ["DatasetProducer"]
 
@@ -19,9 +21,10 @@ class DatasetProducer(Producer):
     """Serves a map-style dataset (indexed) or an iterable one (sequential).
 
     `dataset` is a dataset, or a class or function that `setup` calls to build one, passing
-    `split` on. The global Python, NumPy and torch generators are seeded for each sample from the
-    seed, the epoch and the sample's index, so `num_workers` never changes a batch. An iterable
-    dataset is read by one process, and the workers share its `transform` and `collate_fn`.
+    `split` and `pixels` on. The global Python, NumPy and torch generators are seeded for each
+    sample from the seed, the epoch and the sample's index, so `num_workers` never changes a batch.
+    An iterable dataset is read by one process, and the workers share its `transform` and
+    `collate_fn`.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class DatasetProducer(Producer):
         num_workers: int = 0,
         transform: Callable[[Any], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        pixels: str = "float32",
     ) -> None:
         for name, function in (("transform", transform), ("collate_fn", collate_fn)):
             if function is not None and not callable(function):
@@ -48,7 +52,8 @@ class DatasetProducer(Producer):
         self.endless = flag("endless", endless)
         self._wants_shuffle = None if shuffle is None else flag("shuffle", shuffle)
         self._num_workers = whole("num_workers", num_workers, least=0)
-        self._parts = with_split(dataset, split), transform, collate_fn
+        self._pixels = check_pixels(pixels)
+        self._parts = with_pixels(with_split(dataset, split), pixels), transform, collate_fn
         self._description: Description | None = None
         # The first reads an iterable dataset and the last makes batches. They may be the same.
         self._runners: list[InProcess | Workers] = []
@@ -62,7 +67,7 @@ class DatasetProducer(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self.close()
-        loading = Loading(*self._parts, seed)
+        loading = Loading(*self._parts, seed, self._pixels)
         self._runners = [InProcess(loading)]
         self._description = found = self._ask("describe")
         if self._wants_shuffle and not found.indexed:
@@ -105,7 +110,7 @@ class DatasetProducer(Producer):
 
     def info(self) -> dict[str, Any]:
         classes = self._description and self._description.classes
-        return {"classes": classes} if classes else {}
+        return ({"classes": classes} if classes else {}) | pixels_info(self._pixels)
 
     def close(self) -> None:
         while self._runners:

@@ -3,6 +3,7 @@
 import os
 import random
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from gensocket._core.checks import positive, whole
 from gensocket.producers._data.folder import Folder
 from gensocket.producers._data.images import Decoder
 from gensocket.producers._data.pixels import Resampler, choose_crop
+from gensocket.producers._pixel_option import pixels_info
+from gensocket.producers._tensors import check_pixels
 
 __all__ = ["ImageFolder"]
 
@@ -20,7 +23,7 @@ class ImageFolder(Folder):
 
     Each sub-folder of `root` is a class. With none, or with `labels=False`, there is no `label`.
     `augment` takes a random crop of at least `min_area` of the image and flips half of them;
-    without it a sample is the image's central square.
+    without it a sample is the image's central square. `pixels="uint8"` serves 0 to 255.
     """
 
     _extensions = frozenset(
@@ -41,6 +44,7 @@ class ImageFolder(Folder):
         drop_last: bool = False,
         num_workers: int | None = None,
         on_error: str = "raise",
+        pixels: str = "float32",
     ) -> None:
         super().__init__(
             root=root,
@@ -54,12 +58,16 @@ class ImageFolder(Folder):
         )
         self._resolution = whole("resolution", resolution)
         self._min_area = positive("min_area", min_area, most=1)
-        self._columns = {"image": ((3, resolution, resolution), np.float32)}
+        self._pixels = check_pixels(pixels)
+        self._columns = {"image": ((3, resolution, resolution), np.dtype(pixels).type)}
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._decoder = Decoder(self._resolution)
         self._resampler = Resampler("image")
         super().setup(device, seed)
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | pixels_info(self._pixels)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         with open(path, "rb", buffering=0) as file:

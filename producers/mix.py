@@ -1,6 +1,7 @@
 """Several producers in one stream, in a set ratio."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,6 +25,7 @@ from gensocket.producers._stage import (
     opened,
     with_field,
 )
+from gensocket.producers._tensors import upload
 
 __all__ = ["Mix"]
 
@@ -113,8 +115,17 @@ class Mix(Producer):
                 sources += [number] * len(places)
         order = np.argsort(rows).tolist()
         joined = self._join([part for part in parts if part[1].count] or parts[:1])
-        source = torch.tensor([sources[row] for row in order], dtype=torch.int64)
-        return with_field(joined.take(order).batch(), "source", source.to(self._device))
+        source = upload([sources[row] for row in order], self._device, torch.int64)
+        return with_field(self._reordered(joined, order).batch(), "source", source)
+
+    def _reordered(self, samples: Samples, order: list[int]) -> Samples:
+        """Like `take`, whose list of rows would be uploaded for each tensor, with a wait."""
+        rows = upload(order, self._device, torch.int64)
+        columns = samples.columns
+        tensors = {key: one[rows] for key, one in columns.items() if isinstance(one, torch.Tensor)}
+        others = {key: one for key, one in columns.items() if key not in tensors}
+        taken = dataclasses.replace(samples, columns=others).take(order)
+        return dataclasses.replace(taken, columns=taken.columns | tensors)
 
     def _join(self, parts: list[tuple[str, Samples]]) -> Samples:
         ready: list[Samples] = []
@@ -128,18 +139,20 @@ class Mix(Producer):
             except Unjoinable as error:
                 raise UsageError(
                     f"Cannot mix {parts[0][0]!r} with {name!r}: {error}. "
-                    "Give the sources the same resolution, length and dtype."
+                    "Give the sources the same resolution, length, pixels and dtype."
                 ) from None
         return Samples.join(ready)
 
     def _move(self, value: Any) -> Any:
-        return value.to(self._device) if isinstance(value, torch.Tensor) else value
+        return upload(value, self._device) if isinstance(value, torch.Tensor) else value
 
     def info(self) -> dict[str, Any]:
         infos = {name: source.info() for name, source in self._used.items()}
         info: dict[str, Any] = {"sources": list(self.sources), "source_info": infos}
         if self._classes:
             info["classes"] = self._classes
+        if any(one.get("pixels") == "uint8" for one in infos.values()):
+            info["pixels"] = "uint8"
         if any("skipped" in one for one in infos.values()):
             info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())
         return info

@@ -14,9 +14,10 @@ from gensocket._core.samples import Samples, Unjoinable, rebuild
 from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._augment import shifted, transformed
+from gensocket.producers._augment import shifted, transformed, transformed_bytes
 from gensocket.producers._background import Background
 from gensocket.producers._own_generators import OwnGenerators
+from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stage import check_source, configure, field_of, is_endless, opened
 
 __all__ = ["Replay"]
@@ -107,7 +108,8 @@ class Replay(Producer):
                 )
             values = shifted(values, self._shift, self._flip)
         if self._transform is not None:
-            values = transformed(values, self._transform)
+            apply = transformed_bytes if are_byte_pixels(values, field, self) else transformed
+            values = apply(values, self._transform)
         if not isinstance(batch, Mapping | list | tuple):
             return values
         items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)

@@ -10,6 +10,8 @@ from torch import Tensor
 from gensocket._core.checks import flag, whole
 from gensocket._core.seeds import derive_seed
 from gensocket.producer import Producer
+from gensocket.producers._pixel_option import pixels_info
+from gensocket.producers._tensors import as_pixels, check_pixels, upload
 
 __all__ = ["Shapes"]
 
@@ -50,12 +52,14 @@ class Shapes(Producer):
         size: int | None = None,
         split: str = "train",
         shuffle: bool = True,
+        pixels: str = "float32",
     ) -> None:
         self.batch_size = whole("batch_size", batch_size)
         self.resolution = whole("resolution", resolution)
         self.size = None if size is None else whole("size", size)
         self.split = split
         self.shuffle = flag("shuffle", shuffle) and size is not None
+        self._pixels = check_pixels(pixels)
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._key = np.uint64(derive_seed(seed, "shapes", self.split))
@@ -71,25 +75,27 @@ class Shapes(Producer):
         table = np.column_stack([np.cos(tilt), np.sin(tilt), scale, centre, colours])
 
         device = self._axis.device
-        values = torch.from_numpy(table.astype(np.float32)).to(device)[:, :, None, None]
+        values = upload(table.astype(np.float32), device)[:, :, None, None]
         cos, sin, radius, left, top = values[:, :5].unbind(1)
         across, down = (self._axis - left) / radius, (self._axis[:, None] - top) / radius
         x, y = cos * across + sin * down, cos * down - sin * across
         distance = torch.empty_like(x)
-        for label, shape in enumerate(_SHAPES.values()):
-            rows = torch.from_numpy(np.flatnonzero(labels == label)).to(device)
+        counts = np.bincount(labels, minlength=len(_SHAPES)).tolist()
+        by_label = upload(np.argsort(labels), device).split(counts)
+        for shape, rows in zip(_SHAPES.values(), by_label, strict=True):
             distance[rows] = shape(x[rows], y[rows])
         # The edge fades over one pixel.
         cover = (0.5 - distance * radius * (self.resolution / 2)).clamp_(0, 1)
         ink, paper = values[:, 5:8], values[:, 8:]
+        images = (cover[:, None] * (ink - paper)).add_(paper).clamp_(0, 1)
         return {
-            "image": (cover[:, None] * (ink - paper)).add_(paper).clamp_(0, 1),
-            "label": torch.from_numpy(labels).to(device),
-            "index": torch.tensor(indices, dtype=torch.int64, device=device),
+            "image": as_pixels(images, self._pixels),
+            "label": upload(labels, device),
+            "index": upload(indices, device, torch.int64),
         }
 
     def info(self) -> dict[str, Any]:
-        return {"classes": list(_SHAPES)}
+        return {"classes": list(_SHAPES), **pixels_info(self._pixels)}
 
 
 def _uniform(key: np.uint64, indices: list[int]) -> np.ndarray:

@@ -14,6 +14,8 @@ from gensocket._extras import require
 from gensocket.producers._data.folder import Folder
 from gensocket.producers._data.pixels import Resampler, choose_crop
 from gensocket.producers._data.timeline import measure
+from gensocket.producers._pixel_option import pixels_info
+from gensocket.producers._tensors import check_pixels
 
 __all__ = ["VideoFolder"]
 
@@ -26,7 +28,7 @@ class VideoFolder(Folder):
     Each sub-folder of `root` is a class. A sample is `frames` pictures of a file, `1 / fps`
     seconds apart whatever the file's own rate; a file that is too short repeats its last one.
     `augment` picks a random start, and one crop and flip for the whole clip. Without it a sample
-    is the central square of the middle of the file.
+    is the central square of the middle of the file. `pixels="uint8"` serves 0 to 255.
     """
 
     _extensions = frozenset(
@@ -48,6 +50,7 @@ class VideoFolder(Folder):
         drop_last: bool = False,
         num_workers: int | None = None,
         on_error: str = "raise",
+        pixels: str = "float32",
     ) -> None:
         super().__init__(
             root=root,
@@ -63,13 +66,17 @@ class VideoFolder(Folder):
         self._fps = positive("fps", fps)
         self._min_area = positive("min_area", min_area, most=1)
         side = whole("resolution", resolution)
-        self._columns = {"video": ((frames, 3, side, side), np.float32)}
+        self._pixels = check_pixels(pixels)
+        self._columns = {"video": ((frames, 3, side, side), np.dtype(pixels).type)}
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._av = require("av", "video")
         self._resampler = Resampler("video")
         self._spans: dict[str, tuple[float, float]] = {}
         super().setup(device, seed)
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | pixels_info(self._pixels)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._spans:

@@ -132,6 +132,15 @@ def test_any_rate_and_size_gives_the_same_clip(tmp_path, name, options):
     assert clip[:, 2, :, 1:-1].min() > 0.6
 
 
+def test_uint8_clips_are_the_same_pixels(tmp_path):
+    write_video(tmp_path / "a.mp4", seconds=1)
+    floats, whole = (
+        load(VideoFolder, tmp_path, augment=True, pixels=pixels) for pixels in ("float32", "uint8")
+    )
+    assert (whole["video"].dtype, whole["pixels"]) == (torch.uint8, "uint8")
+    torch.testing.assert_close(whole["video"] / 255, floats["video"])
+
+
 def test_a_phone_s_rotation_is_applied(tmp_path):
     write_video(tmp_path / "a.mp4", rotation=90)
     (clip,) = load(VideoFolder, tmp_path, frames=2, resolution=16)["video"]

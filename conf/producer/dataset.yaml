@@ -13,3 +13,4 @@ endless: false  # true for an iterable dataset that never ends, so that late tra
 num_workers: 0  # worker processes; the batches are the same for any number
 transform: null  # called on each sample, as in {_target_: my_module.augment, _partial_: true}
 collate_fn: null  # turns a list of samples into a batch; null is torch's default
+pixels: float32  # uint8 is passed to the dataset's `pixels` argument, which the digits have

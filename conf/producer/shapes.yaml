@@ -5,3 +5,4 @@ resolution: 32  # height and width, in pixels
 size: null  # samples in an epoch; null is endless
 split: train  # any name; each split has its own samples
 shuffle: true  # with a size: a new order in each epoch
+pixels: float32  # in [0, 1]; or uint8, from 0 to 255 and a quarter of the bytes

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gensocket._errors import UsageError
+from gensocket.producers._tensors import upload
 
 _TURNS = 4
 
@@ -51,18 +52,18 @@ class Task:
 
     def pose(self, batch: Any, device: torch.device, first: int) -> tuple[torch.Tensor, ...]:
         """The model's inputs and their right answers. `first` counts the samples before these."""
-        images = torch.as_tensor(_field(batch, self.image), device=device)
+        images = upload(_field(batch, self.image), device)
         images = images / 255 if images.dtype == torch.uint8 else images.float()
         if self.name == "rotation":
             return _turned(images, first)
-        labels = torch.as_tensor(_field(batch, self.label), device=device).long()
+        labels = torch.as_tensor(_field(batch, self.label)).long()
         # On a GPU the loss checks this, and looking would make the host wait at every step.
         if labels.is_cpu and ((labels < 0) | (labels >= self.num_classes)).any():
             raise UsageError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, and the model has "
                 f"{self.num_classes} classes. Set model.num_classes to cover them."
             )
-        return images, labels
+        return images, upload(labels, device)
 
 
 def _field(batch: Any, name: str) -> Any:
@@ -79,7 +80,7 @@ def _turned(images: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tenso
     # Drawn from the position in the stream, so that all the jobs of a sweep get the same.
     turns = torch.randint(_TURNS, (len(images),), generator=torch.Generator().manual_seed(first))
     turned = torch.empty_like(squares)
-    for count in range(_TURNS):
-        rows = (turns == count).nonzero()[:, 0].to(images.device)
+    by_turns = upload(turns.argsort(), images.device)
+    for count, rows in enumerate(by_turns.split(turns.bincount(minlength=_TURNS).tolist())):
         turned[rows] = squares[rows].rot90(count, (2, 3))
-    return turned, turns.to(images.device)
+    return turned, upload(turns, images.device)

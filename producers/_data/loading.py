@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from gensocket._core.samples import leaves
 from gensocket._errors import UsageError
 from gensocket.producers._data.generators import seed_globals
 
@@ -23,10 +24,7 @@ def with_split(dataset: Any, split: str) -> Any:
     """`dataset`, told which split to load. Training data is never passed off as another split."""
     if is_factory(dataset):
         bound = _as_partial(dataset).keywords
-        try:
-            parameters = set(inspect.signature(_as_partial(dataset).func).parameters)
-        except ValueError:  # Built-in types have no signature.
-            parameters = set()
+        parameters = _parameters(dataset)
         options: dict[str, Any] = {"split": split}
         if split in ("train", "test"):
             options["train"] = split == "train"
@@ -44,6 +42,19 @@ def with_split(dataset: Any, split: str) -> Any:
     return dataset
 
 
+def with_pixels(dataset: Any, pixels: str) -> Any:
+    """`dataset`, told to give uint8 if that is asked for. Only it knows what its pixels are."""
+    if pixels == "float32":
+        return dataset
+    if not (is_factory(dataset) and "pixels" in _parameters(dataset)):
+        raise UsageError(
+            f"pixels={pixels} cannot be passed on to this dataset. That takes a class or function "
+            "(_partial_: true) with a `pixels` argument. Or keep pixels=float32, which serves "
+            "samples as they are, and have the dataset or its transform return uint8."
+        )
+    return partial(dataset, pixels=pixels)
+
+
 @dataclass
 class Description:
     indexed: bool
@@ -59,6 +70,7 @@ class Loading:
     transform: Callable[[Any], Any] | None
     collate_fn: Callable[[list[Any]], Any] | None
     seed: int
+    pixels: str = "float32"
 
     def __post_init__(self) -> None:
         self._passes: dict[int, Iterator[Any]] = {}
@@ -141,6 +153,16 @@ class Loading:
 
     def _collate(self, samples: list[Any], epoch: int, first: int) -> Any:
         seed_globals(self.seed, "collate", epoch, first)
+        batch = self._stack(samples)
+        kinds = (str(getattr(leaf, "dtype", "")) for _, leaf in leaves(batch))
+        if self.pixels == "uint8" and not any(kind.endswith("uint8") for kind in kinds):
+            raise UsageError(
+                "pixels=uint8, but the batch holds no uint8. The transform and collate_fn are "
+                "given values from 0 to 255 and must keep them so. Or set pixels=float32."
+            )
+        return batch
+
+    def _stack(self, samples: list[Any]) -> Any:
         if self.collate_fn is not None:
             return self.collate_fn(samples)
         try:
@@ -154,6 +176,13 @@ class Loading:
 
 def _as_partial(factory: Any) -> partial[Any]:
     return factory if isinstance(factory, partial) else partial(factory)
+
+
+def _parameters(factory: Any) -> set[str]:
+    try:
+        return set(inspect.signature(_as_partial(factory).func).parameters)
+    except ValueError:  # Built-in types have no signature.
+        return set()
 
 
 def _check_arguments(source: Any) -> None:

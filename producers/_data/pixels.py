@@ -54,7 +54,7 @@ class Resampler:
             self._cv2.setNumThreads(1)
 
     def write(self, pixels: np.ndarray, crop: Crop, out: np.ndarray) -> None:
-        """Fill `out` (float32, contiguous 3 x side x side) from `crop` of uint8 H x W x 3."""
+        """Fill `out` (contiguous 3 x side x side, float32 or uint8) from uint8 H x W x 3."""
         cv2, side = self._cv2, out.shape[-1]
         pixels = pixels[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
         if max(pixels.shape[:2]) > 2 * side:
@@ -68,6 +68,9 @@ class Resampler:
         pixels = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_LINEAR)
         if crop.flip:
             pixels = cv2.flip(pixels, 1)
+        if out.dtype == np.uint8:
+            cv2.split(pixels, list(out))
+            return
         planes = np.empty(out.shape, np.uint8)
         cv2.split(pixels, list(planes))
         rows = planes.reshape(-1, side)
