@@ -6,16 +6,20 @@ import torch
 from torch.nn import functional
 
 from gensocket._errors import UsageError
+from gensocket.producers._pixel_option import outside_unit_range
 from gensocket.producers._pretrained import Checkpoint
+from gensocket.producers._tensors import upload
 
 
 class ImageModel:
     """Resizes and normalises whole images as tensors, so that they never leave their device."""
 
-    def __init__(self, checkpoint: Checkpoint, classify: bool, resolution: int | None) -> None:
-        self._classify = classify
+    def __init__(
+        self, checkpoint: Checkpoint, classify: bool, resolution: int | None, dtype: torch.dtype
+    ) -> None:
+        self._classify, self._dtype = classify, dtype
         self.module, missing = checkpoint.model(
-            "AutoModelForImageClassification" if classify else "AutoModel"
+            "AutoModelForImageClassification" if classify else "AutoModel", dtype
         )
         # A classifier's checkpoint has no pooler, and its first token serves instead.
         self._pooled = not any(name.startswith("pooler.") for name in missing)
@@ -46,18 +50,17 @@ class ImageModel:
                 f"The model takes NCHW images of 1 or {len(self._mean)} channels, "
                 f"not a tensor of shape {tuple(images.shape)}. Check field."
             )
-        images = images / 255 if images.dtype == torch.uint8 else images.float()
-        low, high = torch.stack(images.aminmax()).tolist()
-        if low < -0.25 or high > 1.25:  # Resampling and added noise overshoot a little.
+        if images.dtype != torch.uint8 and (span := outside_unit_range(images.float())):
             raise UsageError(
-                f"The images range from {low:.3g} to {high:.3g}, but the encoder normalises them "
-                "itself. Give it uint8, or floats in [0, 1]."
+                f"The images range from {span[0]:.3g} to {span[1]:.3g}, but the encoder normalises "
+                "them itself. Give it uint8, or floats in [0, 1]."
             )
+        images = images / 255 if images.dtype == torch.uint8 else images.float()
         if self._size and images.shape[2:] != self._size:
             images = functional.interpolate(images, self._size, mode="bicubic", antialias=True)
             images = images.clamp_(0, 1)
-        self._mean, self._std = self._mean.to(images.device), self._std.to(images.device)
-        pixels = (images - self._mean) / self._std
+        self._mean, self._std = upload(self._mean, images.device), upload(self._std, images.device)
+        pixels = ((images - self._mean) / self._std).to(self._dtype)
         if self._classify:
             return self.module(pixel_values=pixels).logits
         output = (self.module.get_image_features if self._paired else self.module)(

@@ -5,15 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _DRAWING = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
-    *(torch.rand_like, torch.randn_like, torch.randint_like),
+    torch.randint_like,
     *(torch.bernoulli, torch.multinomial, torch.normal, torch.poisson),
     *(Tensor.bernoulli, Tensor.multinomial),
     *(Tensor.bernoulli_, Tensor.exponential_, Tensor.normal_, Tensor.random_, Tensor.uniform_),
+    *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, torch.binomial),
 }
+# Older releases of torch give these no generator argument.
+_LIKE = {torch.rand_like: Tensor.uniform_, torch.randn_like: Tensor.normal_}
 
 
 class OwnGenerators(TorchFunctionMode):
@@ -31,13 +35,32 @@ class OwnGenerators(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _LIKE and kwargs.get("generator") is None:
+            options = {name: value for name, value in kwargs.items() if name != "generator"}
+            func, args, kwargs = _LIKE[func], (torch.empty_like(*args, **options),), {}
+        if func is functional.dropout:
+            return self._dropout(*args, **kwargs)
         # Those of torch.nn.init name the argument even when they are given none.
         if (func in _DRAWING or "generator" in kwargs) and kwargs.get("generator") is None:
-            like = next((value.device for value in args if isinstance(value, Tensor)), "cpu")
+            given = (*args, *kwargs.values())
+            like = next((value.device for value in given if isinstance(value, Tensor)), "cpu")
             device = torch.device(kwargs.get("device") or like)
-            if device.type == "meta":
-                return func(*args, **kwargs)
-            if device not in self._generators:
-                self._generators[device] = torch.Generator(device).manual_seed(self._seed)
-            kwargs = {**kwargs, "generator": self._generators[device]}
+            if device.type != "meta":
+                return self._draw(func, args, kwargs, device)
         return func(*args, **kwargs)
+
+    def _dropout(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        """torch's own takes no generator."""
+        if not (training and 0 < p < 1):
+            return functional.dropout(input, p, training, inplace)
+        mask = self.__torch_function__(Tensor.bernoulli_, (), (torch.empty_like(input), 1 - p))
+        return (input.mul_ if inplace else input.mul)(mask / (1 - p))
+
+    def _draw(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
+    ) -> Any:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return func(*args, **{**kwargs, "generator": self._generators[device]})

@@ -2,20 +2,26 @@
 
 import contextlib
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from gensocket._core.checks import flag, whole
-from gensocket._core.samples import Splitter
+from gensocket._core.samples import Splitter, leaves
+from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._image_model import ImageModel
+from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
-from gensocket.producers._stage import Stage, field_of, opened, with_field
+from gensocket.producers._row_generators import RowGenerators
+from gensocket.producers._stage import Stage, field_of, fork, opened, served_places, with_field
+from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]
 
@@ -26,7 +32,8 @@ class Encode(Stage):
     """Adds a model's `features`, `logits` or `soft_label` (float32) to the source's batches.
 
     `model` is the hub name or folder of a vision model, or any module or function from the
-    batch's `field` to a tensor. `conf/producer/encode.yaml` describes the other arguments.
+    batch's `field` to a tensor. Its torch random numbers follow from the seed, the epoch and the
+    sample's index. `conf/producer/encode.yaml` describes the other arguments.
     """
 
     def __init__(
@@ -64,37 +71,58 @@ class Encode(Stage):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self._device, self._precision = device, dtype_for(self._dtype, device)
+        self._seed = derive_seed(seed, "encode", self._key, self._field)
         self._splitter = Splitter()
         if callable(self._model):
             self._run = module = self._model
             self._about = {"model": getattr(module, "__name__", type(module).__name__)}
         else:
             checkpoint = Checkpoint(self._model, self._revision, "models")
-            self._run = ImageModel(checkpoint, self._output != "features", self._resolution)
+            classify = self._output != "features"
+            self._run = ImageModel(checkpoint, classify, self._resolution, self._precision)
             module = self._run.module
             self._about = {"model": os.fspath(self._model), "revision": checkpoint.commit}
-            if self._output != "features":
+            if classify:
                 self._about["classes"] = self._run.classes
         if isinstance(module, torch.nn.Module):
             module.to(device).eval()
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        return self._encoded(self.source.make_many(requests, epoch))
+        ours, theirs = fork(requests, 2)
+        return self._encoded(self.source.make_many(theirs, epoch), epoch, ours)
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        return self._encoded(self.source.batches(epoch))
+        return self._encoded(self.source.batches(epoch), epoch, itertools.repeat(None))
 
-    def _encoded(self, source: Iterable[Any]) -> Iterator[Any]:
+    def _encoded(
+        self, source: Iterable[Any], epoch: int, requests: Iterator[list[int] | None]
+    ) -> Iterator[Any]:
         with opened(source) as batches:
-            for batch in batches:
-                result = self._encode(field_of(batch, self._field))
+            for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
+                seed = derive_seed(self._seed, epoch, "batch", str(indices or number))
+                generators = RowGenerators(seed, partial(self._seeds, batch, indices, epoch))
+                result = self._encode(field_of(batch, self._field), generators)
                 if not self._keep_field:
                     batch = _without(batch, self._field)
                 if isinstance(batch, Mapping) and self._key in batch:
                     raise UsageError(f"The source already has {self._key!r}. Choose another key.")
                 yield with_field(batch, self._key, result)
 
-    def _encode(self, inputs: Any) -> torch.Tensor:
+    def _seeds(self, batch: Any, indices: list[int] | None, epoch: int) -> list[int]:
+        """A seed for each sample of `batch`, or none if their indices are not known."""
+        if indices is None:
+            return []
+        try:
+            places = served_places(Splitter().split(batch, len(indices)), indices) or []
+        except UsageError:  # A batch that cannot be cut into samples can still be served whole.
+            return []
+        return [derive_seed(self._seed, epoch, indices[place]) for place in places]
+
+    def _moved(self, tensor: torch.Tensor, own: bool) -> torch.Tensor:
+        moved = upload(tensor, self._device)
+        return moved.clone() if own and moved is tensor else moved
+
+    def _encode(self, inputs: Any, generators: RowGenerators) -> torch.Tensor:
         # A model of the user's may work in place, so it gets a copy.
         shared = callable(self._model)
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
@@ -102,16 +130,25 @@ class Encode(Stage):
         rows = None
         if isinstance(inputs, torch.Tensor):
             if not len(inputs):  # The source skipped them all, and few models take no rows.
-                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
-            inputs, rows = inputs.to(self._device, copy=shared), len(inputs)
+                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]), generators)[:0]
+            inputs, rows = self._moved(inputs, own=shared), len(inputs)
+            if callable(self._model) and are_byte_pixels(inputs, self._field, self.source):
+                inputs = inputs / 255
         elif isinstance(self._run, ImageModel):
             raise UsageError(f"{self._field!r} is a {type(inputs).__name__}, not a tensor.")
         else:
-            inputs = copy.deepcopy(inputs)
+            # Through deepcopy's memo, so that containers keep their classes.
+            tensors = (leaf for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor))
+            inputs = copy.deepcopy(inputs, {id(one): self._moved(one, own=True) for one in tensors})
             with contextlib.suppress(UsageError):  # Only the model knows how to count these.
                 rows = self._splitter.split(inputs).count
-        reduced = self._precision != torch.float32
-        with torch.no_grad(), torch.autocast(self._device.type, self._precision, enabled=reduced):
+        # A named model was loaded in its precision. The user's own keeps its weights.
+        precision = (
+            torch.autocast(self._device.type, self._precision)
+            if callable(self._model) and self._precision != torch.float32
+            else contextlib.nullcontext()
+        )
+        with torch.no_grad(), precision, generators:
             result = self._run(inputs)
         if not isinstance(result, torch.Tensor):
             raise UsageError(f"The model must return a tensor, not a {type(result).__name__}.")

@@ -14,6 +14,7 @@ from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]
 
@@ -61,7 +62,7 @@ class LanguageModel(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         checkpoint = Checkpoint(self._name, self._revision, "text")
-        model, missing = checkpoint.model("AutoModelForCausalLM")
+        model, missing = checkpoint.model("AutoModelForCausalLM", dtype_for(self._dtype, device))
         if missing:
             raise UsageError(
                 f"{self._name!r} has no weights for {missing[:3]}. Choose a causal language model."
@@ -69,9 +70,14 @@ class LanguageModel(Producer):
         most = getattr(model.config, "max_position_embeddings", None)
         if most and 0 < most < self._length:
             raise UsageError(f"{self._name!r} reads at most {most} tokens. Lower length.")
-        self._tokenizer = checkpoint.load("AutoTokenizer")
+        self._tokenizer = checkpoint.tokenizer()
         self._starts = [self._tokenize(prompt) for prompt in self._prompts]
-        self._model = model.to(device, dtype_for(self._dtype, device))
+        self._model = model.to(device)
+        _run_in_float32(model.get_output_embeddings())
+        for module in model.modules():
+            # Nothing is padded, and looking for padding makes the host wait at each token.
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+                module.warn_if_padding_and_no_attention_mask = lambda *_: None
         self._device, self._seed = device, seed
         keeps = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if keeps else {})}
@@ -100,12 +106,12 @@ class LanguageModel(Producer):
             start = self._starts[random.integers(len(self._starts))]
             given[row, : len(start)] = start
             draws[row] = random.random(self._length)
-        tokens = torch.from_numpy(given).to(self._device)
-        self._fill(tokens, torch.from_numpy(draws).to(self._device), (given >= 0).sum(1).min())
+        tokens = upload(given, self._device)
+        self._fill(tokens, upload(draws, self._device), (given >= 0).sum(1).min())
         batch: dict[str, Any] = {"input_ids": tokens}
         if self._text:
             batch["text"] = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
-        batch["index"] = torch.tensor(indices, dtype=torch.int64, device=self._device)
+        batch["index"] = upload(indices, self._device, torch.int64)
         return batch
 
     @torch.no_grad()
@@ -113,14 +119,9 @@ class LanguageModel(Producer):
         """Sample the tokens that are -1. Longer prompts are fed in step, so no row is padded."""
         cache: dict[str, Any] = {}
         cached = 0
-        mask = torch.ones_like(tokens)
         for at in range(start, self._length):
-            output = self._model(
-                input_ids=tokens[:, cached:at],
-                attention_mask=mask[:, :at],
-                **cache,
-                **self._options,
-            )
+            # No attention mask: transformers would read it back at each token.
+            output = self._model(input_ids=tokens[:, cached:at], **cache, **self._options)
             # The cache's name depends on the release of transformers.
             cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
             cached = at if cache else 0
@@ -149,3 +150,12 @@ class LanguageModel(Producer):
 
     def close(self) -> None:
         self._model = None
+
+
+def _run_in_float32(head: torch.nn.Module) -> None:
+    """Logits can lie near -100, where bfloat16 has steps of 0.5: a factor of 1.6 in probability."""
+    for name, weight in list(head.named_parameters(recurse=False)):
+        if weight.dtype in (torch.float16, torch.bfloat16):
+            # A new parameter, because the embeddings may share the old one.
+            setattr(head, name, torch.nn.Parameter(weight.detach().float(), requires_grad=False))
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))

@@ -13,10 +13,10 @@ import torch
 
 from gensocket._core.checks import flag, location, one_of, whole
 from gensocket._errors import UsageError
-from gensocket._extras import require
 from gensocket.producer import Producer
 from gensocket.producers._data.documents import Piece, read_pieces
 from gensocket.producers._data.files import BrokenFiles, list_files
+from gensocket.producers._pretrained import Checkpoint
 
 __all__ = ["Text"]
 
@@ -112,16 +112,11 @@ class Text(Producer):
             self._tokens = None
 
     def _load_tokenizer(self) -> tuple[Any, int]:
-        transformers = require("transformers", "text")
+        checkpoint = Checkpoint(self._tokenizer, None, "text")
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._tokenizer, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"Cannot load the tokenizer {self._tokenizer!r}. Give a hub name (which needs the "
-                f"network once) or a folder. {str(error).splitlines()[0]}"
-            ) from error
+            tokenizer = checkpoint.tokenizer()
+        except UsageError as error:
+            raise UsageError(f"Cannot load the tokenizer. {error}") from error
         for end in (tokenizer.eos_token_id, tokenizer.sep_token_id):
             if end is not None:
                 return tokenizer, end

@@ -1,7 +1,9 @@
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
-from toy_producers import Counting, Numbers, ReadsAhead, Skipping, first
+from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
 import gensocket
 from gensocket._errors import UsageError
@@ -18,16 +20,10 @@ def doubled(source, **options):
 
 @pytest.fixture(scope="module")
 def tiny_vit(tmp_path_factory):
-    import transformers
+    from tiny_transformers import save_with_processor, vit
 
     folder = tmp_path_factory.mktemp("vit")
-    config = transformers.ViTConfig(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32, num_labels=3
-    )
-    model = transformers.ViTForImageClassification(config).eval()
-    model.save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
-    return folder, model
+    return folder, save_with_processor(vit(), folder)
 
 
 @pytest.mark.parametrize(
@@ -178,3 +174,95 @@ def test_a_model_that_works_in_place_leaves_the_field_alone():
 def test_a_model_must_give_a_row_per_sample(model):
     with pytest.raises(UsageError, match=r"one row per sample.* for 4 samples"):
         first(Encode(source=Numbers(), model=model, field="value"), 1)
+
+
+@pytest.mark.parametrize("family", ["vit", "resnet"])
+def test_dtype_and_not_the_checkpoint_sets_the_precision(tmp_path, family):
+    import tiny_transformers
+
+    def run(saved, dtype):
+        model = getattr(tiny_transformers, family)().bfloat16().to(saved)
+        tiny_transformers.save_with_processor(model, tmp_path / str(saved))
+        encode = Encode(source=Shapes(batch_size=2), model=tmp_path / str(saved), dtype=dtype)
+        with running(encode) as batches:
+            return next(batches)["features"], encode._run.module.dtype
+
+    exact, _ = run(torch.float32, "float32")
+    features, dtype = run(torch.bfloat16, "float32")
+    assert features.equal(exact) and dtype == torch.float32
+    features, dtype = run(torch.float32, "bfloat16")
+    assert 0 < (features - exact).abs().max() < 0.1 and dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_every_tensor_of_a_nested_field_goes_to_the_device(device):
+    class Nested(Numbers):
+        def make(self, indices, epoch):
+            value = super().make(indices, epoch)["value"]
+            return {"value": OrderedDict(one=value, more=[value + 1, (value + 2,)])}
+
+    def model(value):
+        assert type(value) is OrderedDict
+        parts = value["one"], value["more"][0], value["more"][1][0]
+        assert {part.device.type for part in parts} == {device}
+        return torch.cat(parts, 1)
+
+    encode = Encode(source=Nested(), model=model, field="value")
+    [batch] = first(encode, 1, device=torch.device(device))
+    assert batch["features"].shape == (4, 3) and batch["value"]["one"].is_cpu
+
+
+DRAWS = {
+    "randn_like": torch.randn_like,
+    "randn": lambda x: torch.randn(*x.shape, device=x.device),
+    "randint": lambda x: torch.randint(10**6, x.shape, device=x.device),
+    "dropout": lambda x: nn.functional.dropout(torch.ones_like(x)),
+    "sample": lambda x: torch.distributions.Normal(x, 1).sample(),
+    "rsample": lambda x: torch.distributions.Normal(x, 1).rsample(),
+    "multinomial": lambda x: torch.multinomial(x + 1, 8),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_models_draws_follow_the_seed_the_epoch_and_the_index(draw, device):
+    class Sequential(gensocket.Producer):
+        def batches(self, epoch):
+            return (Numbers().make([at, at + 1], epoch) for at in (0, 2, 4))
+
+    def model(value):
+        return DRAWS[draw](value.new_zeros(len(value), 64))
+
+    def drawn(source, **options):
+        encode = Encode(source=source, model=model, field="value")
+        batches = first(encode, device=torch.device(device), **options)
+        return dict(zip(column(batches, "index"), column(batches, "features"), strict=True))
+
+    state = torch.get_rng_state()
+    usual = drawn(Numbers(size=7))
+    assert len(set(map(tuple, usual.values()))) == 7
+    assert drawn(Numbers(size=7, batch_size=3, shuffle=True)) == usual
+    assert drawn(Skipping(size=7)) == {index: usual[index] for index in (0, 2, 3, 5, 6)}
+    assert drawn(Numbers(size=7), seed=1)[0] != usual[0] != drawn(Numbers(size=7), epoch=1)[0]
+    sequential = drawn(Sequential())
+    assert drawn(Sequential()) == sequential and sequential[0] != sequential[4]
+    assert torch.get_rng_state().equal(state)
+
+
+def test_a_compiled_model_stays_one_graph():
+    graphs = []
+    layers = nn.Sequential(nn.Linear(1, 3), nn.ReLU(), nn.Dropout(), nn.Linear(3, 2))
+    model = torch.compile(layers, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    batches = first(Encode(source=Numbers(size=12), model=model, field="value"))
+    torch.testing.assert_close(batches[2]["features"], layers(batches[2]["value"]))
+    assert len(graphs) == 1
+
+
+def test_a_compiled_model_draws_as_it_would_uncompiled():
+    def noisy(value):
+        return (value * 2 + torch.randn_like(value)).tanh()
+
+    def features(model):
+        return column(first(Encode(source=Numbers(size=8), model=model, field="value")), "features")
+
+    assert features(torch.compile(noisy, backend="eager")) == features(noisy)

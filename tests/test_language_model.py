@@ -1,32 +1,23 @@
+import huggingface_hub
 import pytest
 import torch
+import transformers
+from tiny_transformers import gpt2, llama, save_with_words
 from toy_producers import first
 
 from gensocket._errors import UsageError
+from gensocket.producers._pretrained import Checkpoint
 from gensocket.producers.language_model import LanguageModel
 from gensocket.testing import check_producer
 
-WORDS = ["<end>", *"abcdefg"]
+DISTILGPT2 = "distilbert/distilgpt2"
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """A GPT-2 of eight words, and its folder."""
-    import tokenizers
-    import transformers
-
     folder = tmp_path_factory.mktemp("gpt2")
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=8, n_positions=32, n_embd=16, n_layer=1, n_head=1, initializer_range=0.4
-    )
-    model = transformers.GPT2LMHeadModel(config).eval()
-    model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    tokenizer.save_pretrained(folder)
-    return folder, model
+    return folder, save_with_words(gpt2(), folder)
 
 
 def test_contract(tiny):
@@ -48,8 +39,6 @@ def test_greedy_samples_match_generate_whatever_the_prompts_lengths(tiny):
     "options", [{"top_k": None}, {"top_k": 3, "temperature": 2.0}, {"top_k": None, "top_p": 0.7}]
 )
 def test_tokens_follow_the_models_distribution(tiny, options):
-    import transformers
-
     folder, model = tiny
     [batch] = first(LanguageModel(model=folder, length=2, batch_size=4000, **options), 1)
     logits = model(torch.tensor([[0]])).logits[:, -1] / options.get("temperature", 1)
@@ -110,6 +99,56 @@ def test_bad_options(tiny, options, message):
 def test_a_folder_without_a_model(tmp_path):
     with pytest.raises(UsageError, match="Cannot load"):
         first(LanguageModel(model=tmp_path), 1)
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    gpt2().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"no vocabulary.*save_pretrained"):
+        first(LanguageModel(model=tmp_path, length=8, prompts=["a"]), 1)
+
+
+def test_a_cache_that_holds_only_the_model_gets_its_tokenizer_once(tmp_path, monkeypatch):
+    asked = []
+
+    def unreachable(name, **_):
+        asked.append(name)
+        raise ConnectionError("no network")
+
+    def tokens(online):
+        with monkeypatch.context() as patch:
+            if not online:
+                patch.setattr(huggingface_hub, "model_info", unreachable)
+            return Checkpoint(DISTILGPT2, None, "text").tokenizer()("Hello world")["input_ids"]
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    huggingface_hub.hf_hub_download(DISTILGPT2, "config.json")
+    with pytest.raises(UsageError, match=r"wholly in the cache.*no network"):
+        tokens(online=False)
+    assert tokens(online=True) == tokens(online=False) == [15496, 995]
+    assert len(asked) == 1
+
+
+def test_half_precision_keeps_the_rotary_frequencies(tmp_path):
+    exact = save_with_words(llama(), tmp_path).model.rotary_emb.inv_freq
+    producer = LanguageModel(model=tmp_path, length=4, dtype="bfloat16")
+    producer.setup(torch.device("cpu"), 0)
+    body = producer._model.model
+    assert body.embed_tokens.weight.dtype == torch.bfloat16
+    assert body.rotary_emb.inv_freq.equal(exact) and not exact.bfloat16().float().equal(exact)
+    assert producer.make([0], 0)["input_ids"].min() >= 0
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_tells_close_logits_apart(tmp_path, dtype):
+    model = gpt2().requires_grad_(False)
+    # Every logit is -128, but that of token 5 is 1/64 higher, which neither dtype can hold.
+    model.transformer.ln_f.weight.zero_()
+    model.transformer.ln_f.bias.copy_(torch.tensor([128, 1] + [0] * 14))
+    model.lm_head.weight[:, :2] = torch.tensor([-1, 0])
+    model.lm_head.weight[5, 1] = 1 / 64
+    save_with_words(model, tmp_path)
+    [batch] = first(LanguageModel(model=tmp_path, length=3, temperature=0, dtype=dtype), 1)
+    assert batch["input_ids"].unique(dim=0).tolist() == [[0, 5, 5]]
 
 
 @pytest.mark.cuda
