@@ -6,6 +6,7 @@ sigmas and no clipping. That solver is neither contender's.
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from gensocket.producers.diffusion import Diffusion
 MODEL = "google/ddpm-cifar10-32"
 SEED, SPLIT = 0, "benchmark"
 CPU = torch.device("cpu")
-OURS, STOCK, STOCK_HALF = "gensocket", "stock pipeline", "stock pipeline, float16"
+OURS, OURS_HALF, STOCK = "gensocket", "gensocket, bfloat16", "stock pipeline"
 
 
 class Contender:
@@ -36,8 +37,8 @@ class Contender:
         return len(self.images) / (time.perf_counter() - start)
 
 
-def ours(device: torch.device, **options: Any) -> Contender:
-    producer = Diffusion(model=MODEL, split=SPLIT, **options)
+def ours(device: torch.device, model: str = MODEL, **options: Any) -> Contender:
+    producer = Diffusion(model=model, split=SPLIT, **options)
     producer.setup(device, SEED)
     indices = list(range(producer.batch_size))
     producer.make(indices, 0)
@@ -52,8 +53,10 @@ def pipeline_images(pipeline: Any, count: int, steps: int) -> torch.Tensor:
     return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
-def stock(device: torch.device, count: int, steps: int, half: bool = False) -> Contender:
-    pipeline = DDIMPipeline.from_pretrained(MODEL).to(device, torch.float16 if half else None)
+def stock(
+    device: torch.device, count: int, steps: int, half: bool = False, model: str = MODEL
+) -> Contender:
+    pipeline = DDIMPipeline.from_pretrained(model).to(device, torch.float16 if half else None)
     pipeline_images(pipeline, count, 1)
     return Contender(lambda: pipeline_images(pipeline, count, steps), count)
 
@@ -66,10 +69,18 @@ def converged(count: int) -> torch.Tensor:
     return pipeline_images(pipeline, count, 150)
 
 
-def cpu_rows(repeats: int) -> list[Row]:
+def has_bfloat16() -> bool:
+    """Without these instructions torch emulates it, more slowly than float32."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def run(repeats: int) -> list[Row]:
     default = ours(CPU)
     count = default.batch_size
     defaults = {OURS: default, STOCK: stock(CPU, count, 50)}
+    if has_bfloat16():
+        defaults[OURS_HALF] = ours(CPU, dtype="bfloat16")
     equal = {OURS: ours(CPU, scheduler="ddim", steps=5), STOCK: stock(CPU, count, 5)}
     rates, equal_rates = alternate(defaults, repeats), alternate(equal, repeats)
     reference = converged(count)
@@ -77,50 +88,28 @@ def cpu_rows(repeats: int) -> list[Row]:
         name: [(contender.images - reference).square().mean().sqrt().item()]
         for name, contender in defaults.items()
     }
-    work = "Diffusion with its defaults, beside 50 DDIM steps"
-    return [
-        Row(work, "images/s", rates, against=STOCK, at_least=6),
-        Row(
-            f"{work}: error",
-            "RMS",
-            errors,
-            against=STOCK,
-            at_most=1,
-            note=f"{count} images, against 150 steps of DPM-Solver++ from the same noise",
-        ),
-        Row(
-            "Diffusion at equal solver and steps",
-            "images/s",
-            equal_rates,
-            against=STOCK,
-            note="5 DDIM steps",
-        ),
-    ]
-
-
-def gpu_rows(repeats: int) -> list[Row]:
-    rates: dict[str, list[float]] = {}
-    if torch.cuda.is_available():
-        gpu = torch.device("cuda")
-        tuned = ours(gpu, scheduler="ddim", steps=50)
-        contenders = {
-            OURS: tuned,
-            STOCK: stock(gpu, tuned.batch_size, 50),
-            STOCK_HALF: stock(gpu, tuned.batch_size, 50, half=True),
-        }
-        rates = alternate(contenders, repeats)
-    return [
-        Row(
-            f"Diffusion on a GPU at equal solver and steps, beside the {peer}",
-            "images/s",
-            {name: rates[name] for name in (OURS, peer) if name in rates},
-            against=peer,
-            at_least=target,
-            note="50 DDIM steps",
-        )
-        for peer, target in ((STOCK, 2.5), (STOCK_HALF, 1.5))
-    ]
-
-
-def run(repeats: int) -> list[Row]:
-    return cpu_rows(repeats) + gpu_rows(repeats)
+    rows = []
+    for name, options, target in ((OURS, "its defaults", 9), (OURS_HALF, "`dtype=bfloat16`", 12)):
+        work = f"Diffusion with {options}, beside 50 DDIM steps"
+        pair = (name, STOCK) if name in rates else ()
+        note = f"{count} images, against 150 steps of DPM-Solver++ from the same noise"
+        rows += [
+            Row(
+                work,
+                "images/s",
+                {key: rates[key] for key in pair},
+                against=STOCK,
+                at_least=target,
+                note="" if pair else "This CPU has no bfloat16",
+            ),
+            Row(
+                f"{work}: error",
+                "RMS",
+                {key: errors[key] for key in pair},
+                against=STOCK,
+                at_most=1,
+                note=note if pair else "",
+            ),
+        ]
+    work = "Diffusion at equal solver and steps"
+    return [*rows, Row(work, "images/s", equal_rates, against=STOCK, note="5 DDIM steps")]

@@ -36,4 +36,4 @@ hydra:
 
       Keys:
       $CONFIG
-      Other commands: python -m gensocket.train, gensocket.status and gensocket.doctor.
+      Other commands: python -m gensocket.train, gensocket.tune, gensocket.status and gensocket.doctor.

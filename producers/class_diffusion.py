@@ -19,7 +19,6 @@ from gensocket.producers._diffusion.classes import (
 )
 from gensocket.producers._diffusion.noise import uniforms
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
-from gensocket.producers._diffusion.sampler import Sampler
 
 __all__ = ["ClassDiffusion"]
 
@@ -44,7 +43,7 @@ class ClassDiffusion(DiffusionBase):
         latents: bool = False,
         batch_size: int | None = None,
         steps: int | None = None,
-        scheduler: str = "auto",
+        scheduler: str | os.PathLike[str] = "auto",
         dtype: str = "auto",
         compile: bool = False,
         size: int | None = None,
@@ -71,7 +70,6 @@ class ClassDiffusion(DiffusionBase):
         self._guidance = check_guidance(guidance)
         self._null_label = None if null_label is None else whole("null_label", null_label, least=0)
         self._latents = flag("latents", latents)
-        self._sampler: Any = None
 
     def setup(self, device: torch.device, seed: int) -> None:
         pipeline = self._load(device, seed)
@@ -87,16 +85,13 @@ class ClassDiffusion(DiffusionBase):
         self._embeddings = np.array([number for number in range(count) if number != null_label])
         self._classes = self._names(pipeline)
         self._shares = class_shares(self._weights, self._classes)
-        steps = self._prepare(pipeline, self._scheduler)
-        self._sampler = Sampler(
-            pipeline, steps, compile=self._compile, guidance=guidance, null_label=null_label or 0
+        self._sampler = self._build_sampler(
+            pipeline, labelled=True, guidance=guidance, null_label=null_label or 0
         )
-        self._sampler.warm_up(self.batch_size, labelled=True)
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        labels = draw(self._shares, uniforms(self._seed, self._split, indices, "label"))
-        condition = self._tensor(self._embeddings[labels])
-        samples = self._sampler.denoise(self._generators(indices), condition)
+        labels = self._draw(indices)
+        samples = self._sampler.denoise(self._generators(indices), *self._labels(indices))
         return {
             **self._served(
                 samples if self._latents else self._sampler.decode(samples), self._latents
@@ -111,6 +106,12 @@ class ClassDiffusion(DiffusionBase):
 
     def close(self) -> None:
         self._sampler = None
+
+    def _draw(self, indices: list[int]) -> Any:
+        return draw(self._shares, uniforms(self._seed, self._split, indices, "label"))
+
+    def _labels(self, indices: list[int]) -> list[torch.Tensor]:
+        return [self._tensor(self._embeddings[self._draw(indices)])]
 
     def _conditioning(self, model: Any) -> tuple[int, int | None, float]:
         """How many labels the model takes, which of them means no class, and the guidance."""

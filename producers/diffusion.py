@@ -8,7 +8,6 @@ import torch
 from gensocket._errors import UsageError
 from gensocket.producers._diffusion.base import DiffusionBase
 from gensocket.producers._diffusion.parts import denoiser_of
-from gensocket.producers._diffusion.sampler import Sampler
 
 __all__ = ["Diffusion"]
 
@@ -26,7 +25,7 @@ class Diffusion(DiffusionBase):
         revision: str | None = None,
         batch_size: int | None = None,
         steps: int | None = None,
-        scheduler: str = "auto",
+        scheduler: str | os.PathLike[str] = "auto",
         dtype: str = "auto",
         compile: bool = False,
         size: int | None = None,
@@ -47,7 +46,6 @@ class Diffusion(DiffusionBase):
             variant=variant,
             pixels=pixels,
         )
-        self._sampler: Any = None
 
     def setup(self, device: torch.device, seed: int) -> None:
         pipeline = self._load(device, seed)
@@ -57,12 +55,10 @@ class Diffusion(DiffusionBase):
                 f"{self._model!r} is not an unconditional image model. Use "
                 "producer=class_diffusion if it takes labels, or producer=text_to_image."
             )
-        steps = self._prepare(pipeline, self._scheduler)
-        if hasattr(pipeline.scheduler, "step_correct"):
-            self._sampler = _PredictorCorrector(pipeline, steps)
+        if hasattr(pipeline.scheduler, "step_correct") and isinstance(self._scheduler, str):
+            self._sampler = _PredictorCorrector(pipeline, self._prepare(pipeline, self._scheduler))
         else:
-            self._sampler = Sampler(pipeline, steps, compile=self._compile)
-            self._sampler.warm_up(self.batch_size, labelled=False)
+            self._sampler = self._build_sampler(pipeline, labelled=False)
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         images = self._sampler.decode(self._sampler.denoise(self._generators(indices)))
@@ -79,8 +75,7 @@ class _PredictorCorrector:
     """
 
     def __init__(self, pipeline: Any, steps: int) -> None:
-        # The pipeline feeds the network float32, and its noise levels overflow half precision.
-        self._pipeline, self._steps = pipeline.to(torch.float32), steps
+        self._pipeline, self._steps = pipeline, steps
 
     def denoise(self, generators: list[torch.Generator]) -> list[Any]:
         options = {"num_inference_steps": self._steps, "output_type": "np"}

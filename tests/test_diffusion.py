@@ -230,15 +230,20 @@ def test_hub_failures_are_one_line(monkeypatch, status, message):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("compile", [False, True])
-def test_the_gpu_replays_a_graph_and_agrees_with_the_cpu(model, monkeypatch, compile):
+@pytest.mark.parametrize(
+    ("scheduler", "compile", "launches"),
+    [("auto", False, 1), ("ddim", False, 5), ("auto", True, 1)],
+)
+def test_the_gpu_replays_a_graph_and_agrees_with_the_cpu(
+    model, monkeypatch, scheduler, compile, launches
+):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
-    cpu = ready(Diffusion(model=model, steps=5))
-    gpu = Diffusion(model=model, steps=5, batch_size=4, compile=compile)
+    cpu = ready(Diffusion(model=model, scheduler=scheduler, steps=5))
+    gpu = Diffusion(model=model, scheduler=scheduler, steps=5, batch_size=4, compile=compile)
     ready(gpu, device=torch.device("cuda"))
     for indices in ([0, 1, 2, 3], [8, 9], [4, 5, 6, 7]):
         image = gpu.make(indices, 0)["image"]
         assert image.is_cuda
         assert_same(image.cpu(), cpu.make(indices, 0)["image"], tolerance=0.03)
-    assert len(replays) == 2 * 5
+    assert len(replays) == 3 * launches

@@ -10,7 +10,7 @@ null_label: null  # the label that a UNet learned as "no class": guidance needs 
 latents: false  # serve `latent` in place of `image`, with no decoding
 batch_size: null  # null: suits the device and the image size (32x32: 8 on a CPU, 256 on a GPU)
 steps: null  # null: the scheduler's usual number (auto: 10 for images up to 32x32, or else 20)
-scheduler: auto  # auto (a few-step solver), unipc, dpmpp, euler, ddim, ddpm, or checkpoint (its own)
+scheduler: auto  # auto (a few-step solver), unipc, dpmpp, euler, ddim, ddpm, checkpoint (its own), or a file from gensocket.tune
 dtype: auto  # auto (float16 on a GPU, float32 on a CPU), float32, float16 or bfloat16
 compile: false  # torch.compile the network: faster steps after a slow start
 pixels: float32  # float32 in [0, 1], or uint8 in 0 to 255, which is a quarter of the bytes

@@ -1,7 +1,9 @@
 """The options and the set-up that all diffusion producers have."""
 
+import logging
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +14,17 @@ from gensocket.producer import Producer
 from gensocket.producers._diffusion.loading import DTYPES, load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
-from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler
+from gensocket.producers._diffusion.sampler import Sampler
+from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler, fitted_table
+from gensocket.producers._diffusion.table import SHIPPED
 from gensocket.producers._tensors import as_pixels, check_pixels, upload
+
+log = logging.getLogger(__name__)
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    """The convolutions' layout. `python -m benchmarks.gpu` times it against the other."""
+    return torch.channels_last
 
 
 def check_guidance(value: float | None) -> float | None:
@@ -33,7 +44,7 @@ class DiffusionBase(Producer):
         revision: str | None,
         batch_size: int | None,
         steps: int | None,
-        scheduler: str,
+        scheduler: str | os.PathLike[str],
         dtype: str,
         compile: bool,
         size: int | None,
@@ -46,14 +57,13 @@ class DiffusionBase(Producer):
         for name, value in (("batch_size", batch_size), ("steps", steps), ("size", size)):
             if value is not None:
                 whole(name, value)
-        check_scheduler(scheduler)
         self.size = size
         self.shuffle = size is not None
         self.batch_size = batch_size or 0  # Zero is settled in setup, unless a wrapper sets it.
         self._model = os.fspath(model)
         self._revision = None if revision is None else str(revision)
         self._steps = steps
-        self._scheduler = scheduler
+        self._scheduler = check_scheduler(scheduler)
         self._dtype = one_of("dtype", dtype, "auto", *DTYPES)
         self._compile = flag("compile", compile)
         self._split = str(split)
@@ -62,6 +72,7 @@ class DiffusionBase(Producer):
         self._seed = 0
         self._device = torch.device("cpu")
         self._commit: str | None = None
+        self._sampler: Any = None
 
     def info(self) -> dict[str, Any]:
         return {"revision": self._commit} if self._commit else {}
@@ -74,19 +85,54 @@ class DiffusionBase(Producer):
         )
         return pipeline
 
-    def _prepare(self, pipeline: Any, scheduler: str) -> int:
+    def _prepare(self, pipeline: Any, scheduler: str | Path) -> int:
         """Put the pipeline on the device with its scheduler, and return the number of steps."""
+        if isinstance(scheduler, Path):
+            raise UsageError(
+                "A fitted solver is for producer=diffusion and class_diffusion. "
+                "Set scheduler to a name, such as checkpoint or unipc."
+            )
         pipeline.scheduler, steps = build_scheduler(scheduler, pipeline, self._steps)
+        log.info("Sampling with %d steps of %s.", steps, type(pipeline.scheduler).__name__)
+        self._place(pipeline)
+        return steps
+
+    def _build_sampler(
+        self, pipeline: Any, labelled: bool, guidance: float = 1.0, null_label: int = 0
+    ) -> Sampler:
+        """Our own loop around the pipeline's denoiser, ready on the device."""
+        scheduler, table = self._scheduler, None
+        if scheduler == "auto" and self._steps is None and self._commit:
+            scheduler = SHIPPED.get(self._model, scheduler)
+        if isinstance(scheduler, Path):
+            pipeline.scheduler, _ = build_scheduler("auto", pipeline, None)
+            table = fitted_table(scheduler, pipeline.scheduler, self._model, guidance, self._steps)
+            steps = len(table.timesteps)
+            log.info("Sampling with %d steps of the fitted solver %s.", steps, scheduler.name)
+            self._place(pipeline)
+        else:
+            steps = self._prepare(pipeline, scheduler)
+        sampler = Sampler(
+            pipeline, steps, table, compile=self._compile, guidance=guidance, null_label=null_label
+        )
+        sampler.warm_up(self.batch_size, labelled)
+        return sampler
+
+    def _place(self, pipeline: Any) -> None:
         pipeline.to(self._device)
+        layout = memory_format(self._device)
         for part in (denoiser_of(pipeline), decoder_of(pipeline)):
             for module in part.modules() if part is not None else ():
                 if isinstance(module, torch.nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    module.to(memory_format=layout)  # type: ignore[call-overload]
         self.batch_size = self.batch_size or _batch_size_for(pipeline, self._device)
-        return steps
 
     def _generators(self, indices: list[int]) -> list[torch.Generator]:
         return sample_generators(self._seed, self._split, indices)
+
+    def _labels(self, indices: list[int]) -> list[torch.Tensor]:
+        """What the denoiser is told about these samples."""
+        return []
 
     def _tensor(self, numbers: Any) -> torch.Tensor:
         return upload(numbers, self._device, torch.int64)

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from diffusers import UniPCMultistepScheduler
 
+from gensocket.producers._diffusion.table import noise_levels
+
 # Where the usual linear schedule starts. A cosine schedule starts a hundred times higher, where
 # there is nothing to solve and a model's error is magnified as much.
 MAX_SIGMA = 160.0
@@ -37,8 +39,7 @@ class FewStepScheduler(UniPCMultistepScheduler):
 
     def set_timesteps(self, num_inference_steps: int, device: Any = None) -> None:
         super().set_timesteps(num_inference_steps, device)
-        signal = self.alphas_cumprod.double().numpy()
-        sigmas = np.sqrt((1 - signal) / signal)
+        sigmas = noise_levels(self)
         timesteps = place_steps(sigmas, num_inference_steps)
         self.timesteps = torch.from_numpy(timesteps).to(device)
         self.sigmas = torch.tensor([*sigmas[timesteps], 0.0], dtype=torch.float32)

@@ -9,12 +9,18 @@ import torch
 from gensocket.producers._diffusion.graph import Network, graphed
 from gensocket.producers._diffusion.noise import draw_noise
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, sample_shape
+from gensocket.producers._diffusion.table import Guesser, Table, TableSolver, tabulate
 from gensocket.producers._diffusion.winograd import use_winograd
+from gensocket.producers._tensors import upload
+
+# Capturing takes as long as launching, for each size of batch, so longer runs replay call by call.
+_MOST_STEPS_IN_A_GRAPH = 32
 
 
 class Sampler:
     """Turns generators, and labels if the model takes them, into images.
 
+    It follows `table`, or else the table of the pipeline's scheduler, or else that scheduler.
     Only the network runs in half precision. The solver's state stays float32, because it takes
     small differences of large numbers.
     """
@@ -23,59 +29,57 @@ class Sampler:
         self,
         pipeline: Any,
         steps: int,
+        table: Table | None = None,
         *,
         compile: bool = False,
         guidance: float = 1.0,
         null_label: int = 0,
     ) -> None:
+        self.scheduler = pipeline.scheduler
         self._model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
-        self._scheduler = pipeline.scheduler
         self._steps = steps
-        self._guidance = guidance
+        self.guidance = guidance
         self._null_label = null_label
         self._device, self._dtype = self._model.device, self._model.dtype
         self._shape = sample_shape(pipeline)
-        self._is_stochastic = "generator" in inspect.signature(self._scheduler.step).parameters
         # DDPM's scheduler uses a learned variance; the others take only the noise channels.
-        variance = self._scheduler.config.get("variance_type") or ""
-        is_ddpm = type(self._scheduler).__name__.startswith("DDPM")
+        variance = self.scheduler.config.get("variance_type") or ""
+        is_ddpm = type(self.scheduler).__name__.startswith("DDPM")
         self._keeps_variance = is_ddpm and variance.startswith("learned")
         if (self._device.type, self._dtype) == ("cpu", torch.float32) and not compile:
             use_winograd(self._model)
-        self._network: Network = torch.compile(self._predict) if compile else self._predict
+        self.network: Network = torch.compile(self._predict) if compile else self._predict
+        """From states, their timesteps and any labels to the model's guided output."""
+        table = table or tabulate(self.scheduler, steps)
+        self._solver = table and TableSolver(table, Guesser(self.scheduler.config), self._device)
+        self._replay: Network | None = None
 
     @torch.inference_mode()
     def warm_up(self, batch_size: int, labelled: bool) -> None:
-        """On a GPU, capture the network's CUDA graph for full batches."""
+        """On a GPU, capture CUDA graphs: of a whole trajectory, or else of one network call."""
         if self._device.type != "cuda":
             return
-        self._scheduler.set_timesteps(self._steps)
-        examples = [
-            torch.zeros(batch_size, *self._shape, device=self._device),
-            self._scheduler.timesteps[0].to(self._device),
-        ]
-        if labelled:
-            examples.append(torch.zeros(batch_size, dtype=torch.int64, device=self._device))
-        self._network = graphed(self._network, examples)
+        states = torch.zeros(batch_size, *self._shape, device=self._device)
+        labels = [states.new_zeros(batch_size, dtype=torch.int64)] * labelled
+        if self._solver and self._solver.steps <= _MOST_STEPS_IN_A_GRAPH:
+            self._replay = graphed(self._solve, [states, *labels])
+        else:
+            self.scheduler.set_timesteps(self._steps)
+            times = self.scheduler.timesteps[0].to(self._device).expand(batch_size)
+            self.network = graphed(self.network, [states, times, *labels])
+
+    def noise(self, generators: Sequence[torch.Generator]) -> torch.Tensor:
+        return upload(draw_noise(generators, self._shape), self._device)
 
     @torch.inference_mode()
-    def denoise(
-        self, generators: Sequence[torch.Generator], labels: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def denoise(self, generators: Sequence[torch.Generator], *labels: torch.Tensor) -> torch.Tensor:
         """Clean samples in the model's own space: latents, or pixels in about [-1, 1]."""
-        scheduler = self._scheduler
-        scheduler.set_timesteps(self._steps)
-        options = {"generator": list(generators)} if self._is_stochastic else {}
-        condition = () if labels is None else (labels,)
-        sample = draw_noise(generators, self._shape).to(self._device) * scheduler.init_noise_sigma
-        # The scheduler gets its times on the CPU, so that reading one does not wait for the GPU.
-        times = scheduler.timesteps
-        for time, device_time in zip(times, times.to(self._device), strict=True):
-            scaled = scheduler.scale_model_input(sample, time)
-            prediction = self._network(scaled, device_time, *condition)
-            sample = scheduler.step(prediction, time, sample, **options, return_dict=False)[0]
-        return sample
+        noise = self.noise(generators)
+        if self._solver:
+            return (self._replay or self._solve)(noise, *labels)
+        network = self._given(labels)
+        return step_through(self.scheduler, self._steps, network, noise, generators)
 
     @torch.inference_mode()
     def decode(self, sample: torch.Tensor) -> torch.Tensor:
@@ -85,18 +89,45 @@ class Sampler:
             sample = self._decoder.decode(latents.to(self._decoder.dtype)).sample.float()
         return sample / 2 + 0.5
 
+    def _solve(self, noise: torch.Tensor, *labels: torch.Tensor) -> torch.Tensor:
+        assert self._solver is not None
+        return self._solver.state(-1, self._solver.trajectory(self._given(labels), noise))
+
+    def _given(self, labels: Sequence[torch.Tensor]) -> Network:
+        return lambda states, times: self.network(states, times, *labels)
+
     def _predict(
-        self, sample: torch.Tensor, time: torch.Tensor, labels: torch.Tensor | None = None
+        self, sample: torch.Tensor, times: torch.Tensor, labels: torch.Tensor | None = None
     ) -> torch.Tensor:
-        guided = labels is not None and self._guidance != 1
+        guided = labels is not None and self.guidance != 1
         if labels is not None and guided:
-            sample = torch.cat([sample, sample])
+            sample, times = torch.cat([sample, sample]), torch.cat([times, times])
             labels = torch.cat([labels, torch.full_like(labels, self._null_label)])
-        sample = sample.to(self._dtype, memory_format=torch.channels_last)
-        output = self._model(sample, time.expand(len(sample)), class_labels=labels).sample.float()
+        output = self._model(sample.to(self._dtype), times, class_labels=labels).sample.float()
         channels = self._shape[0]
         if guided:
             output, free = output.chunk(2)
-            noise = torch.lerp(free[:, :channels], output[:, :channels], self._guidance)
+            noise = torch.lerp(free[:, :channels], output[:, :channels], self.guidance)
             output = torch.cat([noise, output[:, channels:]], dim=1)
         return (output if self._keeps_variance else output[:, :channels]).contiguous()
+
+
+def step_through(
+    scheduler: Any,
+    steps: int,
+    network: Network,
+    noise: torch.Tensor,
+    generators: Sequence[torch.Generator] = (),
+) -> torch.Tensor:
+    """From noise to clean samples, by any diffusers scheduler."""
+    scheduler.set_timesteps(steps)
+    is_stochastic = "generator" in inspect.signature(scheduler.step).parameters
+    options = {"generator": list(generators) or None} if is_stochastic else {}
+    sample = noise * scheduler.init_noise_sigma
+    # The scheduler gets its times on the CPU, so that reading one does not wait for the GPU.
+    times = scheduler.timesteps
+    for time, device_time in zip(times, upload(times, noise.device), strict=True):
+        scaled = scheduler.scale_model_input(sample, time)
+        prediction = network(scaled, device_time.expand(len(sample)))
+        sample = scheduler.step(prediction, time, sample, **options, return_dict=False)[0]
+    return sample

@@ -1,11 +1,19 @@
-"""Schedulers by name."""
+"""Schedulers by name, and fitted ones by file."""
 
 import difflib
 import inspect
+import logging
+import os
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gensocket._errors import UsageError
 from gensocket.producers._diffusion.parts import decoder_of, sample_shape
+from gensocket.producers._diffusion.table import Table, can_guess, noise_levels, read_fitted
+
+log = logging.getLogger(__name__)
 
 # name: (class in diffusers, usual number of steps)
 _NAMED = {
@@ -20,12 +28,63 @@ _NAMES = ("auto", *_NAMED, "checkpoint")
 _DISTILLED = ("LCMScheduler", "TCDScheduler")
 
 
-def check_scheduler(name: str) -> None:
-    """Raise unless `name` is a scheduler."""
-    if name not in _NAMES:
-        close = difflib.get_close_matches(str(name).lower().split("scheduler")[0], _NAMES, 1, 0.5)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UsageError(f"No scheduler named {name!r}.{hint} Choose from: {', '.join(_NAMES)}.")
+def check_scheduler(name: str | os.PathLike[str]) -> str | Path:
+    """A scheduler's name, or the path of a fitted one."""
+    if name in _NAMES:
+        return str(name)
+    if isinstance(name, str | os.PathLike):
+        path = Path(name).expanduser().absolute()
+        if path.suffix or path.is_file() or os.sep in str(name):
+            return path
+    close = difflib.get_close_matches(str(name).lower().split("scheduler")[0], _NAMES, 1, 0.5)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise UsageError(
+        f"No scheduler named {name!r}.{hint} Choose from: {', '.join(_NAMES)}, or a file from "
+        "python -m gensocket.tune."
+    )
+
+
+def check_fittable(scheduler: Any) -> None:
+    """Raise unless a table can solve the model for which `auto` chose this scheduler."""
+    if type(scheduler).__name__ != "FewStepScheduler":
+        raise UsageError(
+            "A fitted solver cannot run a consistency, distilled or score-based model, which "
+            "needs its own scheduler. Serve it with scheduler=auto."
+        )
+    if not can_guess(scheduler.config):
+        raise UsageError(
+            "A fitted solver cannot run a model with dynamic thresholding. "
+            "Serve it with scheduler=auto."
+        )
+
+
+def fitted_table(
+    path: Path, scheduler: Any, model: str, guidance: float, steps: int | None
+) -> Table:
+    """The file's table for `steps`, if it suits the model for which `auto` chose `scheduler`."""
+    fitted = read_fitted(path)
+    check_fittable(scheduler)
+    tables = {len(table.timesteps): table for table in fitted.tables}
+    if (table := tables.get(steps or fitted.steps)) is None:
+        raise UsageError(
+            f"{path} has tables for {sorted(tables)} steps, and none for {steps or fitted.steps}. "
+            "Set steps to one of those."
+        )
+    levels = noise_levels(scheduler)
+    if max(table.timesteps) >= len(levels) or not np.allclose(
+        levels[table.timesteps], table.sigmas, rtol=1e-3
+    ):
+        raise UsageError(
+            f"{path} was fitted to {fitted.model!r}, whose noise schedule is not that of "
+            f"{model!r}. Fit a solver to this model with: python -m gensocket.tune"
+        )
+    if (Path(fitted.model).name, fitted.guidance) != (Path(model).name, guidance):
+        log.warning(
+            "%s was fitted to %r at guidance %g, so its error on %r at guidance %g is unknown. "
+            "Fit a solver to this model with: python -m gensocket.tune",
+            *(path, fitted.model, fitted.guidance, model, guidance),
+        )
+    return table
 
 
 def build_scheduler(name: str, pipeline: Any, steps: int | None) -> tuple[Any, int]:
