@@ -67,6 +67,7 @@ def _routes() -> Iterator[tuple[str, str, str]]:
         yield gpu, gpu, "cuda-ipc"
     if gpus:
         yield gpus[0], "cpu", "host-copy"
+        yield "cpu", gpus[0], "shm"
     if len(gpus) > 1:
         yield gpus[0], gpus[1], "cuda-ipc"
 

@@ -17,13 +17,13 @@ import time
 import traceback
 from pathlib import Path
 
-import psutil
+import pytest
 
 DEADLINE = 120
 ROOT = Path(__file__).parent.parent
 
 _forkserver = multiprocessing.get_context("forkserver")
-_forkserver.set_forkserver_preload(["torch", "gensocket", "pytest", "psutil"])
+_forkserver.set_forkserver_preload(["torch", "gensocket", "pytest"])
 
 
 def eventually(condition, what="the condition", deadline=DEADLINE):
@@ -162,11 +162,13 @@ class Processes:
 
 
 def c_compiler():
-    return ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
+    if shutil.which("cc"):
+        return ["cc"]
+    return [sys.executable, "-m", pytest.importorskip("ziglang").__name__, "cc"]
 
 
 def is_running(pid):
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    except (FileNotFoundError, ProcessLookupError):
         return False

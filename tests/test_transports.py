@@ -1,124 +1,19 @@
 """One contract for every transport: shared memory, CUDA IPC simulated, and CUDA IPC on a GPU."""
 
-import ctypes
-import gc
 import os
 import socket
-from dataclasses import dataclass
 
 import pytest
-import simulated_gpu
 import torch
-from sources import Numbers, indices, status, take
-from support import parent
+from machines import BATCHES, READER_DELAY, WHOLE, Machine, in_one_process, on_host, serve, train
+from sources import indices
+from support import eventually, parent
 
 import gensocket
 from gensocket import Consumer
 from gensocket._memory import runtime
-from gensocket._memory.copier import Copier
 from gensocket._memory.cuda import CudaIpc
 from gensocket._memory.shm import SharedMemory
-
-SIZE = 96
-
-
-@dataclass
-class Machine:
-    """What a child process runs on."""
-
-    kind: str
-    library: str | None = None
-
-    @property
-    def gpu(self):
-        return None if self.kind == "shm" else 0
-
-    @property
-    def transport(self):
-        return "shm" if self.kind == "shm" else "cuda-ipc"
-
-    def enter(self, visible=("gpu-a", "gpu-b")):
-        if self.kind == "simulated":
-            self.simulated = simulated_gpu.install(self.library, visible)
-        elif not visible:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-    def place(self, tensor):
-        """Put a tensor on the device, late."""
-        if self.kind == "simulated":
-            return self.simulated.upload(tensor, 0)
-        if self.kind == "cuda":
-            tensor = tensor.cuda()
-            target = torch.zeros_like(tensor)
-            torch.cuda._sleep(20_000_000)
-            return target.copy_(tensor)
-        return tensor
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return simulated_gpu.build(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture
-def simulated(library):
-    return Machine("simulated", library)
-
-
-REAL = pytest.param("cuda", marks=pytest.mark.cuda)
-
-
-@pytest.fixture(params=["shm", "simulated", REAL])
-def machine(request, library):
-    return Machine(request.param, library)
-
-
-@pytest.fixture(params=["simulated", REAL])
-def gpu_machine(request, library):
-    return Machine(request.param, library)
-
-
-class OnDevice(Numbers):
-    """`data` is made on the device, and `index` on the host."""
-
-    def __init__(self, machine):
-        super().__init__(SIZE, shuffle=False)
-        self.machine = machine
-
-    def make(self, indices, epoch):
-        batch = super().make(indices, epoch)
-        return batch | {"data": self.machine.place(batch["data"])}
-
-
-def serve(machine, on_device=True, env=(), sabotage=False, **options):
-    os.environ.update(env)
-    machine.enter()
-    if sabotage:
-        Copier.wait = lambda self: None
-    source = OnDevice(machine) if on_device else Numbers(SIZE, shuffle=False)
-    with gensocket.Server(source, slots=2, **options):
-        parent().receive()
-    return machine.simulated.host_copies if machine.kind == "simulated" else None
-
-
-def train(machine, visible=("gpu-a", "gpu-b"), env=(), sabotage=False, **options):
-    """Returns the samples, the GPU that `data` came on, and the transport."""
-    os.environ.update(env)
-    machine.enter(visible)
-    if sabotage:
-        Copier.wait = lambda self: None
-    with Consumer(**options) as loader:
-        batches = list(loader)
-        trainers = status()["trainers"]
-    (transport,) = [trainer["transport"] for trainer in trainers if trainer["pid"] == os.getpid()]
-    gpu = runtime.index_of(batches[0]["data"])
-    if sabotage and machine.kind == "simulated":
-        runtime.finish_all(0)
-    samples = indices({key: value.cpu() for key, value in batch.items()} for batch in batches)
-    return samples, gpu, transport
-
-
-WHOLE = list(range(SIZE))
 
 
 def transport_of(machine):
@@ -141,7 +36,7 @@ def attach(machine, channel):
     view = transport_of(machine).attach(fd, int(size)).data[1:]
     os.close(fd)
     view.as_strided((1,), (1,), 0).fill_(77)
-    parent().send((len(view) + 1, view.sum().item() > 0))
+    parent().send((len(view) + 1, view.as_strided((1,), (1,), 0).item()))
     parent().receive()
     return torch.equal(view.cpu(), (torch.arange(1, int(size)) % 251).byte())
 
@@ -157,11 +52,13 @@ def with_socket(function, machine, path):
         return export(machine, channel.accept()[0])
 
 
+@pytest.mark.first
 def test_a_block_is_shared_and_outlives_its_maker(processes, machine, stream_dir):
     maker = processes.call(with_socket, export, machine, f"{stream_dir}/s")
     maker.receive()
     reader = processes.call(with_socket, attach, machine, f"{stream_dir}/s")
-    assert reader.receive() >= (3_000_001, True)
+    size, written = reader.receive()
+    assert size >= 3_000_001 and written == 77
     maker.send()
     assert maker.receive() == 77
     maker.kill()
@@ -169,6 +66,33 @@ def test_a_block_is_shared_and_outlives_its_maker(processes, machine, stream_dir
     assert reader.receive() is True
 
 
+def outlive(machine):
+    """Returns a batch read after its server's death, and how much memory closing then frees."""
+    machine.enter()
+    with Consumer(copy=False) as loader:
+        batches = iter(loader)
+        batch = next(batches)
+        parent().send(batch["data"].nbytes)
+        parent().receive()
+        samples = indices([on_host(batch)])
+        held = machine.shared_bytes()
+        del batch, batches
+    eventually(lambda: machine.shared_bytes() < held, "the memory to return", 20)
+    return samples, held - machine.shared_bytes()
+
+
+@pytest.mark.first
+def test_a_killed_servers_memory_is_readable_until_the_trainer_closes(processes, machine):
+    server = processes.call(serve, machine, width=machine.wide)
+    trainer = processes.call(outlive, machine)
+    size = trainer.receive()
+    server.kill()
+    trainer.send()
+    samples, freed = trainer.receive()
+    assert samples == WHOLE[:8] and freed >= size
+
+
+@pytest.mark.first
 @pytest.mark.parametrize("options", [{}, {"batch_size": 12}, {"on_lag": "skip"}], ids=str)
 def test_batches_arrive_where_they_were_made(processes, machine, options):
     server = processes.call(serve, machine)
@@ -178,7 +102,7 @@ def test_batches_arrive_where_they_were_made(processes, machine, options):
         machine.transport,
     )
     server.send()
-    assert not server.receive(), "a batch touched the host"
+    assert not server.receive()["transfers"], "a batch touched the host"
 
 
 def borrow(machine, sabotage=False):
@@ -190,7 +114,7 @@ def borrow(machine, sabotage=False):
     with Consumer(copy=False) as loader:
         for batch in loader:
             if machine.kind == "cuda":
-                torch.cuda._sleep(50_000_000)
+                torch.cuda._sleep(READER_DELAY)
             data = batch["data"]
             late = machine.simulated.upload(data, 0) if machine.kind == "simulated" else data + 0
             results.append({"index": batch["index"].clone(), "data": late})
@@ -199,17 +123,31 @@ def borrow(machine, sabotage=False):
         return indices({"index": r["index"], "data": r["data"].cpu()} for r in results)
 
 
+@pytest.mark.first
 def test_a_borrowed_slot_is_released_only_after_queued_work(processes, machine):
     processes.call(serve, machine)
     assert processes.call(borrow, machine).receive() == WHOLE
 
 
+@pytest.mark.first
+@pytest.mark.parametrize("on_device", [True, False])
+def test_a_slot_is_released_only_after_a_late_copy(processes, gpu_machine, on_device):
+    processes.call(serve, gpu_machine, on_device)
+    trainer = processes.call(train, gpu_machine, late=True, device="cuda")
+    assert trainer.receive() == (WHOLE, 0, "cuda-ipc" if on_device else "shm")
+
+
+@pytest.mark.first
 @pytest.mark.parametrize("side", ["producer", "trainer", "borrower"])
-def test_without_any_one_wait_batches_are_torn(processes, simulated, side):
-    processes.call(serve, simulated, sabotage=side == "producer")
-    function = borrow if side == "borrower" else train
+def test_without_any_one_wait_batches_are_torn(processes, gpu_machine, side):
+    processes.call(serve, gpu_machine, sabotage=side == "producer")
+    if side == "borrower":
+        trainer = processes.call(borrow, gpu_machine, sabotage=True)
+    else:
+        careless = side == "trainer"
+        trainer = processes.call(train, gpu_machine, sabotage=careless, late=careless)
     with pytest.raises(AssertionError, match="torn"):
-        processes.call(function, simulated, sabotage=side != "producer").receive()
+        trainer.receive()
 
 
 def test_a_cpu_batch_is_uploaded_once_for_all_trainers(processes, gpu_machine):
@@ -217,7 +155,7 @@ def test_a_cpu_batch_is_uploaded_once_for_all_trainers(processes, gpu_machine):
     for trainer in [processes.call(train_quietly, gpu_machine) for _ in range(3)]:
         assert trainer.receive() == (WHOLE, 0)
     server.send()
-    assert server.receive() in (None, 2 * SIZE // 8)  # Two tensors in each batch.
+    assert server.receive()["transfers"] == 2 * BATCHES  # Two tensors in each batch.
 
 
 def train_quietly(machine):
@@ -226,6 +164,7 @@ def train_quietly(machine):
     return indices(batches), runtime.index_of(batches[0]["index"])
 
 
+@pytest.mark.first
 def test_trainers_that_cannot_map_the_gpu_share_one_host_copy(processes, gpu_machine):
     server = processes.call(serve, gpu_machine, min_consumers=3)
     trainers = [
@@ -239,13 +178,7 @@ def test_trainers_that_cannot_map_the_gpu_share_one_host_copy(processes, gpu_mac
     ]
     assert indices([gensocket.peek(n=3)])
     server.send()
-    copies = server.receive()
-    assert copies is None or copies <= SIZE // 8 + 2
-
-
-def test_a_host_stream_reaches_a_gpu_trainer(processes, gpu_machine):
-    processes.call(serve, gpu_machine, False)
-    assert processes.call(train, gpu_machine, device="cuda").receive() == (WHOLE, 0, "shm")
+    assert BATCHES <= server.receive()["transfers"] <= BATCHES + 2
 
 
 @pytest.mark.parametrize(
@@ -278,34 +211,39 @@ def test_a_refusing_driver_means_a_host_copy(processes, simulated, server, train
     assert trainer.receive() == (WHOLE, 0, transport)
 
 
-def in_one_process(machine):
-    machine.enter()
-    gc.disable()
-    with gensocket.Server(OnDevice(machine)), Consumer() as loader:
-        batches = take(loader, 5)
-    samples = indices({key: value.cpu() for key, value in batch.items()} for batch in batches)
-    if machine.kind != "simulated":
-        return samples, [0, 0]
-    counters = ("fake_mappings", "fake_handles")
-    return samples, [ctypes.c_int.in_dll(machine.simulated.driver, name).value for name in counters]
-
-
+@pytest.mark.first
 def test_a_server_and_consumer_in_one_process_free_everything(processes, machine):
-    assert processes.call(in_one_process, machine).receive() == (WHOLE[:40], [0, 0])
+    assert processes.call(in_one_process, machine).receive() == (WHOLE[:40], 0)
 
 
+@pytest.mark.first
 @pytest.mark.cuda
-@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_any_allocator_setting(processes, setting):
+@pytest.mark.parametrize(
+    ("setting", "backend"),
+    [("expandable_segments:True", "native"), ("backend:cudaMallocAsync", "cudaMallocAsync")],
+)
+def test_any_allocator_setting(processes, setting, backend):
+    # Torch picks its allocator as it loads, so this takes a new interpreter.
+    script = (
+        "import machines as m, torch\n"
+        "assert m.in_one_process(m.Machine('cuda')) == (m.WHOLE[:40], 0)\n"
+        "print('memory', 'returned', flush=True)\n"
+        "assert m.train(m.Machine('cuda'), name='other') == (m.WHOLE, 0, 'cuda-ipc')\n"
+        "print(torch.cuda.get_allocator_backend())"
+    )
     env = {"PYTORCH_CUDA_ALLOC_CONF": setting}
-    script = "import test_transports as t; print(t.in_one_process(t.Machine('cuda'))[0][-1])"
     command = processes.command("-c", script, env=env, cwd=os.path.dirname(__file__))
-    assert command.succeeds().split()[-1] == "39"
+    command.wait_for("memory returned")  # It is measured for the whole GPU, so the server waits.
+    processes.call(serve, Machine("cuda"), name="other")
+    assert backend in command.succeeds().split()
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_real_second_gpu(processes):
-    processes.call(serve, Machine("cuda"))
-    trainer = processes.call(train, Machine("cuda"), device="cuda:1")
-    assert trainer.receive() == (WHOLE, 1, "cuda-ipc")
+@pytest.mark.parametrize("side", ["trainer", "server"])
+def test_strided_rows_reach_a_second_gpu(processes, gpu_machine, side):
+    if gpu_machine.kind == "cuda" and len(runtime.uuids()) < 2:
+        pytest.skip("needs two GPUs")
+    processes.call(serve, gpu_machine, device="cuda:1" if side == "server" else None)
+    options = {"device": "cuda:1", "batch_size": 3}
+    ranks = [processes.call(train, gpu_machine, shard=(rank, 2), **options) for rank in (0, 1)]
+    for rank, trainer in enumerate(ranks):
+        assert trainer.receive() == (WHOLE[rank::2], 1, "cuda-ipc")

@@ -52,6 +52,7 @@ class Link:
             door, token = _connect(address, timeout)
             self._door = stack.enter_context(door)
             self._peer = stack.enter_context(contextlib.closing(Peer(door)))
+            self._peer.answered()
             self._poll = select.poll()
             self._poll.register(door, select.POLLIN)
             self._dealer = stack.enter_context(

@@ -17,6 +17,7 @@ from gensocket._memory import runtime
 from gensocket._memory.block import Block, Transport
 from gensocket._memory.copier import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory
 
 log = logging.getLogger("gensocket")
@@ -118,7 +119,9 @@ class Slots:
             mapped = self._attach(_HOST, region, mapped, host_copy=True)
         mapped = mapped or self._attach(_HOST, region, None)
         if self._target == "as made" and region.gpu in runtime.uuids():
-            self._uploads.append((mapped[1], runtime.uuids().index(region.gpu)))
+            gpu = runtime.uuids().index(region.gpu)
+            pin(mapped[1], gpu)
+            self._uploads.append((mapped[1], gpu))
         return mapped
 
     def _attach(
@@ -132,7 +135,10 @@ class Slots:
         try:
             if mapped is not None and mapped[0] == handover.block:
                 return mapped
-            return handover.block, transport.attach(fd, handover.size)
+            block = transport.attach(fd, handover.size)
+            if transport is _HOST and isinstance(self._target, int):
+                pin(block, self._target)
+            return handover.block, block
         finally:
             os.close(fd)
 

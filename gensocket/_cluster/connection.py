@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import torch
-
 from gensocket._cluster.settings import Settings
 from gensocket._errors import GensocketError, UsageError
 from gensocket._extras import require
-from gensocket._memory import runtime
+from gensocket._memory.probe import usable_gpus
 
 log = logging.getLogger(__name__)
 _CONNECT_TIMEOUT = 5.0
@@ -80,7 +78,7 @@ def connected(ray: Any, settings: Settings, use_gpus: bool) -> Iterator[Shares]:
 
 
 def _start(ray: Any, settings: Settings, use_gpus: bool, folder: str) -> Shares:
-    gpus = torch.cuda.device_count() if runtime.any_gpu() else 0
+    gpus = usable_gpus()
     usable = gpus if use_gpus else 0
     count, cores = settings.count(usable), len(os.sched_getaffinity(0))
     cpus = max(1, cores // count) if settings.cpus is None else settings.cpus

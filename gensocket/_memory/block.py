@@ -3,7 +3,8 @@
 import itertools
 import os
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
@@ -22,12 +23,21 @@ class Block:
         self.size = len(data)
         self.fd = fd
         """What another process needs to map it. Only its maker keeps that."""
-        self._close_fd = None if fd is None else weakref.finalize(self, os.close, fd)
+        self.is_pinned = False
+        self._finalizers: list[weakref.finalize] = []
+        if fd is not None:
+            self.on_close(os.close, fd)
         close_in_children(self)
 
+    def on_close(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function` once, when this is closed or dropped. An exit frees all anyway."""
+        finalizer = weakref.finalize(self, function, *arguments)
+        finalizer.atexit = False
+        self._finalizers.append(finalizer)
+
     def close(self) -> None:
-        if self._close_fd is not None:
-            self._close_fd()
+        for finalizer in self._finalizers:
+            finalizer()
         self.data, self.fd = _NOTHING, None
 
 

@@ -32,70 +32,101 @@ class _Mapping:
         }
 
 
-class CudaIpc:
-    """Blocks on the GPU that torch calls `index`."""
-
-    name = "cuda-ipc"
+class Driver:
+    """Checked calls to the driver, in torch's context on the GPU that it calls `index`."""
 
     def __init__(self, index: int) -> None:
         try:
             from cuda.bindings import driver
         except ImportError as error:
             raise CudaUnavailable(f"{error}; pip install cuda-bindings") from error
-        self._cu = driver
+        self.cu = driver
         self._index = index
-        self._descriptor = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-        self._call("cuInit", 0)
+        self.call("cuInit", 0)
         # Torch and the driver number the visible GPUs alike.
-        device = self._call("cuDeviceGet", index)
+        self._device = self.call("cuDeviceGet", index)
+        self._context = self.call("cuDevicePrimaryCtxRetain", self._device)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Contexts are per thread, and a finalizer may run on any."""
+        self.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.call("cuCtxPopCurrent")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        try:
+            status, *values = getattr(self.cu, name)(*arguments)
+        except RuntimeError as error:  # The bindings found no driver library.
+            raise CudaUnavailable(str(error)) from error
+        if status == self.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError(
+                f"GPU {self._index} has no memory left for the stream's pool. "
+                "Use fewer slots, a smaller batch size, or device=cpu."
+            )
+        if status != self.cu.CUresult.CUDA_SUCCESS:
+            raise CudaUnavailable(f"{name} gave {status.name}")
+        return values[0] if values else None
+
+
+class CudaIpc(Driver):
+    """Blocks on one GPU. No other GPU may touch them: `Copier` goes by torch's own memory."""
+
+    name = "cuda-ipc"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        cu = self.cu
+        self._descriptor = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         for feature in ("VIRTUAL_MEMORY_MANAGEMENT", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"):
             name = f"CU_DEVICE_ATTRIBUTE_{feature}_SUPPORTED"
-            attribute = getattr(driver.CUdevice_attribute, name)
-            if not self._call("cuDeviceGetAttribute", attribute, device):
+            attribute = getattr(cu.CUdevice_attribute, name)
+            if not self.call("cuDeviceGetAttribute", attribute, self._device):
                 raise CudaUnavailable(f"the driver reports no {name}")
-        self._context = self._call("cuDevicePrimaryCtxRetain", device)
 
     def allocate(self, size: int) -> Block:
-        cu = self._cu
+        cu = self.cu
         wanted = cu.CUmemAllocationProp()
         wanted.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         wanted.requestedHandleTypes = self._descriptor
         self._locate(wanted)
-        with self._current():
+        with self.current():
             least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-            unit = self._call("cuMemGetAllocationGranularity", wanted, least)
+            unit = self.call("cuMemGetAllocationGranularity", wanted, least)
             size = max(1, -(-size // unit)) * unit
-            handle = self._call("cuMemCreate", size, wanted, 0)
+            handle = self.call("cuMemCreate", size, wanted, 0)
             try:
                 data = self._map(handle, size)
-                fd = int(self._call("cuMemExportToShareableHandle", handle, self._descriptor, 0))
+                fd = int(self.call("cuMemExportToShareableHandle", handle, self._descriptor, 0))
             finally:
-                self._call("cuMemRelease", handle)
+                self.call("cuMemRelease", handle)
         os.set_inheritable(fd, False)
         return Block(data, fd)
 
     def attach(self, fd: int, size: int) -> Block:
-        with self._current():
-            handle = self._call("cuMemImportFromShareableHandle", fd, self._descriptor)
+        with self.current():
+            handle = self.call("cuMemImportFromShareableHandle", fd, self._descriptor)
             try:
                 return Block(self._map(handle, size))
             finally:
-                self._call("cuMemRelease", handle)
+                self.call("cuMemRelease", handle)
 
     @torch.inference_mode(False)  # It outlives whatever mode the caller is in.
     def _map(self, handle: Any, size: int) -> torch.Tensor:
-        access = self._cu.CUmemAccessDesc()
-        access.flags = self._cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        access = self.cu.CUmemAccessDesc()
+        access.flags = self.cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access)
-        pointer = int(self._call("cuMemAddressReserve", size, 0, 0, 0))
+        pointer = int(self.call("cuMemAddressReserve", size, 0, 0, 0))
         try:
-            self._call("cuMemMap", pointer, size, 0, handle, 0)
+            self.call("cuMemMap", pointer, size, 0, handle, 0)
         except CudaUnavailable:
-            self._call("cuMemAddressFree", pointer, size)
+            self.call("cuMemAddressFree", pointer, size)
             raise
         owner = _Mapping(pointer, size)
         weakref.finalize(owner, self._unmap, pointer, size, os.getpid()).atexit = False
-        self._call("cuMemSetAccess", pointer, size, [access], 1)
+        self.call("cuMemSetAccess", pointer, size, [access], 1)
         data = runtime.wrap(owner, self._index)
         if data.data_ptr() != pointer:
             raise CudaUnavailable("torch copied the shared memory instead of viewing it")
@@ -104,34 +135,11 @@ class CudaIpc:
     def _unmap(self, pointer: int, size: int, pid: int) -> None:
         if pid != os.getpid():  # A forked child has no driver to call.
             return
-        with self._current():
-            self._call("cuCtxSynchronize")
-            self._call("cuMemUnmap", pointer, size)
-            self._call("cuMemAddressFree", pointer, size)
+        with self.current():
+            self.call("cuCtxSynchronize")
+            self.call("cuMemUnmap", pointer, size)
+            self.call("cuMemAddressFree", pointer, size)
 
     def _locate(self, description: Any) -> None:
-        description.location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        description.location.type = self.cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         description.location.id = self._index
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        """Contexts are per thread, and a finalizer may run on any."""
-        self._call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            self._call("cuCtxPopCurrent")
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        try:
-            status, *values = getattr(self._cu, name)(*arguments)
-        except RuntimeError as error:  # The bindings found no driver library.
-            raise CudaUnavailable(str(error)) from error
-        if status == self._cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryError(
-                f"GPU {self._index} has no memory left for the stream's pool. "
-                "Use fewer slots, a smaller batch size, or device=cpu."
-            )
-        if status != self._cu.CUresult.CUDA_SUCCESS:
-            raise CudaUnavailable(f"{name} gave {status.name}")
-        return values[0] if values else None

@@ -17,6 +17,7 @@ from gensocket._memory.block import Block, Transport
 from gensocket._memory.copier import Copier, same_bytes
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
 from gensocket._memory.move import move_bytes
+from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory, available_bytes
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,11 @@ class Pool:
         memory = [block.data for block in blocks]
         if self._closed:
             raise StreamEnded("The stream was stopped.")
+        for placed in packing.placed:
+            block, region = held[placed.region]
+            downloads = not region.on_gpu and isinstance(placed.source, torch.Tensor)
+            if downloads and (gpu := runtime.index_of(placed.source)) is not None:
+                pin(block, gpu)
         write_packed(packing, memory, self._writer)
         stored = Stored(blocks, tuple(region for _, region in held), packing.skeleton_span, count)
         with self.lock:
@@ -83,6 +89,8 @@ class Pool:
                 self._host_copies[block] = _HOST.allocate(block.size)
         copy = self._host_copies[block]
         if block.id not in stored.copied:
+            if (gpu := runtime.index_of(block.data)) is not None:
+                pin(copy, gpu)
             self._reader.copy(copy.data, block.data)
             self._reader.wait()
             stored.copied.add(block.id)

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
+from gensocket._memory.probe import usable_gpus
+
 
 @functools.cache
 def uuids() -> tuple[str, ...]:
     """The GPUs that this process can use, by torch's index. Indices differ between processes."""
-    if not torch.cuda.is_available():
-        return ()
-    count = torch.cuda.device_count()
-    return tuple(str(torch.cuda.get_device_properties(i).uuid) for i in range(count))
+    return tuple(str(torch.cuda.get_device_properties(i).uuid) for i in range(usable_gpus()))
 
 
 def name(index: int) -> str:
@@ -21,6 +20,11 @@ def name(index: int) -> str:
 
 def current_index() -> int:
     return torch.cuda.current_device()
+
+
+def chosen_index() -> int:
+    """This thread's GPU, without starting CUDA to ask. Choosing one starts it."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
 def select(index: int) -> torch.device:
@@ -51,16 +55,29 @@ def empty(
 ) -> torch.Tensor:
     """A tensor that `stream` may fill at once, and the current stream may use afterwards."""
     # Memory freed on the current stream may still be read by its queued kernels.
-    with torch.cuda.stream(stream):
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=stream.device)
     tensor.record_stream(torch.cuda.current_stream(stream.device))
     return tensor
 
 
+def empty_pinned(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.is_pinned()
+
+
 def queue_copy(target: torch.Tensor, source: torch.Tensor, streams: list[Any]) -> None:
     """Queue a copy, given a stream for each GPU that takes part."""
-    with torch.cuda.stream(streams[0]), torch.cuda.stream(streams[-1]):
-        target.copy_(source, non_blocking=target.is_cuda and source.is_cuda)
+    first, last = streams[0], streams[-1]
+    # Leaving a stream selects the GPU from before, which makes a context there. `device` does not.
+    with torch.cuda.device(first.device), torch.cuda.stream(first), torch.cuda.stream(last):
+        # Torch would apply these bits to a host target before the values have arrived.
+        target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
 
 def finish_all(index: int) -> None:
@@ -69,5 +86,5 @@ def finish_all(index: int) -> None:
 
 
 def any_gpu() -> bool:
-    """Whether there is a GPU, found out in a way that leaves forked workers able to use it."""
-    return torch.cuda.device_count() > 0 and torch.backends.cuda.is_built()
+    """Whether CUDA can start, found out in a way that leaves forked workers able to use it."""
+    return usable_gpus() > 0

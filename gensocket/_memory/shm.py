@@ -4,11 +4,18 @@ import contextlib
 import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from gensocket._memory.block import Block
+
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""For cgroup v2 and v1, by controller: the limit, the usage, and the prefix in memory.stat."""
 
 
 class SharedMemory:
@@ -39,15 +46,30 @@ def _map(fd: int, size: int) -> torch.Tensor:
     return torch.frombuffer(memoryview(mapping), dtype=torch.uint8)
 
 
-def available_bytes() -> int:
-    """How much more memory this process can take, within its container's limit."""
-    available = _counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    group = Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        limit, used = (int((group / f"memory.{key}").read_text()) for key in ("max", "current"))
-        stats = _counters(group / "memory.stat")
-        available = min(available, limit - used + stats["active_file"] + stats["inactive_file"])
-    return available
+def available_bytes(root: Path = Path("/")) -> int:
+    """How much more memory this process can take, within the limits of its control groups."""
+    available = _counters(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group, (limit_file, usage_file, prefix) in _groups(root):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            limit = int((group / limit_file).read_text())
+            available = min(available, limit)  # A sandbox may tell no more than this.
+            stats = _counters(group / "memory.stat")
+            cache = stats[f"{prefix}active_file"] + stats[f"{prefix}inactive_file"]
+            available = min(available, limit - int((group / usage_file).read_text()) + cache)
+    return max(0, available)
+
+
+def _groups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+    """This process's memory cgroup and those above it. In a container only the top may exist."""
+    paths = {}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(controllers.split(","), path)
+    for controller, files in _CGROUP_FILES.items():
+        own = Path(paths.get(controller, "").lstrip("/"))
+        for group in (own, *own.parents):
+            yield root / "sys/fs/cgroup" / controller / group, files
 
 
 def _counters(path: Path) -> dict[str, int]:

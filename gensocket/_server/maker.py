@@ -36,6 +36,8 @@ class Maker:
         self._described_at = 0.0
         self._start = 0
         self._skipped = 0
+        self._callers_gpu = runtime.chosen_index()
+        """Each thread has its own current GPU, and a new one starts on the first."""
 
     def run(self) -> None:
         """Make batches until the stream stops or the source raises."""
@@ -63,11 +65,7 @@ class Maker:
     def _setup(self) -> None:
         stream, options = self._stream, self._stream.options
         keep_freed_batches()
-        gpu = stream.gpu
-        if options.device is None and runtime.any_gpu():
-            device = torch.device("cuda")
-        else:
-            device = torch.device("cpu") if gpu is None else runtime.select(gpu)
+        device = self._choose_device()
         if configured := getattr(self._source.producer, "_configured", None):
             configured(options.config)
         self._source.setup(device)
@@ -76,6 +74,14 @@ class Maker:
         with stream.lock:
             stream.scheduler.ready(self._source.traits)
             stream.ring()
+
+    def _choose_device(self) -> torch.device:
+        if self._stream.gpu is not None:
+            return runtime.select(self._stream.gpu)
+        # Selecting makes a context, which a source on the CPU should not pay for by default.
+        gpu = runtime.select(self._callers_gpu) if self._callers_gpu else torch.device("cuda")
+        wants_gpu = self._stream.options.device is None
+        return gpu if wants_gpu and runtime.any_gpu() else torch.device("cpu")
 
     def _make(self, task: Task) -> None:
         stream, source = self._stream, self._source

@@ -2,11 +2,14 @@
 
 The real `cuda-bindings` call a driver double (`driver.c`), and `gensocket._memory.runtime` is
 replaced: a "GPU tensor" is a CPU tensor in memory that we know of, and a stream does its work
-only when it is waited for, which is the latest that a real one may.
+only when it is waited for, which is the latest that a real one may. Pageable memory is
+the exception: the driver copies it at once. FAKE_CUDA_REFUSE also takes `cudaHostAlloc`.
 """
 
 import ctypes
+import os
 import subprocess
+import threading
 import weakref
 from pathlib import Path
 
@@ -30,6 +33,9 @@ class Stream:
         self.index, self.queue = index, []
 
     def synchronize(self):
+        self.run()
+
+    def run(self):
         while self.queue:
             self.queue.pop(0)()
 
@@ -39,7 +45,8 @@ class Runtime:
         self.visible = tuple(visible)
         self.streams = [Stream(index) for index in range(len(visible))]
         self.homes = {}
-        self.host_copies = 0
+        self.shared, self.pinned = set(), set()
+        self.thread = threading.local()
 
     def uuids(self):
         return self.visible
@@ -48,9 +55,13 @@ class Runtime:
         return bool(self.visible)
 
     def current_index(self):
-        return 0
+        return getattr(self.thread, "index", 0)
+
+    def chosen_index(self):
+        return self.current_index()
 
     def select(self, index):
+        self.thread.index = index
         return torch.device("cuda", index)
 
     def index_of(self, tensor):
@@ -61,6 +72,7 @@ class Runtime:
         assert (interface["typestr"], interface["data"][1], interface["version"]) == ("|u1", 0, 3)
         memory = (ctypes.c_uint8 * interface["shape"][0]).from_address(interface["data"][0])
         memory.owner = owner
+        _track(self.shared, memory)
         return self._adopt(memory, index)
 
     def current_stream(self, index):
@@ -71,17 +83,35 @@ class Runtime:
         return self.streams[-1]
 
     def empty(self, shape, strides, dtype, stream):
-        memory = (ctypes.c_uint8 * max(16, torch.Size(shape).numel() * dtype.itemsize))()
+        memory = _memory(shape, dtype)
         return self._adopt(memory, stream.index).view(dtype).as_strided(shape, strides)
 
+    def empty_pinned(self, shape, strides, dtype):
+        if "cudaHostAlloc" in os.environ.get("FAKE_CUDA_REFUSE", ""):
+            raise RuntimeError("CUDA error: operation not supported")
+        _track(self.pinned, memory := _memory(shape, dtype))
+        return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).as_strided(shape, strides)
+
+    def is_pinned(self, tensor):
+        address = tensor.untyped_storage().data_ptr()
+        return address in self.pinned or bool(self.driver.fake_is_pinned(ctypes.c_void_p(address)))
+
     def queue_copy(self, target, source, streams):
-        self.host_copies += None in (self.index_of(target), self.index_of(source))
+        pair = target, source
+        if self.index_of(target) is None:
+            assert target.stride() == source.stride(), "values were reordered before they arrived"
         streams[0].queue.append(lambda: target.copy_(source))
+        if streams[0].index != streams[-1].index:
+            addresses = {tensor.untyped_storage().data_ptr() for tensor in pair}
+            assert not addresses & self.shared, "a GPU touched a block that it has no access to"
+            streams[-1].queue.append(streams[0].run)
+        if any(self.index_of(tensor) is None and not self.is_pinned(tensor) for tensor in pair):
+            streams[0].run()
 
     def finish_all(self, index):
         for stream in self.streams:
             if stream.index == index:
-                stream.synchronize()
+                stream.run()
 
     def upload(self, tensor, index):
         """As a kernel would: the values arrive when the current stream gets there."""
@@ -95,6 +125,15 @@ class Runtime:
         self.homes[address] = index
         weakref.finalize(memory, self.homes.pop, address, None)
         return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _memory(shape, dtype):
+    return (ctypes.c_uint8 * max(16, torch.Size(shape).numel() * dtype.itemsize))()
+
+
+def _track(addresses, memory):
+    addresses.add(ctypes.addressof(memory))
+    weakref.finalize(memory, addresses.discard, ctypes.addressof(memory))
 
 
 def install(library, visible=("gpu-a", "gpu-b")):

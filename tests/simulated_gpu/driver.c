@@ -2,7 +2,8 @@
  *
  * It refuses what the driver refuses: a call with no current context, an unrounded size, an
  * export that was not asked for at creation, and use before access is set (as a segfault).
- * FAKE_CUDA_REFUSE names one function that reports CUDA_ERROR_NOT_SUPPORTED.
+ * It aborts if host memory was unmapped while it was registered.
+ * FAKE_CUDA_REFUSE names the functions that report CUDA_ERROR_NOT_SUPPORTED.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,7 +15,8 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, NOT_INITIALIZED = 3, NO_CONTEXT = 201, NOT_FOUND = 500, REFUSED = 801 };
-enum { UNIT = 2 << 20, DEVICES = 2 };
+enum { ALREADY_REGISTERED = 712, NOT_REGISTERED };
+enum { UNIT = 2 << 20, DEVICES = 2, MAX_PINS = 256 };
 
 typedef struct { int type, id; } Location;
 typedef struct { int type, handle_types; Location location; } Properties;
@@ -23,12 +25,13 @@ typedef struct { int fd, exportable; } Allocation;
 
 static int initialized;
 static __thread int depth;
-int fake_mappings, fake_handles;
+static struct { char *at; size_t size; } pins[MAX_PINS];
+int fake_mappings, fake_handles, fake_pins, fake_contexts;
 
 #define CHECK(condition) if (!(condition)) return INVALID_VALUE
 #define ENTER \
     if (!initialized) return NOT_INITIALIZED; \
-    if (getenv("FAKE_CUDA_REFUSE") && !strcmp(getenv("FAKE_CUDA_REFUSE"), __func__)) return REFUSED
+    if (getenv("FAKE_CUDA_REFUSE") && strstr(getenv("FAKE_CUDA_REFUSE"), __func__)) return REFUSED
 #define IN_CONTEXT ENTER; if (!depth) return NO_CONTEXT
 
 static int on_device(Location at) { return at.type == 1 && at.id >= 0 && at.id < DEVICES; }
@@ -41,7 +44,8 @@ static int new_handle(Allocation **handle, int fd, int exportable) {
     return OK;
 }
 
-int cuInit(unsigned flags) { initialized = 1; return flags ? INVALID_VALUE : OK; }
+int cuInit(unsigned flags) { initialized = 1; ENTER; return flags ? INVALID_VALUE : OK; }
+int cuDeviceGetCount(int *count) { ENTER; *count = DEVICES; return OK; }
 int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGet(int *device, int index) { ENTER; CHECK(index < DEVICES); *device = index; return OK; }
 int cuCtxPushCurrent(void *context) { ENTER; CHECK(context); depth++; return OK; }
@@ -54,7 +58,46 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return OK;
 }
 
-int cuDevicePrimaryCtxRetain(void **context, int device) { ENTER; *context = &initialized; return OK; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    ENTER;
+    *context = &initialized;
+    fake_contexts++;
+    return OK;
+}
+
+int fake_is_pinned(char *at) {
+    for (int i = 0; i < MAX_PINS; i++)
+        if (pins[i].at && pins[i].at <= at && at < pins[i].at + pins[i].size) return 1;
+    return 0;
+}
+
+int cuMemHostRegister(char *at, size_t size, unsigned flags) {
+    IN_CONTEXT;
+    CHECK(size && flags == 1 && !msync(at, size, MS_ASYNC));
+    if (fake_is_pinned(at)) return ALREADY_REGISTERED;
+    for (int i = 0; i < MAX_PINS; i++) {
+        if (__sync_bool_compare_and_swap(&pins[i].at, NULL, at)) {
+            pins[i].size = size;
+            __sync_fetch_and_add(&fake_pins, 1);
+            return OK;
+        }
+    }
+    return INVALID_VALUE;
+}
+
+int cuMemHostUnregister(char *at) {
+    IN_CONTEXT;
+    for (int i = 0; i < MAX_PINS; i++) {
+        if (pins[i].at == at) {
+            if (msync(at, pins[i].size, MS_ASYNC)) abort();
+            pins[i].size = 0;
+            pins[i].at = NULL;
+            __sync_fetch_and_sub(&fake_pins, 1);
+            return OK;
+        }
+    }
+    return NOT_REGISTERED;
+}
 
 int cuMemGetAllocationGranularity(size_t *unit, Properties *wanted, int option) {
     IN_CONTEXT;
