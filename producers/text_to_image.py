@@ -1,30 +1,27 @@
 """Images from prompts, with Stable Diffusion and its kin."""
 
-import inspect
+import contextlib
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from gensocket._core.checks import flag, location, whole
-from gensocket._core.seeds import derive_seed
 from gensocket._errors import UsageError
 from gensocket._extras import require
+from gensocket.producers._diffusion import families
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
-from gensocket.producers._diffusion.classes import (
-    Weights,
-    check_names,
-    check_weights,
-    class_shares,
-    draw,
-)
-from gensocket.producers._diffusion.noise import uniforms
+from gensocket.producers._diffusion.classes import Weights, check_names, check_weights
+from gensocket.producers._diffusion.guidance import distilled_defaults, guidance_options
+from gensocket.producers._diffusion.lora import check_lora, find_lora, merge_lora
+from gensocket.producers._diffusion.noise import Float32Noise, noise_depends_on
 from gensocket.producers._diffusion.parts import denoiser_of
+from gensocket.producers._diffusion.prompt_order import PromptOrder
 from gensocket.producers._diffusion.prompts import Prompts, check_texts, from_file, from_templates
+from gensocket.producers._tensors import upload
 
 __all__ = ["TextToImage"]
 
@@ -66,6 +63,8 @@ class TextToImage(DiffusionBase):
         split: str = "train",
         variant: str | None = None,
         pixels: str = "float32",
+        lora: str | os.PathLike[str] | None = None,
+        lora_scale: float = 1.0,
     ) -> None:
         super().__init__(
             model=model,
@@ -102,49 +101,60 @@ class TextToImage(DiffusionBase):
         side = None if resolution is None else whole("resolution", resolution)
         if side and side % 8:
             raise UsageError(f"resolution must be a multiple of 8, not {side}.")
-        options = {
-            "negative_prompt": negative_prompt,
-            "guidance_scale": check_guidance(guidance),
-            "height": side,
-            "width": side,
-        }
-        self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        self._side = side
+        self._negative = negative_prompt
+        self._guidance = check_guidance(guidance)
+        self._lora, self._lora_scale = check_lora(lora, lora_scale)
+        self._options: dict[str, Any] = {}
+        self._noise: Any = contextlib.nullcontext
         self._pipeline: Any = None
         self._skipped = self._streak = 0
 
     def setup(self, device: torch.device, seed: int) -> None:
-        self._arrange_prompts(seed)  # First, so that a bad file does not wait for a download.
+        if self._file is not None:  # First, so that a bad file does not wait for a download.
+            self._prompts = from_file(self._file, self._classes)
+        self._order = PromptOrder(self._prompts, self._weights, seed, self._split)
         require("transformers", "text")
+        lora = None if self._lora is None else find_lora(self._lora)
         pipeline = self._load(device, seed)
-        accepted = inspect.signature(pipeline.__call__).parameters
-        if "prompt" not in accepted or "image" in accepted:
-            raise UsageError(
-                f"{self._model!r} is a {type(pipeline).__name__}, which does not make images from "
-                "text alone. For a model without text, use producer=diffusion or class_diffusion."
-            )
-        if refused := [name for name in self._options if name not in accepted]:
-            raise UsageError(f"{type(pipeline).__name__} takes no {refused[0]}. Leave it null.")
+        families.check_pipeline(pipeline, self._model, self._latents)
         if self._latents and getattr(pipeline, "safety_checker", None) is not None:
             log.warning("The safety checker sees only pixels, so latents are served unchecked.")
-        self._options["num_inference_steps"] = self._prepare(pipeline, self._scheduler)
+        names = [name for name in (self._model, self._lora) if name]
+        distilled = distilled_defaults(pipeline, names, self._steps)
+        guidance = self._guidance
+        if distilled:
+            self._steps = self._steps or distilled.steps
+            guidance = distilled.guidance if guidance is None else guidance
+        options = guidance_options(pipeline, guidance, self._negative, self._steps)
+        scheduler = families.scheduler_for(pipeline, self._scheduler, distilled is not None)
+        steps = self._prepare(pipeline, scheduler)
+        self._options = options | families.call_options(pipeline, steps, self._side, self._latents)
+        if lora is not None:
+            merge_lora(pipeline, lora, self._lora_scale)
         if self._compile:
+            if denoiser_of(pipeline) is None:
+                raise UsageError(f"{type(pipeline).__name__} cannot compile. Set compile=false.")
             denoiser_of(pipeline).compile()
+        parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        dtypes = {weight.dtype for part in parts for weight in part.parameters()}
+        # Only where needed, because it costs a Python call for each op.
+        if any(map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})):
+            self._noise = Float32Noise
         self._pipeline = pipeline
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        chosen = self._choose(indices)
-        options = dict(self._options)
-        if "negative_prompt" in options:
-            options["negative_prompt"] = [options["negative_prompt"]] * len(chosen)
-        with torch.inference_mode():
-            output = self._pipeline(
-                prompt=[self._prompts.texts[number] for number in chosen],
-                generator=self._generators(indices),
-                output_type="latent" if self._latents else "pt",
-                **options,
-            )
-        kept = self._unblanked(output, indices, chosen)
-        batch = self._served(output.images[kept], self._latents)
+        chosen = self._order.choose(indices)
+        count = len(indices) if families.takes_batches(self._pipeline) else 1
+        runs = [
+            self._run(indices[at : at + count], chosen[at : at + count])
+            for at in range(0, len(indices), count)
+        ]
+        samples = torch.cat([samples for samples, _ in runs])
+        kept = self._unblanked([row for _, blanked in runs for row in blanked], indices, chosen)
+        if len(kept) < len(indices):
+            samples = samples[self._tensor(kept)]
+        batch = self._served(samples, self._latents)
         if self._prompts.labels:
             batch["label"] = self._tensor([self._prompts.labels[chosen[row]] for row in kept])
         batch["prompt"] = [self._prompts.texts[chosen[row]] for row in kept]
@@ -158,12 +168,29 @@ class TextToImage(DiffusionBase):
     def close(self) -> None:
         self._pipeline = None
 
-    def _unblanked(self, output: Any, indices: list[int], chosen: list[int]) -> list[int]:
-        """The rows that the safety checker left alone."""
+    def _run(self, indices: list[int], chosen: list[int]) -> tuple[torch.Tensor, list[bool]]:
+        """One call of the pipeline: its samples, and whether the safety checker blanked each."""
+        options = dict(self._options)
+        if "negative_prompt" in options:
+            options["negative_prompt"] = [options["negative_prompt"]] * len(chosen)
+        generators = self._generators(indices)
+        families.seed_steps(self._pipeline.scheduler, generators)
+        with torch.inference_mode(), self._noise():
+            output = self._pipeline(
+                prompt=[self._prompts.texts[number] for number in chosen],
+                generator=generators,
+                **options,
+            )
+        read = families.latents_of if self._latents else families.images_of
+        samples = upload(read(self._pipeline, output, self._side), self._device)
         reports = [found for name in _BLANKED if (found := getattr(output, name, None)) is not None]
+        return samples, [any(found[row] for found in reports) for row in range(len(indices))]
+
+    def _unblanked(self, blanked: list[bool], indices: list[int], chosen: list[int]) -> list[int]:
+        """The rows that the safety checker left alone."""
         kept = []
         for row, index in enumerate(indices):
-            if any(found[row] for found in reports):
+            if blanked[row]:
                 self._skipped += 1
                 self._streak += 1
                 prompt = self._prompts.texts[chosen[row]]
@@ -177,26 +204,3 @@ class TextToImage(DiffusionBase):
                 "or raise steps or resolution: it also mistakes unfinished images."
             )
         return kept
-
-    def _arrange_prompts(self, seed: int) -> None:
-        if self._file is not None:
-            self._prompts = from_file(self._file, self._classes)
-        prompts = self._prompts
-        if self._weights is None:
-            # Shuffled, because files are often sorted by class. RandomState's stream is frozen.
-            bits = np.random.MT19937(derive_seed(seed, self._split, "prompts"))
-            self._order = np.random.RandomState(bits).permutation(len(prompts.texts))
-            return
-        if not prompts.labels:
-            raise UsageError("class_weights needs classes, or a prompt file with a 'label' column.")
-        shares = class_shares(self._weights, prompts.classes)
-        counts = np.bincount(prompts.labels, minlength=len(shares))
-        for label in np.flatnonzero((shares > 0) & (counts == 0)):
-            raise UsageError(f"The class {prompts.classes[label]!r} has a weight but no prompt.")
-        self._shares = shares[prompts.labels] / counts[prompts.labels]
-
-    def _choose(self, indices: list[int]) -> list[int]:
-        """Each sample's prompt: all in turn, or drawn by the weight of its class."""
-        if self._weights is None:
-            return [int(self._order[index % len(self._order)]) for index in indices]
-        return draw(self._shares, uniforms(self._seed, self._split, indices, "label"))

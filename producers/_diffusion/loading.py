@@ -1,108 +1,214 @@
-"""Finding a checkpoint, and saying briefly why it cannot be had."""
+"""Reading a checkpoint in the right precision, from a folder, a single file or the hub."""
 
+import json
 import logging
+import pickle
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from gensocket._errors import UsageError
+from gensocket.producers._diffusion import hub, single_file
+from gensocket.producers._diffusion.hub import INDEX
 
 log = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_WEIGHTS = re.compile(
+    r"(?P<part>[^/]+)/(?:diffusion_pytorch_model|pytorch_model|model)(?:-\d+-of-\d+)?"
+    r"(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
+)
+# Like the UNets, these were published for float16. Later transformers overflow it.
+_FLOAT16 = ("DiT", "PixArt", "StableDiffusion3", "HunyuanDiT", "AuraFlow")
 
 
 def load_pipeline(
     model: str, revision: str | None, variant: str | None, precision: str, device: torch.device
 ) -> tuple[Any, str | None]:
-    """The diffusers pipeline in a folder or on the hub, and its commit if it has one."""
-    dtype = DTYPES.get(precision, torch.float16 if device.type == "cuda" else torch.float32)
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return _read(folder, model, dtype), None
-    if not _HUB_NAME.fullmatch(model):
+    """The diffusers pipeline in a folder, a file or on the hub, and its commit if it has one."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return _read_folder(path, model, variant, precision, device), None
+    if path.is_file():
+        if variant is not None:
+            raise UsageError(f"{model!r} is a single file, which has no variants. Unset variant.")
+        return _read_file(path, model, precision, device), None
+    if not hub.HUB_NAME.fullmatch(model) or path.suffix in single_file.SUFFIXES:
         raise UsageError(
-            f"No model at {model!r}. Set model to a pipeline's folder, or to a hub name such as "
-            "google/ddpm-cifar10-32."
+            f"No model at {model!r}. Set model to a pipeline's folder, a checkpoint file, or a hub "
+            "name such as google/ddpm-cifar10-32."
         )
-    from huggingface_hub import try_to_load_from_cache
-
     # The cache comes first, so a run starts at once offline and keeps the weights that it had.
-    index = try_to_load_from_cache(model, "model_index.json", revision=revision)
-    if isinstance(index, str):
-        folder = Path(index).parent
+    if index := hub.cached(model, INDEX, revision):
+        folder = index.parent
         try:
-            return _read(folder, model, dtype), folder.name
+            if variant is None and _choose_variant(_files(folder), model, None):
+                _complete(model, folder)
+            return _read_folder(folder, model, variant, precision, device), folder.name
         except UsageError as error:
             log.info("The cached copy is incomplete: %s", error)
-    folder = _download(model, revision)
-    return _read(folder, model, dtype), folder.name
+    folder = _download(model, revision, variant)
+    return _read_folder(folder, model, variant, precision, device), folder.name
 
 
-def _download(model: str, revision: str | None) -> Path:
-    from diffusers import DiffusionPipeline
-    from huggingface_hub import model_info
+def dtypes_for(
+    index: dict[str, Any], precision: str, device: torch.device
+) -> dict[str, torch.dtype]:
+    """The `default` precision for the pipeline that `index` describes, and any part's own."""
+    family = str(index.get("_class_name"))
+    if "ScoreSde" in str(index.get("scheduler")):
+        # Half precision spoils their Fourier features, and their noise levels overflow it.
+        if precision not in ("auto", "float32"):
+            log.warning("Score-based models need float32, so dtype=%s is not used.", precision)
+        return {"default": torch.float32}
+    if precision != "auto":
+        dtype = DTYPES[precision]
+    elif device.type != "cuda":
+        dtype = torch.float32
+    else:
+        dtype = torch.float16 if "unet" in index or family.startswith(_FLOAT16) else torch.bfloat16
+    # Sana's text encoder and autoencoder overflow float16.
+    if dtype == torch.float16 and family.startswith("Sana"):
+        return {"default": dtype, "text_encoder": torch.bfloat16, "vae": torch.bfloat16}
+    return {"default": dtype}
 
-    try:
-        # Asked first because it fails at once and says why, where a download retries.
-        files = {file.rfilename for file in model_info(model, revision=revision).siblings or ()}
-    except Exception as error:  # The HTTP library, and so its errors, varies with the release.
-        raise UsageError(_hub_failure(model, revision, error)) from error
-    if "model_index.json" not in files:
-        raise UsageError(f"{model!r} is not a diffusers pipeline: it has no model_index.json.")
-    log.info("Downloading %s", model)
-    try:
-        return Path(DiffusionPipeline.download(model, revision=revision))
-    except Exception as error:
+
+def _files(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
+
+
+def _choose_variant(files: Iterable[str], model: str, wanted: str | None) -> str | None:
+    """`wanted`, or else the plain weights, or else the one variant that fills their gaps."""
+    parts: dict[str, set[str | None]] = defaultdict(set)
+    for match in filter(None, map(_WEIGHTS.fullmatch, files)):
+        parts[match["part"]].add(match["variant"])
+    known = sorted({name for names in parts.values() for name in names if name})
+    if wanted is not None and wanted not in known:
         raise UsageError(
-            f"Downloading {model!r} failed: {_first_line(error)} Check the network and the free "
-            "disk space; a gated model needs `hf auth login`."
-        ) from error
-
-
-def _hub_failure(model: str, revision: str | None, error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        at = f" at revision {revision!r}" if revision else ""
-        return (
-            f"No model {model!r}{at}: it is not a folder here, and the hub answered {status}. "
-            "Check the name; a private or gated model needs `hf auth login`."
+            f"{model!r} has no variant {wanted!r}. Set variant to {' or '.join([*known, 'null'])}."
         )
-    return (
-        f"{model!r} is not a folder or in the cache, and the hub cannot be reached "
-        f"({_first_line(error)}). Connect once to download it, or set model to a local folder."
-    )
+    gaps = [names for names in parts.values() if None not in names]
+    if wanted is not None or not gaps:
+        return wanted
+    fitting = [name for name in known if all(name in names for names in gaps)]
+    if len(fitting) != 1:
+        raise UsageError(f"{model!r} has no plain weights. Set variant to {' or '.join(known)}.")
+    return fitting[0]
 
 
-def _read(folder: Path, model: str, dtype: torch.dtype) -> Any:
-    if not (folder / "model_index.json").is_file():
+def _complete(model: str, folder: Path) -> None:
+    """Fetch any plain weights, so that the samples do not depend on what another run cached."""
+    try:
+        _download(model, folder.name, None)
+    except UsageError as error:
+        log.warning("Using the cached variant of the weights. %s", error)
+
+
+def _download(model: str, revision: str | None, variant: str | None) -> Path:
+    from diffusers import DiffusionPipeline
+
+    files = hub.list_files(model, revision)
+    if INDEX not in files:
         raise UsageError(
-            f"{model!r} has no model_index.json. Set model to the folder that a diffusers "
-            "pipeline's save_pretrained wrote."
+            f"{model!r} is not a diffusers pipeline: it has no {INDEX}. If it holds a single "
+            "checkpoint file, download that and set model to its path."
+        )
+    variant = _choose_variant(files, model, variant)
+    with hub.downloading(model):
+        return Path(DiffusionPipeline.download(model, revision=revision, variant=variant))
+
+
+def _read_folder(
+    folder: Path, model: str, variant: str | None, precision: str, device: torch.device
+) -> Any:
+    if not (folder / INDEX).is_file():
+        raise UsageError(
+            f"{model!r} has no {INDEX}. Set model to the folder that a diffusers "
+            "pipeline's save_pretrained wrote, or to a checkpoint file."
         )
     import diffusers
     from diffusers.utils import is_accelerate_available
 
+    variant = _choose_variant(_files(folder), model, variant)
+    with _explained(model):
+        index = json.loads((folder / INDEX).read_bytes())
+        dtypes = dtypes_for(index, precision, device)
+        if "IFSafetyChecker" in str(index.get("safety_checker")):
+            from diffusers.pipelines.deepfloyd_if import IFSafetyChecker
+
+            # It skips the call that would set this, without which transformers 5 cannot load it.
+            IFSafetyChecker.all_tied_weights_keys = {}
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            folder,
+            variant=variant,
+            low_cpu_mem_usage=is_accelerate_available(),
+            **_dtype_option(dtypes),
+        )
+    return _finish(pipeline, folder, model)
+
+
+def _read_file(file: Path, model: str, precision: str, device: torch.device) -> Any:
+    import diffusers
+
+    with _explained(model):
+        folder = single_file.configs_for(file, model)
+        index = json.loads((folder / INDEX).read_bytes())
+        dtype, *others = dtypes_for(index, precision, device).values()
+        if others:
+            raise UsageError(f"{model!r} cannot run in float16 from one file. Set dtype=bfloat16.")
+        cls = getattr(diffusers, index["_class_name"])
+        pipeline = single_file.read_file(cls, file, folder, model, **_dtype_option(dtype))
+    return _finish(pipeline, folder, model)
+
+
+def _dtype_option(dtype: Any) -> dict[str, Any]:
+    import diffusers
+
     release = tuple(int(part) for part in diffusers.__version__.split(".")[:2])
     # Releases before 0.43 may know only the old name, and later ones warn about it.
-    key = "dtype" if release >= (0, 43) else "torch_dtype"
+    return {"dtype" if release >= (0, 43) else "torch_dtype": dtype}
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
     try:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            folder, low_cpu_mem_usage=is_accelerate_available(), **{key: dtype}
-        )
+        yield
+    except UsageError:
+        raise
     except ImportError as error:
         raise UsageError(
-            f"{model!r} needs a library that is missing: {_first_line(error)} "
+            f"{model!r} needs a library that is missing: {hub.first_line(error)} "
             'For text encoders, run in your gensocket checkout: pip install ".[text]"'
         ) from error
-    except (OSError, ValueError, KeyError, AttributeError) as error:
-        raise UsageError(f"Cannot load the pipeline {model!r}: {_first_line(error)}") from error
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        AttributeError,
+        SafetensorError,
+        pickle.UnpicklingError,
+    ) as error:
+        raise UsageError(f"Cannot load the pipeline {model!r}: {hub.first_line(error)}") from error
+
+
+def _finish(pipeline: Any, folder: Path, model: str) -> Any:
+    """Undo what the libraries assume where a checkpoint is silent."""
+    for name in pipeline.config:
+        part: Any = getattr(pipeline, name, None)
+        # Without its files a tokenizer loads empty, and every prompt would be ignored.
+        if files := getattr(part, "vocab_files_names", None):
+            names = {*files.values(), "tokenizer.json", "tekken.json"}
+            if not any((folder / name / file).is_file() for file in names):
+                raise UsageError(f"{model!r} has no vocabulary in {name}/. Copy it again, whole.")
+        # Such a model learned unscaled latents, but diffusers fills in Stable Diffusion's factor.
+        is_vq = type(part).__name__ == "VQModel"
+        if is_vq and "scaling_factor" in part.config.get("_use_default_values", ()):
+            part.register_to_config(scaling_factor=1.0)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

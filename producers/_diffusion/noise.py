@@ -1,10 +1,12 @@
 """Randomness that belongs to a sample, whatever batch the sample is in."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from gensocket._core.seeds import derive_seed
 
@@ -41,3 +43,30 @@ def draw_noise(generators: Sequence[torch.Generator], shape: Sequence[int]) -> t
 def uniforms(seed: int, split: str, indices: Sequence[int], purpose: str) -> np.ndarray:
     """A number in [0, 1) per sample, independent of its noise and of other purposes."""
     return np.array([(derive_seed(seed, split, i, purpose) >> 10) / 2**53 for i in indices])
+
+
+def noise_depends_on(dtype: torch.dtype) -> bool:
+    """Whether this torch draws other numbers in `dtype` than in float32.
+
+    2.11 does so throughout, and 2.14 where the count is no multiple of 16.
+    """
+    full, other = (
+        torch.randn(40, dtype=one, generator=torch.Generator().manual_seed(0))
+        for one in (torch.float32, dtype)
+    )
+    return not torch.allclose(other.float(), full, atol=0.05)
+
+
+class Float32Noise(TorchFunctionMode):
+    """Within this, the thread's `torch.randn` draws in float32 and then rounds.
+
+    Pipelines draw their own noise, in their own shapes and at any step, so it cannot be handed in.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.randn and kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+            return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
+        return func(*args, **kwargs)

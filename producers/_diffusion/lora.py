@@ -1,0 +1,78 @@
+"""Finding a LoRA, and merging it into a pipeline's weights."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from gensocket._errors import UsageError
+from gensocket._extras import require
+from gensocket.producers._diffusion import hub
+from gensocket.producers._own_generators import OwnGenerators
+
+
+def check_lora(lora: str | os.PathLike[str] | None, scale: float) -> tuple[str | None, float]:
+    if lora is not None and not (isinstance(lora, (str, os.PathLike)) and str(lora)):
+        raise UsageError(f"lora must be one file, folder or hub name, not {lora!r}.")
+    if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
+        raise UsageError(f"lora_scale must be a number, not {scale!r}.")
+    if lora is None and scale != 1:
+        raise UsageError("lora_scale does nothing without a LoRA. Set lora too.")
+    return None if lora is None else os.fspath(lora), float(scale)
+
+
+def find_lora(lora: str) -> Path:
+    """The file that `lora` names: itself, a folder's only one, or a hub `owner/name[/file]`."""
+    require("peft", "text")
+    path = Path(lora).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return path / _only(lora, [file.name for file in path.iterdir()])
+    name, file = "/".join(lora.split("/")[:2]), "/".join(lora.split("/")[2:])
+    if not hub.HUB_NAME.fullmatch(name) or name.endswith(".safetensors"):
+        raise UsageError(f"No LoRA at {lora!r}. Set lora to a file, a folder or a hub name.")
+    if not file:
+        try:
+            files = hub.list_files(name)
+        except UsageError as error:
+            raise UsageError(f"lora: {error} For a cached LoRA, set lora={name}/FILE.") from error
+        file = _only(lora, sorted(files))
+    if found := hub.cached(name, file):
+        return found
+    if file not in hub.list_files(name):
+        raise UsageError(f"No LoRA at {lora!r}: {name!r} has no file {file!r}.")
+    from huggingface_hub import hf_hub_download
+
+    with hub.downloading(lora):
+        return Path(hf_hub_download(name, file))
+
+
+def merge_lora(pipeline: Any, file: Path, scale: float) -> None:
+    """Add the LoRA to the weights, so that a step costs no more than without it."""
+    family = type(pipeline).__name__
+    if not hasattr(pipeline, "load_lora_weights"):
+        raise UsageError(f"diffusers cannot load a LoRA into a {family}. Leave lora null.")
+    misfit = f"The LoRA {str(file)!r} does not fit this {family}"
+    fix = "Set model to the one that it was trained on."
+    try:
+        with OwnGenerators(0):  # Its layers start from random weights.
+            pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
+    except Exception as error:  # Each format's converter fails in its own way.
+        raise UsageError(f"{misfit}: {hub.first_line(error)} {fix}") from error
+    # diffusers only warns when no weight matches, and by default merges only some of the parts.
+    parts = [part for part, adapters in pipeline.get_list_adapters().items() if adapters]
+    if not parts:
+        raise UsageError(f"{misfit}: none of its weights belongs to a layer. {fix}")
+    pipeline.fuse_lora(components=parts, lora_scale=scale)
+    pipeline.unload_lora_weights()
+
+
+def _only(lora: str, files: list[str]) -> str:
+    found = sorted(file for file in files if file.endswith(".safetensors"))
+    if len(found) != 1:
+        raise UsageError(
+            f"{lora!r} holds {len(found)} .safetensors files. Name the LoRA's own, as in "
+            f"lora={lora}/{found[0] if found else 'FILE'}."
+        )
+    return found[0]
