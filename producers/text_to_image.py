@@ -106,7 +106,7 @@ class TextToImage(DiffusionBase):
         self._guidance = check_guidance(guidance)
         self._lora, self._lora_scale = check_lora(lora, lora_scale)
         self._options: dict[str, Any] = {}
-        self._noise: Any = contextlib.nullcontext
+        self._noise: Any = contextlib.nullcontext()
         self._pipeline: Any = None
         self._skipped = self._streak = 0
 
@@ -138,9 +138,10 @@ class TextToImage(DiffusionBase):
             denoiser_of(pipeline).compile()
         parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         dtypes = {weight.dtype for part in parts for weight in part.parameters()}
-        # Only where needed, because it costs a Python call for each op.
         if any(map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})):
-            self._noise = Float32Noise
+            self._noise = Float32Noise()
+            if denoiser_of(pipeline) is not None and not self._compile:
+                self._noise.skip(denoiser_of(pipeline))
         self._pipeline = pipeline
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class TextToImage(DiffusionBase):
             options["negative_prompt"] = [options["negative_prompt"]] * len(chosen)
         generators = self._generators(indices)
         families.seed_steps(self._pipeline.scheduler, generators)
-        with torch.inference_mode(), self._noise():
+        with torch.inference_mode(), self._noise:
             output = self._pipeline(
                 prompt=[self._prompts.texts[number] for number in chosen],
                 generator=generators,

@@ -288,6 +288,25 @@ def test_half_precision_has_the_noise_of_float32_at_every_step(producer, tmp_pat
     assert pair.corrcoef()[0, 1] > 0.99
 
 
+def test_float32_noise_stays_out_of_the_network_and_survives_its_errors():
+    seen = []
+
+    class Watching(text_to_image.Float32Noise):
+        def __torch_function__(self, func, *args, **kwargs):
+            seen.append(func)
+            return super().__torch_function__(func, *args, **kwargs)
+
+    network, mode = torch.nn.Linear(2, 2), Watching()
+    mode.skip(network)
+    with mode:
+        network(torch.ones(2))
+        with pytest.raises(RuntimeError):
+            network(torch.ones(3))
+        torch.zeros(1)
+    torch.ones(1)
+    assert seen == [torch.ones, torch.ones, torch.zeros]
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [

@@ -63,6 +63,18 @@ class Float32Noise(TorchFunctionMode):
     Pipelines draw their own noise, in their own shapes and at any step, so it cannot be handed in.
     """
 
+    def skip(self, network: torch.nn.Module) -> None:
+        """Step aside while `network` runs. It must draw no noise, and run only within this.
+
+        A Python call for each op adds about 45% to a UNet's time on the host.
+        """
+
+        def resume(*_: Any) -> None:
+            self.__enter__()
+
+        network.register_forward_pre_hook(lambda *_: self.__exit__(None, None, None))
+        network.register_forward_hook(resume, always_call=True)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
