@@ -17,6 +17,7 @@ from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
 from gensocket.producers._diffusion.sampler import Sampler
 from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler, fitted_table
 from gensocket.producers._diffusion.table import SHIPPED
+from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import as_pixels, check_pixels, upload
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class DiffusionBase(Producer):
         self._sampler: Any = None
 
     def info(self) -> dict[str, Any]:
-        return {"revision": self._commit} if self._commit else {}
+        return ({"revision": self._commit} if self._commit else {}) | pixels_info(self._pixels)
 
     def _load(self, device: torch.device, seed: int) -> Any:
         """The checkpoint's pipeline, still on the CPU, so that it can be refused cheaply."""

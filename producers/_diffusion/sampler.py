@@ -52,7 +52,9 @@ class Sampler:
         self.network: Network = torch.compile(self._predict) if compile else self._predict
         """From states, their timesteps and any labels to the model's guided output."""
         table = table or tabulate(self.scheduler, steps)
-        self._solver = table and TableSolver(table, Guesser(self.scheduler.config), self._device)
+        self._solver = None
+        if table is not None:
+            self._solver = TableSolver(table, Guesser(self.scheduler.config), self._device)
         self._replay: Network | None = None
 
     @torch.inference_mode()

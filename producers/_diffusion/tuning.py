@@ -45,7 +45,7 @@ def tune(
     """A table for each count of steps, fitted to `fine` steps of the `auto` scheduler."""
     from diffusers import DDIMScheduler
 
-    scheduler = getattr(producer._sampler, "scheduler", None)
+    scheduler: Any = getattr(producer._sampler, "scheduler", None)
     check_fittable(scheduler)
     reference = tabulate(scheduler, fine)
     assert reference is not None
