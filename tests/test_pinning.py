@@ -9,6 +9,7 @@ from machines import BATCHES, WHOLE, OnDevice, serve, train
 from sources import indices, read_passes, take
 
 from gensocket import Consumer, Server
+from gensocket._client.feed import Feed
 from gensocket._cluster import parcel
 from gensocket._memory import pinning, runtime
 from gensocket._memory.copier import Copier
@@ -59,6 +60,28 @@ def test_a_trainer_waits_once_a_batch(processes, gpu_machine, options, samples, 
     assert (counts["waits"], counts["transfers"], counts["blocking"]) == (waits, 2 * waits, 0)
     assert not said or gpu_machine.kind == "cuda"
     assert counts["staged"] == (2 * waits if said or "shard" in options else 0)
+
+
+def queued_at_each_release(machine, **options):
+    """How many copies were still to run, each time that a slot was given back."""
+    machine.enter()
+    queued, release = [], Feed.release
+
+    def noted(feed, mark):
+        queued.append(sum(len(stream.queue) for stream in machine.simulated.streams))
+        release(feed, mark)
+
+    Feed.release = noted
+    assert indices(Consumer(device="cuda", **options))
+    return set(queued)
+
+
+@pytest.mark.parametrize("on_lag", ["wait", "skip"])
+@pytest.mark.parametrize("batch_size", [None, 12])
+def test_no_slot_is_released_under_a_queued_upload(processes, simulated, on_lag, batch_size):
+    processes.call(serve, simulated, False)
+    options = {"on_lag": on_lag, "batch_size": batch_size}
+    assert processes.call(queued_at_each_release, simulated, **options).receive() == {0}
 
 
 def test_a_pinned_upload_without_its_wait_is_torn(processes, simulated):

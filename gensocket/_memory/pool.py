@@ -73,8 +73,9 @@ class Pool:
             raise StreamEnded("The stream was stopped.")
         for placed in packing.placed:
             block, region = held[placed.region]
-            downloads = not region.on_gpu and isinstance(placed.source, torch.Tensor)
-            if downloads and (gpu := runtime.index_of(placed.source)) is not None:
+            if region.on_gpu or isinstance(placed.source, np.ndarray):
+                continue
+            if (gpu := runtime.index_of(placed.source)) is not None:
                 pin(block, gpu)
         write_packed(packing, memory, self._writer)
         stored = Stored(blocks, tuple(region for _, region in held), packing.skeleton_span, count)

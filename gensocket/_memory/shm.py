@@ -61,7 +61,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 def _groups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
     """This process's memory cgroup and those above it. In a container only the top may exist."""
-    paths = {}
+    paths: dict[str, str] = {}
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
