@@ -95,7 +95,7 @@ def run(part: Part, bench: Bench, seconds: float) -> Result:
     began = time.monotonic()
     ours, theirs = _FORK.Pipe()
     sys.stdout.flush()
-    if not os.fork():
+    if not (keeper := os.fork()):
         try:
             ours.close()
             _keep(_FORK.Process(target=_work, args=(part, bench, found)), log, seconds, theirs)
@@ -108,6 +108,7 @@ def run(part: Part, bench: Bench, seconds: float) -> Result:
         try:
             ended = ours.poll(seconds + GRACE)
             ending = ours.recv() if ended else Verdict(LATE, "its processes would not end")
+            os.waitpid(keeper, 0 if ended else os.WNOHANG)
         except EOFError:
             ending = Verdict(FAILED, "the process that watched it died")
         except KeyboardInterrupt:
