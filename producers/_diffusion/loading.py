@@ -148,7 +148,7 @@ def _read_folder(
             folder,
             variant=variant,
             low_cpu_mem_usage=is_accelerate_available(),
-            **_dtype_option(dtypes),
+            dtype=dtypes,
         )
     return _finish(pipeline, folder, model)
 
@@ -163,16 +163,8 @@ def _read_file(file: Path, model: str, precision: str, device: torch.device) -> 
         if others:
             raise UsageError(f"{model!r} cannot run in float16 from one file. Set dtype=bfloat16.")
         cls = getattr(diffusers, index["_class_name"])
-        pipeline = single_file.read_file(cls, file, folder, model, **_dtype_option(dtype))
+        pipeline = single_file.read_file(cls, file, folder, model, dtype=dtype)
     return _finish(pipeline, folder, model)
-
-
-def _dtype_option(dtype: Any) -> dict[str, Any]:
-    import diffusers
-
-    release = tuple(int(part) for part in diffusers.__version__.split(".")[:2])
-    # Releases before 0.43 may know only the old name, and later ones warn about it.
-    return {"dtype" if release >= (0, 43) else "torch_dtype": dtype}
 
 
 @contextmanager
@@ -200,7 +192,7 @@ def _explained(model: str) -> Iterator[None]:
 def _finish(pipeline: Any, folder: Path, model: str) -> Any:
     """Undo what the libraries assume where a checkpoint is silent."""
     for name in pipeline.config:
-        part: Any = getattr(pipeline, name, None)
+        part: Any = vars(pipeline).get(name)
         # Without its files a tokenizer loads empty, and every prompt would be ignored.
         if files := getattr(part, "vocab_files_names", None):
             names = {*files.values(), "tokenizer.json", "tekken.json"}
