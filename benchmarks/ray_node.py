@@ -7,7 +7,7 @@ cloud providers' metadata addresses. This does neither. Its processes end with i
 import argparse
 import signal
 
-from gensocket._cluster.connection import load_ray, without_extras
+from gensocket._cluster.ray_setup import load_ray, without_extras
 
 
 def _main() -> None:

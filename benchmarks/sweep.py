@@ -25,8 +25,8 @@ import gensocket
 from benchmarks import processes
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
-from gensocket._commands import hydra_edge
-from gensocket._core.local import epoch_batches
+from gensocket._cli import hydra_app
+from gensocket._source.local import epoch_batches
 from gensocket._train.job import choose_device
 from gensocket._train.loop import Learner
 from gensocket._train.settings import Settings
@@ -52,7 +52,7 @@ class Sweep:
 
     def settings(self, model: list[str]) -> Settings:
         with initialize_config_module("gensocket.conf", version_base="1.3"):
-            return Settings.read(hydra_edge.resolve(compose("train", self.overrides + model)))
+            return Settings.read(hydra_app.resolve(compose("train", self.overrides + model)))
 
 
 class Dimming(Task):
@@ -89,7 +89,7 @@ def shared(
 def own(config: Any, device: torch.device, start: Any, step: _Step) -> Iterator[tuple[Any, float]]:
     if "num_workers" in config:
         config = config | {"num_workers": THREADS}
-    with contextlib.closing(hydra_edge.build(config, "producer")) as producer:
+    with contextlib.closing(hydra_app.build(config, "producer")) as producer:
         producer.setup(device, 0)
         step(next(epoch_batches(producer, 0, 0)))
         start.wait(_PATIENCE)

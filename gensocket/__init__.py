@@ -8,7 +8,7 @@ if sys.platform != "linux":
         "Run it under WSL 2, in a Linux container, or on a Linux machine."
     )
 
-from gensocket._errors import (
+from gensocket._base.errors import (
     ConsumerDropped,
     GensocketError,
     ProducerError,
@@ -16,7 +16,7 @@ from gensocket._errors import (
     StreamEnded,
     StreamNotFound,
 )
-from gensocket._peek import peek
+from gensocket._client.peek import peek
 from gensocket._share.api import share
 from gensocket.consumer import Consumer
 from gensocket.producer import Producer

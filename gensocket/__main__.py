@@ -3,15 +3,15 @@
 import hydra
 from omegaconf import DictConfig
 
-from gensocket._commands import hydra_edge
-from gensocket._commands.serve import serve_config
+from gensocket._cli import hydra_app
+from gensocket._cli.serve import serve_config
 
 
 @hydra.main(config_path="pkg://gensocket.conf", config_name="config", version_base="1.3")
 def _main(config: DictConfig) -> None:
-    with hydra_edge.short_errors():
-        serve_config(hydra_edge.resolve(config))
+    with hydra_app.short_errors():
+        serve_config(hydra_app.resolve(config))
 
 
 if __name__ == "__main__":
-    hydra_edge.run(_main)
+    hydra_app.run(_main)

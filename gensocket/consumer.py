@@ -9,13 +9,13 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
 from gensocket._client import state as saved
 from gensocket._client.session import Session
 from gensocket._client.shard import Shard
-from gensocket._core import checks
-from gensocket._core.schedule.members import Cohort, Terms
-from gensocket._errors import UsageError
 from gensocket._memory.devices import gpu_index
+from gensocket._schedule.members import Cohort, Terms
 
 __all__ = ["Consumer"]
 

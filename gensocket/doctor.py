@@ -12,10 +12,10 @@ from importlib import metadata
 import torch
 
 import gensocket
-from gensocket._commands.summary import table
-from gensocket._core.address import stream_dir
+from gensocket._cli.summary import table
 from gensocket._memory import runtime
 from gensocket._memory.shm import available_bytes
+from gensocket._wire.address import stream_dir
 from gensocket.status import streams
 
 __all__: list[str] = []

@@ -8,12 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gensocket._client.link import Link
-from gensocket._commands.summary import headline, table
-from gensocket._core import protocol
-from gensocket._core.address import is_live, live_streams, stream_dir
-from gensocket._core.checks import printable
-from gensocket._errors import GensocketError
+from gensocket._base.checks import printable
+from gensocket._base.errors import GensocketError
+from gensocket._cli.summary import headline, table
+from gensocket._wire import protocol
+from gensocket._wire.address import is_live, live_streams, stream_dir
+from gensocket._wire.connection import Link
 
 __all__ = ["streams"]
 

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 import torch
 
-from gensocket._core.compare import check_sendable, difference
-from gensocket._core.local import epoch_batches
-from gensocket._core.order import Order
-from gensocket._core.samples import Splitter, map_leaves
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket._batch.compare import check_sendable, difference
+from gensocket._batch.samples import Splitter, map_leaves
+from gensocket._source.local import epoch_batches
+from gensocket._source.order import Order
 from gensocket.producer import Producer
 
 __all__ = ["check_producer"]

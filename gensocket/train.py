@@ -3,7 +3,7 @@
 import hydra
 from omegaconf import DictConfig
 
-from gensocket._commands import hydra_edge
+from gensocket._cli import hydra_app
 from gensocket._train.sweep import run_job
 
 __all__: list[str] = []
@@ -15,6 +15,4 @@ def _main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
-    hydra_edge.run(
-        _main, interrupted="Interrupted. Jobs that had not finished saved no checkpoint."
-    )
+    hydra_app.run(_main, interrupted="Interrupted. Jobs that had not finished saved no checkpoint.")

@@ -3,17 +3,17 @@
 import hydra
 from omegaconf import DictConfig
 
-from gensocket._commands import hydra_edge
-from gensocket._commands.tune import tune_config
+from gensocket._cli import hydra_app
+from gensocket._cli.tune import tune_config
 
 __all__: list[str] = []
 
 
 @hydra.main(config_path="pkg://gensocket.conf", config_name="tune", version_base="1.3")
 def _main(config: DictConfig) -> None:
-    with hydra_edge.short_errors():
-        tune_config(hydra_edge.resolve(config))
+    with hydra_app.short_errors():
+        tune_config(hydra_app.resolve(config))
 
 
 if __name__ == "__main__":
-    hydra_edge.run(_main, interrupted="Interrupted. No solver was written.")
+    hydra_app.run(_main, interrupted="Interrupted. No solver was written.")

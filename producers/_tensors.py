@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gensocket._core.checks import one_of
+from gensocket._base.checks import one_of
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

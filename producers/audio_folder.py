@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from gensocket._core.checks import positive, whole
-from gensocket._extras import require
-from gensocket.producers._data.folder import Folder
-from gensocket.producers._data.mp3 import Lengths
+from gensocket._base.checks import positive, whole
+from gensocket._base.extras import require
+from gensocket.producers._files.folder import Folder
+from gensocket.producers._files.mp3 import Lengths
 
 __all__ = ["AudioFolder"]
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import flag, whole
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
 from gensocket.producers._diffusion.classes import (
     Weights,

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from gensocket._core.checks import flag, whole
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.loading import Description, Loading, with_pixels, with_split
-from gensocket.producers._data.workers import InProcess, Workers, on_main_thread
+from gensocket.producers._dataset.loading import Description, Loading, with_pixels, with_split
+from gensocket.producers._dataset.workers import InProcess, Workers, on_main_thread
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import check_pixels
 

@@ -11,16 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import flag, whole
-from gensocket._core.samples import Splitter, leaves
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Splitter, leaves
 from gensocket.producer import Producer
-from gensocket.producers._image_model import ImageModel
+from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.image import ImageModel
+from gensocket.producers._models.row_rng import RowGenerators
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
-from gensocket.producers._row_generators import RowGenerators
-from gensocket.producers._stage import Stage, field_of, fork, opened, served_places, with_field
+from gensocket.producers._stages.requests import (
+    Stage,
+    field_of,
+    fork,
+    opened,
+    served_places,
+    with_field,
+)
 from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gensocket._core.checks import flag, whole
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._pretrained import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import whole
-from gensocket._core.order import Order
-from gensocket._core.samples import Samples, Splitter, Unjoinable, map_leaves
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.checks import whole
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Samples, Splitter, Unjoinable, map_leaves
+from gensocket._source.order import Order
 from gensocket.producer import Producer
-from gensocket.producers._feed import Feed, Part
-from gensocket.producers._ratio import Plan, Ratio
-from gensocket.producers._stage import (
+from gensocket.producers._stages.mix_reader import Feed, Part
+from gensocket.producers._stages.ratio import Plan, Ratio
+from gensocket.producers._stages.requests import (
     check_source,
     configure,
     fork,

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import flag, whole
-from gensocket._core.samples import Samples, Splitter, map_leaves
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Samples, Splitter, map_leaves
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader

@@ -8,14 +8,21 @@ from typing import Any
 
 import torch
 
-from gensocket._core.checks import whole
-from gensocket._core.order import Order
-from gensocket._core.samples import Splitter
-from gensocket._errors import UsageError
+from gensocket._base.checks import whole
+from gensocket._base.errors import UsageError
+from gensocket._batch.samples import Splitter
+from gensocket._source.order import Order
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
-from gensocket.producers._stage import Stage, fork, is_endless, opened, probing, served_places
+from gensocket.producers._stages.requests import (
+    Stage,
+    fork,
+    is_endless,
+    opened,
+    probing,
+    served_places,
+)
 
 __all__ = ["Record"]
 

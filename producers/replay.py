@@ -8,17 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import flag, whole
-from gensocket._core.order import Order
-from gensocket._core.samples import Samples, Unjoinable, rebuild
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, whole
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Samples, Unjoinable, rebuild
+from gensocket._source.order import Order
 from gensocket.producer import Producer
-from gensocket.producers._augment import shifted, transformed, transformed_bytes
-from gensocket.producers._background import Background
-from gensocket.producers._own_generators import OwnGenerators
+from gensocket.producers._models.rng import OwnGenerators
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stage import check_source, configure, field_of, is_endless, opened
+from gensocket.producers._stages.augment import shifted, transformed, transformed_bytes
+from gensocket.producers._stages.requests import (
+    check_source,
+    configure,
+    field_of,
+    is_endless,
+    opened,
+)
+from gensocket.producers._stages.thread import Background
 
 __all__ = ["Replay"]
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gensocket._core.checks import flag, whole
-from gensocket._core.seeds import derive_seed
+from gensocket._base.checks import flag, whole
+from gensocket._base.seeds import derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import as_pixels, check_pixels, upload

@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import flag, location, one_of, whole
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, location, one_of, whole
+from gensocket._base.errors import UsageError
 from gensocket.producer import Producer
-from gensocket.producers._data.documents import Piece, read_pieces
-from gensocket.producers._data.files import BrokenFiles, list_files
-from gensocket.producers._pretrained import Checkpoint
+from gensocket.producers._files.documents import Piece, read_pieces
+from gensocket.producers._files.files import BrokenFiles, list_files
+from gensocket.producers._models.hub import Checkpoint
 
 __all__ = ["Text"]
 

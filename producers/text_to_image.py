@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from gensocket._core.checks import flag, location, whole
-from gensocket._errors import UsageError
-from gensocket._extras import require
+from gensocket._base.checks import flag, location, whole
+from gensocket._base.errors import UsageError
+from gensocket._base.extras import require
 from gensocket.producers._diffusion import families
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
 from gensocket.producers._diffusion.classes import Weights, check_names, check_weights

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._core.checks import positive, whole
-from gensocket._extras import require
-from gensocket.producers._data.folder import Folder
-from gensocket.producers._data.pixels import Resampler, choose_crop
-from gensocket.producers._data.timeline import measure
+from gensocket._base.checks import positive, whole
+from gensocket._base.extras import require
+from gensocket.producers._files.folder import Folder
+from gensocket.producers._files.pixels import Resampler, choose_crop
+from gensocket.producers._files.timeline import measure
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import check_pixels
 

@@ -9,7 +9,7 @@ import simulated_gpu
 import torch
 from machines import Machine
 from optional import skipping_missing
-from support import Processes
+from processes import Processes
 
 from gensocket._memory import runtime
 

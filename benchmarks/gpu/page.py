@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from benchmarks.gpu.parts import PASSED, Result
 from benchmarks.report import table
-from gensocket._core.checks import printable
+from gensocket._base.checks import printable
 
 _MOST_OUTPUT = 30_000
 _PROGRESS_BAR = re.compile(r"^.*\d%\|.*\]\n+", re.MULTILINE)

@@ -20,7 +20,7 @@ def doctor(bench: Bench) -> Iterator[Verdict]:
 
 def first_tests(bench: Bench) -> Iterator[Verdict]:
     # Collecting the other files would import every framework first.
-    files = [path for path in sorted(ROOT.glob("tests/test_*.py")) if _has_first(path)]
+    files = [path for path in sorted(ROOT.glob("tests/*/test_*.py")) if _has_first(path)]
     markers = "first and not cuda" if bench.rehearsal else "first and cuda"
     yield pytest_verdict(bench, markers, files, seconds_each=45)
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._batch.samples import Path, Samples, rebuild
 from gensocket._client.slots import Slots
-from gensocket._core.samples import Path, Samples, rebuild
 
 
 class Collector:

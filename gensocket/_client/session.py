@@ -9,16 +9,16 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from gensocket._base.errors import GensocketError, ProducerError, StreamEnded, UsageError
+from gensocket._batch.samples import Splitter
 from gensocket._client import state as saved
-from gensocket._client.feed import Feed, Inbox
-from gensocket._client.link import Link
-from gensocket._client.reading import Losses, Reading, Step
+from gensocket._client.inbox import Feed, Inbox
+from gensocket._client.passes import Losses, Reading, Step
 from gensocket._client.shard import Seat, Shard
 from gensocket._client.slots import Slots, Target
-from gensocket._core import protocol
-from gensocket._core.samples import Splitter
-from gensocket._core.schedule.members import Position, Resume, Terms
-from gensocket._errors import GensocketError, ProducerError, StreamEnded, UsageError
+from gensocket._schedule.members import Position, Resume, Terms
+from gensocket._wire import protocol
+from gensocket._wire.connection import Link
 
 log = logging.getLogger("gensocket")
 _ATTACH_TIMEOUT = 30.0

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gensocket._core import checks
-from gensocket._core.limits import MAX_TRAINERS
-from gensocket._errors import UsageError
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._base.limits import MAX_TRAINERS
 
 _made: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)
 

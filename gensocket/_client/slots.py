@@ -8,17 +8,17 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from gensocket._client.link import Link
-from gensocket._core.forks import close_in_children
-from gensocket._core.layout import unpack
-from gensocket._core.protocol import Record, Region
-from gensocket._core.samples import map_leaves
+from gensocket._base.forks import close_in_children
+from gensocket._batch.layout import unpack
+from gensocket._batch.samples import map_leaves
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Transport
-from gensocket._memory.copier import Copier
+from gensocket._memory.copy import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory
+from gensocket._wire.connection import Link
+from gensocket._wire.protocol import Record, Region
 
 log = logging.getLogger("gensocket")
 _HOST = SharedMemory()

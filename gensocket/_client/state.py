@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gensocket._core.order import Lineage
-from gensocket._core.protocol import Description
-from gensocket._core.schedule.members import Resume
-from gensocket._core.schedule.window import Mark, extend
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket._schedule.members import Resume
+from gensocket._schedule.window import Mark, extend
+from gensocket._source.order import Lineage
+from gensocket._wire.protocol import Description
 
 VERSION = 1
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]

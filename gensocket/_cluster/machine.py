@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gensocket._cluster.station import Relay, Report, Station
+from gensocket._cluster.relay import Relay, Report, Station
 
 _Actor = ray.remote(Relay)
 

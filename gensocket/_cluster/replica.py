@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from gensocket._cluster.parcel import Parcel, wrap
-from gensocket._errors import UsageError
-from gensocket._server import describe
-from gensocket._server.maker import explain
+from gensocket._base.errors import UsageError
+from gensocket._batch import fields
+from gensocket._memory.flat import Parcel, wrap
+from gensocket._server.produce import explain
 from gensocket.producer import Producer
 
 
@@ -158,7 +158,7 @@ class Replica:
                 self._jobs.popleft().answer.set_result((None, Receipt(explain(error))))
 
     def _new_info(self, producer: Producer) -> dict[str, Any] | None:
-        info = describe.plain(producer.info())
+        info = fields.plain(producer.info())
         changed, self._info = info != self._info, info
         return info if changed else None
 

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gensocket._cluster import connection
+from gensocket._base.errors import GensocketError, ProducerError, UsageError
+from gensocket._base.signals import signals_raise
+from gensocket._cluster import ray_setup
+from gensocket._cluster.relay import Station
 from gensocket._cluster.replica import Recipe, check_indexed
 from gensocket._cluster.settings import Settings
-from gensocket._cluster.station import Station
-from gensocket._errors import GensocketError, ProducerError, UsageError
-from gensocket._server.signals import signals_raise
 from gensocket._server.stream import Options
 from gensocket.producer import Producer
 
@@ -29,7 +29,7 @@ def serve_on_ray(
     settings = Settings.read(node)
     if options.idle_exit is not None:
         raise UsageError("A shared stream cannot use a cluster. Serve it with python -m gensocket.")
-    ray = connection.load_ray(private=settings.address is None)
+    ray = ray_setup.load_ray(private=settings.address is None)
     producer = build()
     check_indexed(producer)
     _check_unrecorded(producer, settings.replicas or 1)
@@ -45,7 +45,7 @@ def serve_on_ray(
         follow(station.engine.control.status)
         use_gpus = str(options.device) != "cpu"
         try:
-            shares = stack.enter_context(connection.connected(ray, settings, use_gpus))
+            shares = stack.enter_context(ray_setup.connected(ray, settings, use_gpus))
             _check_unrecorded(producer, shares.count)
         except GensocketError as error:
             station.close(str(error))  # Waiting trainers must not take this for a clean stop.
@@ -57,14 +57,14 @@ def serve_on_ray(
 
 def _run(
     recipe: Recipe,
-    shares: connection.Shares,
+    shares: ray_setup.Shares,
     settings: Settings,
     options: Options,
     station: Station,
     name: str,
 ) -> str | None:
-    from gensocket._cluster.fleet import Fleet
-    from gensocket._cluster.overseer import Overseer
+    from gensocket._cluster.replica_pool import Fleet
+    from gensocket._cluster.supervisor import Overseer
 
     overseer = Overseer(Fleet(recipe, shares, settings.prefetch), settings, options, station, name)
     try:

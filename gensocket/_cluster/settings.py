@@ -6,8 +6,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from gensocket._core import checks
-from gensocket._errors import UsageError
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
 
 _MAX_REPLICAS = 4096
 _MAX_PREFETCH = 256

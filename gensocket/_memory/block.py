@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from gensocket._core.forks import close_in_children
+from gensocket._base.forks import close_in_children
 
 _ids = itertools.count()
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
 from gensocket._memory import runtime
 
 

@@ -5,17 +5,17 @@ import logging
 import time
 from typing import Any
 
-from gensocket._core import protocol
-from gensocket._core.checks import printable
-from gensocket._core.limits import MAX_TRAINERS
-from gensocket._core.schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
-from gensocket._server import glimpse
-from gensocket._server.maker import explain
+from gensocket._base.checks import printable
+from gensocket._base.limits import MAX_TRAINERS
+from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
+from gensocket._server import peek
 from gensocket._server.meter import Meter
-from gensocket._server.report import Reporter
+from gensocket._server.produce import explain
+from gensocket._server.status import Reporter
 from gensocket._server.stream import Stream
-from gensocket._server.switchboard import Line, Switchboard
 from gensocket._server.trainer import Trainer
+from gensocket._wire import protocol
+from gensocket._wire.listener import Line, Switchboard
 
 log = logging.getLogger("gensocket")
 _TICK = 0.1
@@ -236,7 +236,7 @@ class Control:
     def _answer_peeks(self) -> None:
         made = self._described is not None and "fields" in self._described.info
         for line, samples in list(self._peeks.items()):
-            if made and self._described and (parts := glimpse.newest(self._stream.pool, samples)):
+            if made and self._described and (parts := peek.newest(self._stream.pool, samples)):
                 self._board.send(line, protocol.Glimpse(parts, self._described.info))
             elif self._scheduler.failure is not None:
                 self._board.hang_up(line, "failed", self._scheduler.failure)

@@ -5,11 +5,11 @@ import os
 import threading
 from typing import Any
 
-from gensocket._core import waits
-from gensocket._errors import ProducerError
+from gensocket._base import waits
+from gensocket._base.errors import ProducerError
+from gensocket._base.signals import signals_raise
 from gensocket._server.control import Control
-from gensocket._server.maker import Maker, explain
-from gensocket._server.signals import signals_raise
+from gensocket._server.produce import Maker, explain
 from gensocket._server.source import Source
 from gensocket._server.stream import Options, Stream
 

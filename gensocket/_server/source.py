@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from gensocket._core import checks
-from gensocket._core.local import sets_batch_size
-from gensocket._core.order import Order
-from gensocket._core.samples import Splitter
-from gensocket._core.schedule.window import Task, Traits
-from gensocket._errors import UsageError
-from gensocket._server.dataloader import IndexedLoader, OrderedLoader, is_indexable, is_plain_loader
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._batch.samples import Splitter
+from gensocket._schedule.window import Task, Traits
+from gensocket._source.adapters import IndexedLoader, OrderedLoader, is_indexable, is_plain_loader
+from gensocket._source.local import sets_batch_size
+from gensocket._source.order import Order
 from gensocket.producer import Producer
 
 

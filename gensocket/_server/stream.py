@@ -9,15 +9,15 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from gensocket._core import checks, waits
-from gensocket._core.address import check_name
-from gensocket._core.limits import MAX_SLOTS, MAX_TRAINERS
-from gensocket._core.protocol import Description
-from gensocket._core.schedule.scheduler import Rules, Scheduler
-from gensocket._core.schedule.window import Task
+from gensocket._base import checks, waits
+from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool
+from gensocket._schedule.scheduler import Rules, Scheduler
+from gensocket._schedule.window import Task
 from gensocket._server.meter import Meter
+from gensocket._wire.address import check_name
+from gensocket._wire.protocol import Description
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from gensocket._memory.pool import Stored
 from gensocket._server.meter import Meter
-from gensocket._server.switchboard import Line
+from gensocket._wire.listener import Line
 
 
 @dataclass(eq=False)

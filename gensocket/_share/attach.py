@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from gensocket._core import checks
-from gensocket._core.limits import MAX_TRAINERS
-from gensocket._core.schedule.members import Cohort
-from gensocket._errors import ProducerLost, StreamEnded, StreamNotFound
+from gensocket._base import checks
+from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound
+from gensocket._base.limits import MAX_TRAINERS
+from gensocket._schedule.members import Cohort
 from gensocket._share import hydra_job
 from gensocket._share.launch import Recipe
 from gensocket.consumer import Consumer

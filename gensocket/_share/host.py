@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import yaml
 
-from gensocket._commands.hydra_edge import describe_mistake
-from gensocket._commands.serve import serve_config
-from gensocket._core.address import NameTaken
-from gensocket._errors import ProducerError, UsageError
+from gensocket._base.errors import ProducerError, UsageError
+from gensocket._cli.hydra_app import describe_mistake
+from gensocket._cli.serve import serve_config
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
+from gensocket._wire.address import NameTaken
 from gensocket.producer import Producer
 
 _IDLE_EXIT = 10.0

@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from gensocket._share.wave import Wave
+from gensocket._share.roll_call import Wave
 from gensocket.consumer import Consumer
 
 _RUN_JOB = ("hydra.core.utils", "run_job")

@@ -16,11 +16,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gensocket._core import checks
-from gensocket._core.address import is_live, stream_dir
-from gensocket._errors import ProducerError, StreamNotFound, UsageError
+from gensocket._base import checks
+from gensocket._base.errors import ProducerError, StreamNotFound, UsageError
 from gensocket._memory.devices import gpu_index
 from gensocket._share import hydra_job
+from gensocket._wire.address import is_live, stream_dir
 
 log = logging.getLogger("gensocket")
 _POLL = 0.02
@@ -122,7 +122,7 @@ class Recipe:
 
 def _resolved(config: Any) -> Any:
     if type(config).__module__.startswith("omegaconf"):
-        from gensocket._commands.hydra_edge import resolve
+        from gensocket._cli.hydra_app import resolve
 
         return resolve(config)
     return config

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from gensocket._core.address import is_live
-from gensocket._errors import ProducerError, UsageError
+from gensocket._base.errors import ProducerError, UsageError
 from gensocket._share import hydra_job
 from gensocket._share.attach import attach
 from gensocket._share.launch import Recipe
 from gensocket._train.settings import Settings
+from gensocket._wire.address import is_live
 from gensocket.consumer import Consumer
 
 log = logging.getLogger(__name__)

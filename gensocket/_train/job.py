@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
-from gensocket._core.checks import printable
+from gensocket._base.checks import printable
 from gensocket._memory import runtime
 from gensocket._memory.devices import gpu_index
 from gensocket._train import data

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gensocket._commands import hydra_edge
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket._cli import hydra_app
 from gensocket._train import models
 from gensocket._train.settings import Settings
 from gensocket._train.task import Task
@@ -26,7 +26,7 @@ class Learner:
         self._settings, self._task, self._device = settings, task, device
         torch.manual_seed(settings.seed)
         self.model = models.build(settings.model, task).to(device)
-        optimizer = hydra_edge.build(settings.optimizer, "optimizer", _partial_=True)
+        optimizer = hydra_app.build(settings.optimizer, "optimizer", _partial_=True)
         try:
             self.optimizer = optimizer(self.model.parameters())
         except (TypeError, ValueError) as error:

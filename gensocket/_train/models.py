@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from gensocket._commands import hydra_edge
-from gensocket._core import checks
-from gensocket._errors import UsageError
-from gensocket._extras import require
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._base.extras import require
+from gensocket._cli import hydra_app
 from gensocket._train.task import Task
 
 _MLP_SIDE = 16
@@ -48,7 +48,7 @@ def build(config: dict[str, Any], task: Task) -> nn.Module:
         "image_size": task.side,
     }
     filled = {key: known.get(key) if value is None else value for key, value in config.items()}
-    model = hydra_edge.build(filled, "model")
+    model = hydra_app.build(filled, "model")
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model's _target_ gave a {type(model).__name__}, not an nn.Module.")
     if task.channels == 1 and not {"in_channels", "in_chans"} & set(config):

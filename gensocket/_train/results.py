@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gensocket._commands.summary import table
-from gensocket._core.checks import printable
+from gensocket._base.checks import printable
+from gensocket._cli.summary import table
 
 
 def render(jobs: list[dict[str, Any]]) -> str:

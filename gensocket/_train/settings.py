@@ -4,8 +4,8 @@ import dataclasses
 import logging
 from typing import Any
 
-from gensocket._core import checks
-from gensocket._errors import UsageError
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
 
 log = logging.getLogger(__name__)
 _DEFAULT_STEPS = 200

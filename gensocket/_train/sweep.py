@@ -14,9 +14,9 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from gensocket._commands import hydra_edge
-from gensocket._core.checks import printable
-from gensocket._errors import GensocketError
+from gensocket._base.checks import printable
+from gensocket._base.errors import GensocketError
+from gensocket._cli import hydra_app
 from gensocket._share import hydra_job
 from gensocket._train import isolate, results
 from gensocket._train.job import train
@@ -58,15 +58,15 @@ def run_job(config: DictConfig) -> float:
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
-        with hydra_edge.short_errors():
-            return train(hydra_edge.resolve(config), folder, None)["metric"]
+        with hydra_app.short_errors():
+            return train(hydra_app.resolve(config), folder, None)["metric"]
     number = hydra.job.num
     # Hydra's own list of jobs starts again from #0 in each wave.
     log.info("#%d is %s", number, printable(" ".join(hydra.overrides.task)))
 
     def attempt() -> dict[str, Any]:
         try:
-            return train(hydra_edge.resolve(config), folder, number)
+            return train(hydra_app.resolve(config), folder, number)
         except GensocketError as error:
             text = str(error).strip()
             gist = text.rpartition("\n")[2]  # A producer's traceback ends with its cause.

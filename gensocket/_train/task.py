@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
 from gensocket.producers._tensors import upload
 
 _TURNS = 4

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from gensocket._core.checks import flag, one_of, whole
-from gensocket._errors import UsageError
+from gensocket._base.checks import flag, one_of, whole
+from gensocket._base.errors import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._diffusion.loading import DTYPES, load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
 
 Weights = Mapping[Any, float] | Sequence[float]
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gensocket._errors import UsageError
-from gensocket._extras import require
+from gensocket._base.errors import UsageError
+from gensocket._base.extras import require
 from gensocket.producers._diffusion import hub
-from gensocket.producers._own_generators import OwnGenerators
+from gensocket.producers._models.rng import OwnGenerators
 
 
 def check_lora(lora: str | os.PathLike[str] | None, scale: float) -> tuple[str | None, float]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gensocket._core.seeds import derive_seed
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
 from gensocket.producers._diffusion.classes import Weights, class_shares, draw
 from gensocket.producers._diffusion.noise import uniforms
 from gensocket.producers._diffusion.prompts import Prompts

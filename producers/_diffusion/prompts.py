@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gensocket._core.text_file import read_text
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
 from gensocket.producers._diffusion.classes import find_class
+from gensocket.producers._files.text import read_text
 
 _PROMPT_COLUMNS = ("prompt", "prompts", "caption", "text")
 _LABEL_COLUMNS = ("label", "labels", "class")

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 import torch
 
-from gensocket._core.text_file import read_text
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket.producers._files.text import read_text
 
 VERSION = 1
 SHIPPED = {"google/ddpm-cifar10-32": Path(__file__).with_name("ddpm-cifar10-32.json")}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from gensocket._core.samples import Path
+from gensocket._batch.samples import Path
 
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}

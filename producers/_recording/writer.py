@@ -14,9 +14,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from gensocket._core.compare import check_sendable
-from gensocket._core.samples import Samples, Splitter
-from gensocket._errors import UsageError
+from gensocket._base.errors import UsageError
+from gensocket._batch.compare import check_sendable
+from gensocket._batch.samples import Samples, Splitter
 from gensocket.producers._recording.codec import Packer
 from gensocket.producers._recording.folder import (
     FORMAT,

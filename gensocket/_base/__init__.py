@@ -1,0 +1,1 @@
+"""Basics that know nothing of batches or streams."""

@@ -1,0 +1,57 @@
+"""Telling two batches apart, and telling what may not be in one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._batch.layout import Packing
+from gensocket._batch.samples import key_name, leaves
+
+
+def check_sendable(batch: Any) -> None:
+    """Raise `UsageError`, naming the key, if a server would refuse `batch`."""
+    Packing(batch, lambda tensor: None)
+
+
+def difference(ours: Any, theirs: Any, tolerance: float = 0.0) -> str | None:
+    """The first difference in words, or `None`. Only floats may differ by `tolerance`."""
+    left, right = dict(leaves(ours)), dict(leaves(theirs))
+    for path in left.keys() ^ right.keys():
+        return f"{key_name(path)} is in only one of them"
+    for path, value in left.items():
+        if found := _leaf_difference(value, right[path], tolerance):
+            return f"{key_name(path)} {found}"
+    return None
+
+
+def _leaf_difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
+    if _kind(ours) != _kind(theirs):
+        return f"is {_kind(ours)}, then {_kind(theirs)}"
+    if isinstance(ours, torch.Tensor):
+        ours, theirs = _as_array(ours), _as_array(theirs)
+    elif isinstance(ours, (str, bytes)):  # NumPy would drop trailing zeros.
+        return None if ours == theirs else "differs"
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    if ours.dtype.kind in "fc":
+        apart = ~np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
+        if apart.any():
+            return f"differs by up to {np.abs(ours[apart] - theirs[apart]).max():.3g}"
+        return None
+    return None if np.array_equal(ours, theirs) else "differs"
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU"
+        return f"{'text' if is_text else value.dtype} of shape {tuple(value.shape)}"
+    return type(value).__name__
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex():
+        tensor = tensor.to(torch.complex128)
+    elif tensor.is_floating_point():
+        tensor = tensor.double()  # NumPy has no bfloat16 or float8.
+    return tensor.numpy(force=True)

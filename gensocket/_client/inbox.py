@@ -1,0 +1,152 @@
+"""One pass as the server announces it: records come in, and releases go out."""
+
+import logging
+import time
+from collections import deque
+
+from gensocket._base.errors import ProducerError
+from gensocket._schedule.members import Position, Resume
+from gensocket._schedule.window import Mark
+from gensocket._source.order import Lineage
+from gensocket._wire import protocol
+from gensocket._wire.connection import Link
+
+log = logging.getLogger("gensocket")
+_CHECK_INTERVAL = 0.05
+_BRISK_STEP = 0.001
+_SILENCE = 30.0
+
+
+class Inbox:
+    """Everything that a server sends one trainer."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.description: protocol.Description | None = None
+        self.number = 0
+        self.started: protocol.Started | None = None
+        self.records: deque[protocol.Record] = deque()
+        self.lineages: dict[int, Lineage] = {}
+        self._quiet_since: float | None = None
+        self._patience = _SILENCE
+
+    def describe(self, *, fields: bool = False) -> protocol.Description:
+        """Wait until the source is set up, or with `fields` until it has made a batch."""
+        while self.read(wait=False):
+            pass
+        while self.description is None or (fields and "fields" not in self.description.info):
+            self.read()
+        return self.description
+
+    def begin(self, resume: Resume | None) -> None:
+        self.number += 1
+        self.started = None
+        self.records.clear()
+        self.lineages = {}
+        self.link.tell(protocol.Ask(self.number, resume))
+
+    def read(self, wait: bool = True) -> bool:
+        """File the next message, if one comes soon."""
+        message = self.link.receive(wait)
+        if message is None:
+            if wait:
+                self._note_silence()
+            return False
+        if self._quiet_since is not None and not isinstance(message, protocol.Warn):
+            self._quiet_since, self._patience = None, _SILENCE
+        match message:
+            case protocol.Ready(self.number, records, lineages):
+                self.records.extend(records)
+                if lineages:
+                    oldest = self.records[0].mark[0] - 1
+                    kept = {e: line for e, line in self.lineages.items() if e >= oldest}
+                    self.lineages = kept | lineages
+            case protocol.Started(self.number):
+                self.started = message
+            case protocol.Description():
+                self.description = message
+            case protocol.Warn() if self._quiet_since is not None:
+                self._patience = 4 * (time.monotonic() - self._quiet_since)
+        return True
+
+    def _note_silence(self) -> None:
+        """The server explains long waits, but not before its set-up, nor while it is suspended."""
+        now = time.monotonic()
+        self._quiet_since = self._quiet_since or now
+        if now - self._quiet_since > self._patience:
+            self._patience *= 3
+            waited = now - self._quiet_since
+            cause = "its server to answer" if self.description else "its producer to set up"
+            log.warning("Stream %r: waited %.0f s for %s.", self.link.name, waited, cause)
+
+
+class Feed:
+    """The records of one pass, in order."""
+
+    def __init__(self, inbox: Inbox, resume: Resume | None, *, pull: bool) -> None:
+        """With `pull`, the server sends nothing until it is asked."""
+        inbox.begin(resume)
+        self.number = inbox.number
+        self._inbox = inbox
+        self._link = inbox.link
+        self._pull = pull
+        self._done: Mark = (0, 0)
+        self._unsent = 0
+        self._checked = self._stepped = 0.0
+        self._brisk = self._stopped = False
+
+    def start(self) -> protocol.Started:
+        """Wait until the pass has begun, and has a record."""
+        while self._inbox.started is None:
+            self._inbox.read()
+        self._done = self._inbox.started.position[0]
+        self._wait()
+        return self._inbox.started
+
+    def next(self) -> protocol.Record:
+        """The next record. All before it must have been released."""
+        self._wait()
+        return self._inbox.records.popleft()
+
+    def _wait(self) -> None:
+        inbox = self._inbox
+        if not inbox.records:
+            if self._unsent or self._pull:
+                self._flush(waiting=self._pull)
+            said = self._pull
+            while not inbox.records:
+                # Only a wait that lasts is reported, which keeps it off the fast path.
+                if not inbox.read() and not said:
+                    said = True
+                    self._flush(waiting=True)
+
+    def release(self, mark: Mark) -> None:
+        """Let go of all before `mark`.
+
+        A trainer whose steps take under a millisecond would spend its time on messages, so it
+        saves releases up while it has more batches waiting than it has saved up.
+        """
+        self._done = mark
+        self._unsent += 1
+        if not self._brisk or self._unsent > len(self._inbox.records):
+            self._flush(waiting=False)
+
+    def check(self) -> None:
+        """Raise if the stream is over, even if batches are left. Called for every step."""
+        now = time.monotonic()
+        self._brisk, self._stepped = now - self._stepped < _BRISK_STEP, now
+        if now - self._checked >= _CHECK_INTERVAL:
+            self._checked = now
+            try:
+                self._link.check()
+            except ProducerError:  # It is raised in its turn, after the batches before it.
+                return
+
+    def stop(self, position: Position | None, finished: bool, borrowed: Mark | None) -> None:
+        if not self._stopped and self._link.is_ours:
+            self._stopped = True
+            self._link.tell(protocol.Stop(position, finished, borrowed))
+
+    def _flush(self, waiting: bool) -> None:
+        self._unsent = 0
+        self._link.send(protocol.Release(self.number, self._done, waiting))

@@ -1,0 +1,85 @@
+"""Looking at a stream without reading it."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._batch.layout import unpack
+from gensocket._batch.samples import Samples, Splitter, map_leaves
+from gensocket._wire import protocol
+from gensocket._wire.connection import Link
+
+
+class _Drawn:
+    """Lets a container show itself in a notebook."""
+
+    _info: dict[str, Any]
+
+    def _repr_html_(self) -> str:
+        from gensocket._batch.html import to_html
+
+        return to_html(self, self._info)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        """Saved or copied, it is the plain container."""
+        plain = type(self).__bases__[1]
+        return plain, (plain(self),)
+
+
+class _Dict(_Drawn, dict):
+    pass
+
+
+class _List(_Drawn, list):
+    pass
+
+
+class _Tuple(_Drawn, tuple):
+    pass
+
+
+_DRAWN: dict[type, type] = {dict: _Dict, list: _List, tuple: _Tuple}
+
+
+def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> Any:
+    """Up to `n` of a stream's newest samples, as one batch of private CPU tensors.
+
+    It takes nothing from any trainer, and waits only if no batch has been made yet. A batch that
+    is a dict, list or tuple draws itself in a notebook.
+    """
+    request = protocol.Peek(checks.whole("n", n, most=2**31))
+    with contextlib.closing(Link(name, checks.seconds("connect_timeout", connect_timeout))) as link:
+        glimpse = link.request(request, protocol.Glimpse)
+    batch = _joined([(_unpack(data, span), count) for data, span, count in glimpse.parts])
+    kind = _DRAWN.get(type(batch))
+    if kind is None:
+        return batch
+    drawn = kind(batch)
+    drawn._info = glimpse.info
+    return drawn
+
+
+def _unpack(data: bytes, skeleton: tuple[int, int]) -> Any:
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    memory = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    return map_leaves(own, unpack(data[slice(*skeleton)], [memory]))
+
+
+def _joined(newest_first: list[tuple[Any, int]]) -> Any:
+    """The newest batch, after as many of the ones before it as can be joined to it."""
+    splitter = Splitter()
+    parts: list[Samples] = []
+    with contextlib.suppress(UsageError):
+        for batch, count in newest_first:
+            samples = splitter.split(batch, count)
+            samples.check_joins(parts[0] if parts else samples)
+            parts.append(samples)
+    return Samples.join(parts[::-1]).batch() if len(parts) > 1 else newest_first[0][0]

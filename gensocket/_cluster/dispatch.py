@@ -1,0 +1,168 @@
+"""Answering every machine's requests, and keeping the machines in step."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+import ray
+
+from gensocket._cluster.losses import MAX_TRIES, Lost, unless
+from gensocket._cluster.machine import Machine
+from gensocket._cluster.recent_batches import Item, Shelf
+from gensocket._cluster.relay import PULSE, Orders
+from gensocket._cluster.remote_source import Want
+from gensocket._cluster.replica_pool import Fleet
+from gensocket._cluster.settings import Settings
+from gensocket._server.stream import Options
+
+log = logging.getLogger(__name__)
+_FIRST_REPORT = 10.0
+
+
+class Hub:
+    """Lives in one event loop."""
+
+    def __init__(self, fleet: Fleet, settings: Settings, options: Options) -> None:
+        self.machines: dict[str, Machine] = {}
+        self.status: dict[str, Any] | None = None
+        self.failures: set[str] = set()
+        """The producer's errors that have been passed on."""
+        # One more than the replicas hold, so that none idles while a batch is on its way.
+        self._ahead = len(fleet.seats) * (settings.prefetch + 1)
+        alone = settings.address is None
+        self.shelf = Shelf(fleet, 0 if alone else settings.max_lead + self._ahead + options.slots)
+        self._fleet = fleet
+        self._options = options
+        self._timeout = settings.timeout
+        self._started = False
+        self._moved = asyncio.Event()
+        self._info: tuple[int, Any] = (0, None)
+
+    async def serve(self, machine: Machine) -> None:
+        """Feed a station for as long as it answers."""
+        wants: asyncio.Queue[Want] = asyncio.Queue()
+        tasks: set[asyncio.Task[None]] = set()
+        broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def finished(task: asyncio.Task[None]) -> None:
+            tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not broken.done():
+                broken.set_exception(error)
+
+        def start(work: Coroutine[Any, Any, None]) -> None:
+            tasks.add(task := asyncio.create_task(work))
+            task.add_done_callback(finished)
+
+        async def answer() -> None:
+            while True:
+                ticket, epoch, indices = await wants.get()
+                start(self._deliver(machine, ticket, await self._find(machine, indices, epoch)))
+
+        start(self._converse(machine, wants))
+        start(answer())
+        try:
+            await broken
+        finally:
+            for task in list(tasks):
+                task.cancel()
+
+    async def _converse(self, machine: Machine, wants: asyncio.Queue[Want]) -> None:
+        fleet, told = self._fleet, None
+        patience = None if machine.station else self._timeout
+        while True:
+            if machine.state == "starting" and fleet.outline is not None:
+                at = self._skip_to(machine)
+                opening = machine.call("open", fleet.outline, self._ahead, fleet.info, at)
+                await asyncio.wait_for(opening, patience)
+                machine.state = "serving"
+            news, told = None if told is self.status else self.status, self.status
+            orders = Orders(self._may_start(), self._skip_to(machine), fleet.failure, news)
+            machine.report = await asyncio.wait_for(machine.call("exchange", orders), patience)
+            machine.heard_at = time.monotonic()
+            fleet.silent.discard(machine.node)
+            for want in machine.report.wants:
+                wants.put_nowait(want)
+
+    def _may_start(self) -> bool:
+        if not self._started:
+            asking = sum(machine.report.asking for machine in self.machines.values())
+            self._started = asking >= self._options.min_consumers
+        return self._started
+
+    def _skip_to(self, machine: Machine) -> tuple[int, int] | None:
+        """Where the stream is, if the shelf no longer has what `machine` would ask for next."""
+        if len(self.machines) == 1 or self.shelf.room_after(machine.serial) >= 0:
+            return None
+        return max(other.report.frontier for other in self.machines.values())
+
+    async def _find(self, machine: Machine, indices: list[int], epoch: int) -> Item:
+        """The batch's item, once making it would take nothing from a slower machine."""
+        began, say_after = time.monotonic(), _FIRST_REPORT
+        try:
+            while (item := self.shelf.find(indices, epoch)) is None:
+                if not (slow := self.slowest(machine)):
+                    item = self.shelf.add(indices, epoch)
+                    break
+                if (waited := time.monotonic() - began) >= say_after and machine.report.reading:
+                    say_after = 2 * waited
+                    names = ", ".join(other.name for other in slow)
+                    log.warning("%s has waited %.0f s for %s.", machine.name, waited, names)
+                machine.held_up = True
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._moved.wait(), PULSE)
+        finally:
+            machine.held_up = False
+        machine.serial, machine.asked_at = item.serial, time.monotonic()
+        self._moved.set()
+        self._moved = asyncio.Event()
+        return item
+
+    def slowest(self, but: Machine | None = None) -> list[Machine]:
+        """The machines that still need the shelf's oldest batch, and are worth waiting for."""
+        max_stall = self._options.max_stall
+        since = time.monotonic() - (math.inf if max_stall is None else max_stall)
+        return [
+            machine
+            for machine in self.machines.values()
+            if machine is not but
+            and self.shelf.room_after(machine.serial) == 0
+            and machine.report.holding
+            and machine.node not in self._fleet.silent
+            and not machine.held_up  # Two machines must never wait for each other.
+            and machine.asked_at > since
+        ]
+
+    async def _deliver(self, machine: Machine, ticket: int, item: Item) -> None:
+        failure, tries = None, 0
+        while failure is None:
+            making = item.made
+            made = await asyncio.shield(making)
+            if (failure := made.failure) is not None:
+                break
+            try:
+                news = self._news(machine)
+                await unless(made.lost, machine.call("give", ticket, made.parcel, news))
+                return
+            except ray.exceptions.RayActorError:
+                raise
+            except (ray.exceptions.RayError, Lost) as error:
+                machine.info = None
+                self.shelf.replace(item, making)
+                tries += not isinstance(error, Lost)
+                if tries == MAX_TRIES:
+                    failure = f"A batch was lost {tries} times on its way from a replica: {error}"
+        self.failures.add(failure)
+        await machine.call("give", ticket, failure, None)
+
+    def _news(self, machine: Machine) -> tuple[int, Any] | None:
+        """The producer's `info`, unless the machine has it."""
+        if self._info[1] is not self._fleet.info:
+            self._info = self._info[0] + 1, self._fleet.info
+        if machine.info is self._info:
+            return None
+        machine.info = self._info
+        return self._info

@@ -1,0 +1,105 @@
+"""The producer of a station: it makes nothing, and asks the hub."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gensocket._base.errors import UsageError
+from gensocket._cluster.replica import Outline
+from gensocket._memory.flat import Parcel, unwrap
+from gensocket.producer import Producer
+
+Want = tuple[int, int, list[int]]
+"""A ticket, an epoch and the samples of one batch."""
+
+
+class Tap(Producer):
+    """The server's thread calls the `Producer` methods. Any thread may call the others."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._outline: Outline | None = None
+        self._ahead = 0
+        self._info: dict[str, Any] = {}
+        self._tickets = itertools.count()
+        self._unsent: list[Want] = []
+        self._answers: dict[int, Parcel | str | None] = {}
+        self._failure: str | None = None
+
+    @classmethod
+    def standing_for(cls, name: str) -> "Tap":
+        """A server tells sources apart by their class's name, when a trainer resumes."""
+        return type(cls.__name__, (cls,), {"__qualname__": name})()
+
+    def open(self, outline: Outline, ahead: int) -> None:
+        """Let `setup` return. Up to `ahead` batches are then on their way at a time."""
+        with self._changed:
+            self._outline, self._ahead = outline, ahead
+            self._changed.notify_all()
+
+    def update(self, info: dict[str, Any]) -> None:
+        self._info = info
+
+    def wants(self, timeout: float) -> list[Want]:
+        """What has been asked for since the last call. Waits a while if nothing has."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._unsent, timeout)
+            wants, self._unsent = self._unsent, []
+        return wants
+
+    def give(self, ticket: int, answer: Parcel | str) -> None:
+        """A batch, or why it could not be made."""
+        with self._changed:
+            if ticket in self._answers:
+                self._answers[ticket] = answer
+                self._changed.notify_all()
+
+    def fail(self, text: str) -> None:
+        """Nothing more will come."""
+        with self._changed:
+            self._failure = text
+            self._changed.notify_all()
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        vars(self).update(vars(self._wait_for(lambda: self._outline)))
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        requests = iter(requests)
+        asked: deque[int] = deque()
+        try:
+            while True:
+                with self._changed:
+                    for indices in itertools.islice(requests, self._ahead - len(asked)):
+                        asked.append(ticket := next(self._tickets))
+                        self._answers[ticket] = None
+                        self._unsent.append((ticket, epoch, indices))
+                    self._changed.notify_all()
+                if not asked:
+                    return
+                self._wait_for(lambda: self._answers[asked[0]])
+                yield self._take(asked.popleft())
+        finally:
+            with self._changed:
+                self._answers.clear()
+                self._unsent.clear()
+
+    def info(self) -> dict[str, Any]:
+        return self._info
+
+    def _take(self, ticket: int) -> Any:
+        with self._changed:
+            answer = self._answers.pop(ticket)
+        if not isinstance(answer, tuple):
+            raise UsageError(answer)  # Passed on as it is: it has the replica's traceback.
+        return unwrap(answer)
+
+    def _wait_for(self, look: Callable[[], Any]) -> Any:
+        with self._changed:
+            self._changed.wait_for(lambda: look() or self._failure)
+            if not (found := look()):
+                raise UsageError(self._failure)
+        return found

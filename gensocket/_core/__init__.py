@@ -1,1 +1,0 @@
-"""Protocol, batch layout and scheduling: everything that is the same on every transport."""

@@ -1,0 +1,172 @@
+"""Who reads the stream. A member is one trainer, or all the ranks of one job."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from gensocket._schedule.window import START, Entry, Mark
+from gensocket._source.order import Lineage
+
+Position = tuple[Mark, int]
+"""A batch, and how many of its samples have been used."""
+
+Ending = Literal["ended", "failed", "dropped", "refused"]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Trainers that start on the same sample, whatever else is on the stream."""
+
+    name: str
+    size: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a trainer reads. The ranks of a job agree on these."""
+
+    join: Literal["auto", "epoch", "now"] = "auto"
+    skip: bool = False
+    grace: float = 60.0
+    step_size: int | None = None
+    steps: int | None = None
+    """Steps per pass. The trainer then ends its passes itself, regardless of epochs."""
+    drop_last: bool = False
+    job: str | None = None
+    world_size: int = 1
+    cohort: Cohort | None = None
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Where a saved trainer was."""
+
+    position: Position
+    until: Mark | None
+    lineage: Lineage
+    passes: int
+
+    def fits(self, batches: int | None) -> bool:
+        """Whether a stream with that many batches in an epoch could have been there."""
+        (epoch, number), offset = self.position
+        if min(epoch, number, offset, self.passes) < 0:
+            return False
+        if batches is None:
+            return not self.lineage
+        ends = self.until is None or (epoch, number) < self.until <= (epoch + 1, number)
+        numbers = [number, (self.until or START)[1], *(c for _, cuts in self.lineage for c in cuts)]
+        return (
+            ends
+            and all(0 <= n < batches for n in numbers)
+            and all(0 < first <= epoch for first, _ in self.lineage)
+        )
+
+
+class Phase(Enum):
+    IDLE = "between passes"
+    ASKING = "waiting to start"
+    READING = "reading"
+
+
+@dataclass(eq=False)
+class Reader:
+    """One process's end of the stream."""
+
+    id: int
+    rank: int
+    member: "Member"
+    phase: Phase = Phase.IDLE
+    cursor: Mark = START
+    """The first batch that it has not released."""
+    sent: Mark = START
+    """The first batch that it has not been told of."""
+    waiting_since: float | None = None
+
+
+@dataclass(eq=False)
+class Member:
+    label: str
+    terms: Terms
+    readers: dict[int, Reader] = field(default_factory=dict)
+    reading: list[Reader] = field(default_factory=list)
+    passes: int = 0
+    started: int = 0
+    place: Position | None = None
+    """Where the next pass starts, if that place is being kept. In a pass, the furthest stop."""
+    until: Mark | None = None
+    floor: Position = (START, 0)
+    """Where it has got to on a stream without epochs."""
+    whole: bool = True
+    """No rank has left the current or latest pass early."""
+    borrowed: Mark | None = None
+    resume: Resume | None = None
+    stalled: float = 0.0
+    """Seconds that it has made others wait since it last did anything."""
+    missing: str | None = None
+    """The rank that has left."""
+
+    @property
+    def asking(self) -> bool:
+        return len(self.readers) == self.terms.world_size and all(
+            reader.phase is Phase.ASKING for reader in self.readers.values()
+        )
+
+    @property
+    def mark(self) -> Mark | None:
+        """The first batch that it still wants."""
+        if self.reading:
+            return min(reader.cursor for reader in self.reading)
+        return self.place[0] if self.place else None
+
+    def holds(self, mark: Mark) -> bool:
+        """Whether the batch at `mark` must stay in the pool for it."""
+        own = None if self.terms.skip else self.mark
+        return own is not None and (own <= mark or self.borrowed == mark)
+
+    @property
+    def cut(self) -> int:
+        """The cut that its passes rely on, or 0."""
+        if self.terms.skip or self.terms.steps:
+            return 0
+        mark = self.until if self.reading else self.mark
+        return mark[1] if mark else 0
+
+
+@dataclass(frozen=True)
+class Start:
+    """Action: a pass begins. `partial` says that it missed the start of the only epoch."""
+
+    reader: int
+    position: Position
+    until: Mark | None
+    resumed: bool = False
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Action: announce these batches."""
+
+    reader: int
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Action: the reader has been removed. Tell it why."""
+
+    reader: int
+    ending: Ending
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Action: log a warning, here and in these readers."""
+
+    readers: list[int]
+    text: str
+
+
+Action = Start | Deliver | Dismiss | Notice

@@ -1,0 +1,431 @@
+"""Every transition of a stream: events come in as calls, and `advance` gives the actions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gensocket._schedule import joining
+from gensocket._schedule.gate import Gate
+from gensocket._schedule.members import (
+    Action,
+    Deliver,
+    Dismiss,
+    Ending,
+    Member,
+    Notice,
+    Phase,
+    Position,
+    Reader,
+    Resume,
+    Start,
+    Terms,
+)
+from gensocket._schedule.window import START, Entry, Mark, Task, Traits, Window
+
+_MAX_COHORTS = 256
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The server's options."""
+
+    slots: int
+    epochs: int | None = None
+    min_consumers: int = 1
+    start_timeout: float = 60.0
+    max_stall: float | None = None
+    rewind: bool = False
+    """Go back to the start whenever the last trainer leaves."""
+
+
+class Scheduler:
+    """Decides who is owed which batch, which slot is free, and when a pass ends."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.window = Window(rules.slots)
+        self.members: list[Member] = []
+        self.readers: dict[int, Reader] = {}
+        self.failure: str | None = None
+        self.making = False
+        self._ready = False
+        self.paused = False
+        """Nothing is made until the next trainer attaches."""
+        self.someone_done = False
+        self._gate = Gate(rules.min_consumers, rules.start_timeout)
+        self._cohorts: dict[str, Gate] = {}
+        self._holder: Member | None = None
+        self._changed = False
+        self._actions: list[Action] = []
+
+    # The producer's events
+
+    def ready(self, traits: Traits) -> None:
+        """The source is set up."""
+        self.window.traits = traits
+        self._ready = self._changed = True
+
+    def has_task(self) -> bool:
+        """Whether the producer should make a batch now."""
+        if not self._ready or self.making or self.paused or self.failure or self.window.exhausted:
+            return False
+        return self._has_room() and self._is_wanted(self.window.head)
+
+    def task(self) -> Task:
+        """Take the task that `has_task` promised. Answer it with `made` or `fail`."""
+        while not self.window.free:
+            self.window.evict()
+        self.making = True
+        return self.window.task(member.cut for member in self.members if member.cut)
+
+    def made(self, task: Task, payload: Any, *, last: bool, empty: bool = False) -> None:
+        """The batch is in its slot, or (`empty`) the epoch turned out to be over."""
+        self.making = False
+        self.window.add(task, payload, last=last, empty=empty)
+        self._changed = True
+
+    def fail(self, text: str) -> None:
+        """The source raised. Each reader hears of it once it has had the batches before."""
+        self.failure = text
+        self.making = False
+        self._changed = True
+
+    # The trainers' events
+
+    def attach(self, id: int, label: str, terms: Terms, rank: int = 0) -> str | None:
+        """A reader has connected, and has no place until it asks. Returns why not, if refused."""
+        mates = (m for m in self.members if m.terms.job == terms.job and not m.missing)
+        member = next(mates, None) if terms.job is not None else None
+        if member is None:
+            member = Member(label, terms)
+            self.members.append(member)
+        elif rank in member.readers or member.terms != terms:
+            problem = "is already attached" if rank in member.readers else "has other options"
+            return (
+                f"Rank {rank} of job {terms.job!r} {problem}. Give the ranks of one job the same "
+                "Consumer options, and give each job its own job= name."
+            )
+        member.readers[rank] = self.readers[id] = Reader(id, rank, member)
+        self.paused = False
+        self._changed = True
+        return None
+
+    def ask(self, id: int, now: float, resume: Resume | None = None) -> None:
+        """The reader wants a new pass."""
+        reader = self.readers[id]
+        if reader.phase is not Phase.IDLE:
+            return
+        reader.phase, reader.waiting_since = Phase.ASKING, now
+        self.window.lent.pop(id, None)
+        reader.member.borrowed = None
+        if reader.rank == 0:
+            reader.member.resume = resume
+            if resume is not None:
+                reader.member.passes = resume.passes
+        self._changed = True
+
+    def release(self, id: int, mark: Mark, now: float, waiting: bool = False) -> None:
+        """The reader is done with all before `mark`, and may be `waiting` for that batch."""
+        reader = self.readers[id]
+        if reader.phase is not Phase.READING:
+            return
+        mark = min(mark, reader.sent)
+        if mark > reader.cursor:
+            reader.cursor, reader.member.stalled = mark, 0.0
+            self.window.frontier = max(self.window.frontier, mark)
+            self.window.lent.pop(id, None)
+        if waiting and mark == reader.sent and reader.waiting_since is None:
+            reader.waiting_since = now
+            self._changed = True
+        self._changed |= reader.member.missing is not None
+
+    def stop(
+        self, id: int, position: Position | None, finished: bool, borrowed: Mark | None = None
+    ) -> None:
+        """The reader's pass is over at `position`. It may still be looking at `borrowed`."""
+        reader = self.readers[id]
+        member = reader.member
+        was_reading = reader.phase is Phase.READING
+        reader.phase, reader.waiting_since = Phase.IDLE, None
+        self._changed = True
+        if not was_reading:
+            return
+        member.reading.remove(reader)
+        self.window.lent.pop(id, None)
+        for entry in self.window.entries:
+            if entry.mark == borrowed and entry.slot is not None:
+                self.window.lent[id] = entry.slot
+                member.borrowed = borrowed if finished else None
+        position = min(position or (reader.cursor, 0), (reader.sent, 0))
+        position = max(position, (reader.cursor, 0), member.floor)
+        member.place = member.floor = position
+        member.whole &= finished
+        member.stalled = 0.0
+        self.window.frontier = max(self.window.frontier, position[0])
+        if member.reading:
+            return
+        member.passes += member.whole
+        if not self._has_pass(member):
+            member.place, self.someone_done = None, True
+        elif not joining.flows(self.window, member) and not self.window.traits.one_shot:
+            member.place = (joining.whole_from(self.window, position[0]), 0)
+
+    def detach(self, id: int) -> None:
+        """The reader has closed, or died."""
+        if id in self.window.lent:
+            self.window.spoil([self.window.lent.pop(id)])
+        reader = self.readers.pop(id)
+        member = reader.member
+        del member.readers[reader.rank]
+        self._changed = True
+        if reader.phase is Phase.READING:
+            member.reading.remove(reader)
+        if member.readers:
+            member.missing = member.missing or f"rank {reader.rank}"
+            if reader.phase is Phase.READING:
+                self._drop_job(member)
+            return
+        self.members.remove(member)
+        member.place = None
+        if member.terms.cohort and not member.started:
+            self._cohort_gate(member).gone += 1
+        if self.rules.rewind and not self.members:
+            self._gate = Gate(self.rules.min_consumers, self.rules.start_timeout)
+            self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
+            if self.window.frontier != START and not self.window.traits.one_shot:
+                self.window.seek(START)
+                self.paused = True
+
+    # What follows from them
+
+    def advance(self, now: float) -> list[Action]:
+        """The actions that are due. After nothing but releases, this costs nothing."""
+        while self._changed:
+            self._changed = False
+            self._send_away()
+            if self._ready:
+                self._start_passes(now)
+                self._catch_up()
+                for member in self.members:
+                    self._deliver(member)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def tick(self, elapsed: float) -> None:
+        """Time has passed: charge it to whoever holds the others up."""
+        self._changed |= any(r.phase is Phase.ASKING for r in self.readers.values())
+        waiting = {m for m in self.members if any(r.waiting_since is not None for r in m.reading)}
+        for member in self.blockers():
+            if not waiting - {member}:
+                continue
+            member.stalled += elapsed
+            grace, max_stall = member.terms.grace, self.rules.max_stall
+            if not member.reading and member.stalled >= grace:
+                member.place = member.borrowed = None
+                self._changed = True
+                if grace:
+                    self.warn(
+                        member,
+                        f"{member.label} made others wait for {grace:g} s between passes (grace), "
+                        "so the stream moved on. Its next pass is a late join.",
+                    )
+            elif member.missing and member.stalled >= grace:
+                self._drop_job(member)
+            elif member.reading and max_stall is not None and member.stalled >= max_stall:
+                self._dismiss(
+                    member,
+                    "dropped",
+                    f"{member.label} made others wait for {max_stall:g} s inside a pass, and was "
+                    "dropped. A new Consumer can join again. To avoid this, raise the server's "
+                    "max_stall, or read with on_lag='skip'.",
+                )
+
+    def blockers(self) -> list[Member]:
+        """The members for whom the producer is standing still."""
+        if self.making or self.failure or self.window.exhausted or self._has_room():
+            return []
+        return [member for member in self.members if member.holds(self.window.oldest)]
+
+    def gate_of(self, member: Member) -> Gate | None:
+        """The closed gate that `member` stands at, if any."""
+        if member.terms.cohort and not member.started and not self._cohort_gate(member).is_open:
+            return self._cohort_gate(member)
+        return None if self._gate.is_open else self._gate
+
+    def warn(self, member: Member, text: str) -> None:
+        self._actions.append(Notice([reader.id for reader in member.readers.values()], text))
+
+    @property
+    def finished(self) -> bool:
+        """Whether someone has had all the passes, and no one attached has any left."""
+        drained = self.window.exhausted and self.window.frontier >= self.window.head
+        return (self.someone_done or drained) and not any(
+            member.reading or self._has_pass(member) for member in self.members
+        )
+
+    def _has_pass(self, member: Member) -> bool:
+        if self.rules.epochs is not None and member.passes >= self.rules.epochs:
+            return False
+        if not self.window.exhausted:
+            return True
+        if member.place is not None:
+            return member.place[0] < self.window.head
+        untouched = member.passes == 0 and self.window.oldest == START
+        return untouched or self.window.frontier < self.window.head
+
+    def _has_room(self) -> bool:
+        window = self.window
+        while not window.free:
+            if not window.oldest_is_taken():
+                return False
+            # Asking the last holder first keeps the cost of a release independent of the crowd.
+            if self._holder is not None and self._holder.holds(window.oldest):
+                return False
+            self._holder = next((m for m in self.members if m.holds(window.oldest)), None)
+            if self._holder is not None:
+                return False
+            if window.entries[0].slot is not None:
+                break
+            window.evict()
+        return True
+
+    def _is_wanted(self, mark: Mark) -> bool:
+        """With `epochs` set, read-ahead stops where the last pass of any trainer will."""
+        epochs = self.rules.epochs
+        if epochs is None or mark < (epochs, 0):
+            return True
+        for member in self.members:
+            end, left = member.mark, epochs - member.passes
+            if end is not None and joining.flows(self.window, member):
+                return True
+            if member.reading:
+                end, left = member.until, left - 1
+            if end is not None and mark < (end[0] + left, end[1]):
+                return True
+        return False
+
+    def _cohort_gate(self, member: Member) -> Gate:
+        cohort = member.terms.cohort
+        assert cohort is not None
+        if cohort.name not in self._cohorts:
+            self._cohorts[cohort.name] = Gate(cohort.size, cohort.timeout)
+            if len(self._cohorts) > _MAX_COHORTS:
+                del self._cohorts[next(iter(self._cohorts))]
+        return self._cohorts[cohort.name]
+
+    def _start_passes(self, now: float) -> None:
+        asking = [member for member in self.members if member.asking]
+        queues = [(self._gate, asking)]
+        for name, gate in self._cohorts.items():
+            mates = [m for m in asking if m.terms.cohort and m.terms.cohort.name == name]
+            queues.append((gate, mates))
+        for member in asking:
+            if member.terms.cohort and member.terms.cohort.name not in self._cohorts:
+                self._cohort_gate(member)
+                self._changed = True
+        for gate, queue in queues:
+            if warning := gate.update(queue, now):
+                readers = [reader.id for member in queue for reader in member.readers.values()]
+                self._actions.append(Notice(readers, warning))
+        # A resumed trainer goes first, since it can only move a stream that no one is on.
+        for member in sorted(asking, key=lambda member: member.resume is None):
+            if self.gate_of(member) is None:
+                self._start(member)
+
+    def _start(self, member: Member) -> None:
+        plan = joining.plan(self.window, member, [m for m in self.members if m is not member])
+        if plan.partial and (self.window.exhausted or member.terms.join == "epoch"):
+            self._dismiss(member, "ended", ONE_SHOT)
+            return
+        member.until, member.place, member.floor = plan.until, None, plan.position
+        member.whole, member.resume, member.stalled = True, None, 0.0
+        member.started += 1
+        for reader in member.readers.values():
+            reader.phase, reader.waiting_since = Phase.READING, None
+            reader.cursor = reader.sent = plan.position[0]
+            member.reading.append(reader)
+            self._actions.append(
+                Start(reader.id, plan.position, plan.until, plan.resumed, plan.partial)
+            )
+
+    def _catch_up(self) -> None:
+        """Pass over what no one wants, without making it if the source allows."""
+        wanting = [m for m in self.members if not m.terms.skip]
+        if not any(member.reading for member in wanting):
+            wanting += [m for m in self.members if m.terms.skip and m.reading]
+        if not any(member.reading for member in wanting):
+            return
+        window = self.window
+        first = min(mark for member in wanting if (mark := member.mark) is not None)
+        window.frontier = max(window.frontier, first)
+        if first > window.head and first[1] == 0 and not window.traits.one_shot:
+            window.seek(first)
+
+    def _deliver(self, member: Member) -> None:
+        if member.terms.skip:
+            self._lend(member)
+            return
+        for reader in member.reading:
+            if entries := self.window.between(reader.sent, member.until):
+                self._send(reader, entries)
+
+    def _lend(self, member: Member) -> None:
+        """A skipping member gets one batch when it asks: the newest, if it has fallen behind."""
+        if not member.reading or any(r.waiting_since is None for r in member.reading):
+            return
+        cursor, until = member.reading[0].sent, member.until
+        entries = self.window.between(cursor, until)
+        if cursor < self.window.oldest and entries:
+            entries = [next((e for e in reversed(entries) if e.slot is not None), entries[-1])]
+        elif until is not None and cursor < until <= self.window.oldest:
+            entries = [Entry(cursor, last=True)]
+        for reader in member.reading if entries else ():
+            self._send(reader, entries[:1])
+            if entries[0].slot is not None:
+                self.window.lent[reader.id] = entries[0].slot
+
+    def _send(self, reader: Reader, entries: list[Entry]) -> None:
+        reader.sent, reader.waiting_since = entries[-1].after, None
+        self._actions.append(Deliver(reader.id, entries))
+
+    def _send_away(self) -> None:
+        """Dismiss those who wait for what will never come."""
+        window = self.window
+        for member in list(self.members):
+            starved = any(
+                reader.waiting_since is not None and reader.sent >= window.head
+                for reader in member.reading
+            )
+            # Ranks are told together, once none of them has a batch left.
+            starved &= all(reader.cursor >= window.head for reader in member.reading)
+            if self.failure and (starved or window.head == START):
+                self._dismiss(member, "failed", self.failure)
+            elif window.exhausted and starved:
+                self._dismiss(member, "ended", ONE_SHOT)
+            elif member.missing:
+                if not member.reading or any(r.cursor > member.floor[0] for r in member.reading):
+                    self._drop_job(member)
+            elif member.asking and not self._has_pass(member):
+                self.someone_done = True
+                text = f"It serves each trainer {self.rules.epochs} passes (epochs)."
+                self._dismiss(member, "ended", ONE_SHOT if window.exhausted else text)
+
+    def _drop_job(self, member: Member) -> None:
+        text = f"{member.label} lost {member.missing}, so its other ranks cannot go on."
+        self._dismiss(member, "dropped" if self._has_pass(member) else "ended", text)
+
+    def _dismiss(self, member: Member, ending: Ending, text: str) -> None:
+        # Unlike a reader that left, these are alive and may read what they were told of.
+        for reader in member.reading:
+            self.window.spoil(e.slot for e in self.window.between(reader.cursor, reader.sent))
+            reader.phase = Phase.IDLE
+        member.reading.clear()
+        for reader in list(member.readers.values()):
+            self.detach(reader.id)
+            self._actions.append(Dismiss(reader.id, ending, text))
+
+
+ONE_SHOT = (
+    "Its source is a one-shot iterator, which has no whole epoch left to give this trainer. "
+    "Serve something that can be iterated again, start the trainers together (min_consumers), "
+    "or, if the source is endless, pass join='now'."
+)

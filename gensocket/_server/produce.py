@@ -1,0 +1,184 @@
+"""The thread that runs the source. All of the producer's methods are called from here."""
+
+import logging
+import queue
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from gensocket._base.errors import UsageError
+from gensocket._base.signals import Terminated
+from gensocket._batch import fields
+from gensocket._memory import runtime
+from gensocket._memory.recycle import keep_freed_batches
+from gensocket._schedule.window import Task
+from gensocket._server.source import Source
+from gensocket._server.stream import Stream
+from gensocket._wire.protocol import Description, Record
+
+log = logging.getLogger(__name__)
+_INFO_INTERVAL = 2.0
+_MAX_EMPTY = 1000
+_OUR_FOLDER = str(Path(__file__).parent)
+
+
+class Maker:
+    def __init__(self, stream: Stream, source: Source) -> None:
+        self.error: BaseException | None = None
+        self.set_up: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stream = stream
+        self._source = source
+        self._facts: dict[str, Any] = {}
+        self._described_at = 0.0
+        self._start = 0
+        self._skipped = 0
+        self._callers_gpu = runtime.chosen_index()
+        """Each thread has its own current GPU, and a new one starts on the first."""
+
+    def run(self) -> None:
+        """Make batches until the stream stops or the source raises."""
+        try:
+            self._setup()
+            self.set_up.put(None)
+            while (task := self._stream.next_task()) is not None:
+                self._make(task)
+        except (KeyboardInterrupt, Terminated):
+            self._stream.stop()
+            raise
+        except BaseException as error:
+            self._fail(error)
+            # The error is kept, and its frames would keep a DataLoader's workers running.
+            traceback.clear_frames(error.__traceback__)
+        finally:
+            self.set_up.put(None)
+            try:
+                self._source.close()
+            except Exception as error:
+                if self.error is None:
+                    log.exception("The producer's close() raised.")
+                    self.error = error
+
+    def _setup(self) -> None:
+        stream, options = self._stream, self._stream.options
+        keep_freed_batches()
+        device = self._choose_device()
+        if configured := getattr(self._source.producer, "_configured", None):
+            configured(options.config)
+        self._source.setup(device)
+        stream.epoch_size = self._source.size
+        self._describe()
+        with stream.lock:
+            stream.scheduler.ready(self._source.traits)
+            stream.ring()
+
+    def _choose_device(self) -> torch.device:
+        if self._stream.gpu is not None:
+            return runtime.select(self._stream.gpu)
+        # Selecting makes a context, which a source on the CPU should not pay for by default.
+        gpu = runtime.select(self._callers_gpu) if self._callers_gpu else torch.device("cuda")
+        wants_gpu = self._stream.options.device is None
+        return gpu if wants_gpu and runtime.any_gpu() else torch.device("cpu")
+
+    def _make(self, task: Task) -> None:
+        stream, source = self._stream, self._source
+        if task.mark[1] == 0 or source.traits.indexed:
+            self._start = task.mark[1] * (source.batch_size or 0)
+        made = source.make(task)
+        if made is None:
+            self._publish(task, Record(task.mark, True, self._start), None)
+            return
+        (batch,) = made
+        packing = stream.pool.pack(batch)
+        count = source.count(batch, task)
+        self._skipped = 0 if count else self._skipped + 1
+        if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
+            raise UsageError(
+                f"The producer skipped every sample of {self._skipped} batches in a row. "
+                "Its log says why."
+            )
+        stored = stream.pool.write(task.slot, packing, count, task.replace)
+        if not self._facts:
+            where = next((region for region in stored.regions if region.gpu), None)
+            self._facts = {
+                "fields": fields.plain(fields.fields(batch, count)),
+                "device": f"cuda:{runtime.uuids().index(where.gpu or '')}" if where else "cpu",
+                "transport": "cuda-ipc" if where and where.on_gpu else "shm",
+            }
+            source.batch_size = source.batch_size or count
+            self._describe()
+        elif stream.description and stream.description.lists != source.splitter.lists:
+            self._describe()
+        del batch, made, packing
+        last = False
+        try:
+            last = source.is_last(task, count)
+        finally:  # The batch is good, even if looking past it raises.
+            record = Record(
+                task.mark, last, self._start, count, task.slot, stored.regions, stored.skeleton
+            )
+            self._publish(task, record, stored)
+
+    def _publish(self, task: Task, record: Record, stored: Any) -> None:
+        stream, now = self._stream, time.monotonic()
+        self._start += record.count
+        if record.last and not self._source.traits.indexed:
+            stream.epoch_size = self._start
+        with stream.lock:
+            stream.made.add(record.count, now)
+            stream.scheduler.made(task, (record, stored), last=record.last, empty=stored is None)
+            stream.ring()
+        if record.last or now - self._described_at > _INFO_INTERVAL:
+            self._describe()
+
+    def _describe(self) -> None:
+        stream, source = self._stream, self._source
+        info = fields.plain(
+            {
+                "classes": None,
+                **source.producer.info(),
+                "name": stream.options.name,
+                "size": source.size,
+                "batch_size": source.batch_size,
+                "endless": source.traits.endless,
+                "seed": stream.options.seed,
+                "config": stream.options.config,
+            }
+        )
+        description = Description(
+            source.traits,
+            source.size,
+            source.batches,
+            source.batch_size,
+            source.identity,
+            stream.run,
+            source.splitter.lists,
+            info | self._facts,
+        )
+        self._described_at = time.monotonic()
+        old = stream.description
+        if old is None or msgspec.msgpack.encode(old) != msgspec.msgpack.encode(description):
+            with stream.lock:
+                stream.description = description
+                stream.ring()
+
+    def _fail(self, error: BaseException) -> None:
+        with self._stream.lock:
+            if not self._stream.stopping:
+                self.error = error
+                self._stream.scheduler.fail(explain(error))
+                self._stream.ended.set()
+                self._stream.ring()
+
+
+def explain(error: BaseException) -> str:
+    """A mistake in options or files as its message, and any other error with its traceback."""
+    if isinstance(error, UsageError):
+        return str(error)
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

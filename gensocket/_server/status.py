@@ -1,0 +1,123 @@
+"""Who waits for whom: the status of a stream, and the log lines for long waits."""
+
+import os
+import time
+from typing import Any
+
+from gensocket._schedule.members import Member, Notice, Phase, Reader
+from gensocket._server.stream import Stream
+from gensocket._server.trainer import Trainer
+
+_MEMORY = 3.0
+"""Seconds over which the bottleneck is judged."""
+_FIRST_REPORT = 10.0
+_LONGEST_SILENCE = 600.0
+
+
+class Reporter:
+    """Call it with the stream's lock held."""
+
+    def __init__(self, stream: Stream, trainers: dict[int, Trainer]) -> None:
+        self._stream = stream
+        self._scheduler = stream.scheduler
+        self._trainers = trainers
+        self._stood_still = 0.0
+        self._started = time.monotonic()
+
+    def tick(self, elapsed: float, now: float) -> list[Notice]:
+        """Sample who holds the producer up, and name the cause of each long wait."""
+        blockers = set(self._scheduler.blockers())
+        weight = min(1.0, elapsed / _MEMORY)
+        self._stood_still += weight * ((not self._scheduler.making) - self._stood_still)
+        notices = []
+        for id, reader in self._scheduler.readers.items():
+            if (trainer := self._trainers.get(id)) is None:
+                continue
+            trainer.held_up += weight * ((reader.member in blockers) - trainer.held_up)
+            if reader.waiting_since is None:
+                continue
+            since, reported = trainer.reported
+            reported = reported if since == reader.waiting_since else 0.0
+            waited = now - reader.waiting_since
+            if waited >= reported + min(max(_FIRST_REPORT, 2 * reported), _LONGEST_SILENCE):
+                trainer.reported = reader.waiting_since, waited
+                cause = self._cause(reader, blockers)
+                notices.append(
+                    Notice([id], f"{trainer.label} has waited {waited:.0f} s for {cause}.")
+                )
+        return notices
+
+    def _cause(self, reader: Reader, blockers: set[Member]) -> str:
+        member = reader.member
+        if reader.phase is Phase.ASKING:
+            absent = [
+                str(rank)
+                for rank in range(member.terms.world_size)
+                if rank not in member.readers or member.readers[rank].phase is not Phase.ASKING
+            ]
+            if absent:
+                return f"rank {', '.join(absent)} of its job to start a pass on this machine"
+            gate = self._scheduler.gate_of(member)
+            return f"{gate.size if gate else 1} trainers to ask for a batch (min_consumers)"
+        names = ", ".join(sorted(f"{m.label}, {_doing(m)}" for m in blockers)) or "the producer"
+        if reader.cursor > self._scheduler.window.head:
+            return f"the stream to reach its start (join='now' does not wait), and so for {names}"
+        return names
+
+    def status(self, now: float) -> dict[str, Any]:
+        stream, window = self._stream, self._scheduler.window
+        info = stream.description.info if stream.description else {}
+        attached = self._trainers.copy()  # The control thread changes it without the lock.
+        trainers = [
+            self._trainer(attached[id], reader, now)
+            for id, reader in self._scheduler.readers.items()
+            if id in attached
+        ]
+        reading = any(member.reading for member in self._scheduler.members)
+        state = "serving" if reading else "idle" if "fields" in info else "starting"
+        bottleneck = None
+        if reading and attached:
+            # A skipping trainer that reads alone sets the pace, though it holds nothing.
+            slowest = max(attached.values(), key=lambda trainer: trainer.held_up)
+            bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
+        return {
+            "name": stream.options.name,
+            "pid": os.getpid(),
+            "state": "failed" if self._scheduler.failure else state,
+            "uptime": now - self._started,
+            "device": info.get("device"),
+            "transport": info.get("transport"),
+            "size": info.get("size"),
+            "batch_size": info.get("batch_size"),
+            "epoch": window.frontier[0],
+            "samples_made": stream.made.total,
+            "samples_per_second": stream.made.rate(now),
+            "samples_skipped": info.get("skipped", 0),
+            "slots": window.slots,
+            "memory_bytes": stream.pool.usage(),
+            "bottleneck": bottleneck,
+            "trainers": trainers,
+            "cluster": stream.cluster,
+        }
+
+    def _trainer(self, trainer: Trainer, reader: Reader, now: float) -> dict[str, Any]:
+        member = reader.member
+        mark = reader.cursor if reader.phase is Phase.READING else member.mark
+        unread = self._scheduler.window.between(mark, None) if mark else []
+        waiting = reader.phase is Phase.ASKING or reader.waiting_since is not None
+        return {
+            "name": trainer.label,
+            "pid": trainer.pid,
+            "job": member.terms.job,
+            "rank": reader.rank,
+            "state": "waiting" if waiting else "reading" if member.reading else "idle",
+            "on_lag": "skip" if member.terms.skip else "wait",
+            "transport": trainer.transport,
+            "passes": member.passes,
+            "samples_per_second": trainer.meter.rate(now),
+            "lag": sum(entry.slot is not None for entry in unread),
+        }
+
+
+def _doing(member: Member) -> str:
+    return "which is inside a pass" if member.reading else "which is between passes"

@@ -1,0 +1,1 @@
+"""Running a source in this process: its order, its adapters and the stages around it."""

@@ -1,0 +1,182 @@
+"""Serving a user's own DataLoader with its workers, collate function, order and seeding."""
+
+import copy
+import multiprocessing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from gensocket._base.careful_fork import CarefulContext
+from gensocket._base.seeds import derive_seed
+from gensocket._source import collate
+from gensocket.producer import Producer
+
+
+def is_plain_loader(source: object) -> bool:
+    """Whether `source` is a DataLoader that iterates as torch's own does."""
+    return isinstance(source, DataLoader) and all(
+        getattr(type(source), method) is getattr(DataLoader, method)
+        for method in ("__iter__", "_get_iterator")
+    )
+
+
+def is_indexable(loader: DataLoader) -> bool:
+    """Whether it visits each sample once per epoch, in order or shuffled."""
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler or not getattr(loader, "in_order", True):
+        return False
+    sampler: Any = batches.sampler
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+    return type(sampler) is SequentialSampler
+
+
+def _with(original: Any, **changes: Any) -> Any:
+    """A shallow copy with other attributes. DataLoader refuses to have them set."""
+    changed = copy.copy(original)
+    vars(changed).update(changes)
+    return changed
+
+
+def _own(loader: DataLoader, **changes: Any) -> Any:
+    """The server's copy of a user's DataLoader. Pinning would only add a copy before the pool."""
+    own = _with(loader, pin_memory=False, _iterator=None, **changes)
+    context = loader.multiprocessing_context
+    if context is None:
+        method = multiprocessing.get_start_method(allow_none=True)
+        method = method or multiprocessing.get_all_start_methods()[0]
+    else:
+        method = context.get_start_method()
+    if loader.num_workers and method == "fork":
+        own.multiprocessing_context = CarefulContext()
+    collate.reuse_memory(own)
+    return own
+
+
+def _generator(seed: int, purpose: str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(seed, purpose))
+
+
+def _dataset_info(loader: DataLoader) -> dict[str, Any]:
+    classes = getattr(loader.dataset, "classes", None)
+    return {"classes": [str(name) for name in classes]} if isinstance(classes, list) else {}
+
+
+class _Feed:
+    """A batch sampler that yields whatever the server last asked for."""
+
+    requests: Iterable[list[int]] = ()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.requests)
+
+
+class IndexedLoader(Producer):
+    """A DataLoader whose order the server can cut and resume.
+
+    It replays the draws that iterating the DataLoader would make, on copies of its generators,
+    so any epoch has the shuffle and the worker seeds that it would have had.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        batches: Any = loader.batch_sampler
+        self._original = loader
+        self._sampler = batches.sampler
+        self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
+        self.size = len(self._sampler)
+        self.shuffle = type(self._sampler) is RandomSampler
+        self._feed = _Feed()
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        seeder = self._original.generator or _generator(seed, "workers")
+        shuffler = getattr(self._sampler, "generator", None) or _generator(seed, "order")
+        self._shared = seeder is shuffler
+        self._initial = seeder.get_state(), shuffler.get_state()
+        self._rewind()
+        self._loader = _own(self._original, batch_sampler=self._feed, generator=torch.Generator())
+
+    def shuffled(self, epoch: int) -> np.ndarray:
+        """The order that the DataLoader would have in `epoch`."""
+        self._draw_to(epoch)
+        return self._order
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        self._draw_to(epoch)
+        self._loader.generator.set_state(self._worker_state)
+        self._feed.requests = requests
+        yield from collate.batches(self._loader)
+
+    def info(self) -> dict[str, Any]:
+        return _dataset_info(self._original)
+
+    def close(self) -> None:
+        self._loader = None
+
+    def _rewind(self) -> None:
+        self._seeder = torch.Generator().set_state(self._initial[0])
+        self._shuffler = self._seeder if self._shared else torch.Generator()
+        self._shuffler.set_state(self._initial[1])
+        self._epoch = -1
+
+    def _draw_to(self, epoch: int) -> None:
+        if epoch < self._epoch:
+            self._rewind()
+        while self._epoch < epoch:
+            self._epoch += 1
+            if self._epoch == 0 or not self._original.persistent_workers:
+                self._worker_state = self._seeder.get_state()
+                torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
+            if self.shuffle:
+                sampler = _with(self._sampler, generator=self._shuffler)
+                self._order = np.fromiter(sampler, np.min_scalar_type(len(sampler)))
+
+
+class OrderedLoader(Producer):
+    """A DataLoader with a sampler of its own, or an iterable dataset."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        batches: Any = loader.batch_sampler
+        if type(batches) is BatchSampler:
+            self.batch_size = batches.batch_size
+            is_iterable = isinstance(loader.dataset, IterableDataset)
+            try:
+                size = len(loader.dataset if is_iterable else batches.sampler)  # type: ignore[arg-type]
+            except TypeError:
+                return
+            self.size = size - size % self.batch_size if batches.drop_last else size
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        # Left with no generator, a DataLoader and its sampler draw from the global one.
+        def seeded(sampler: Any) -> Any:
+            if type(sampler) is BatchSampler:
+                return _with(sampler, sampler=seeded(sampler.sampler))
+            if getattr(sampler, "generator", True) is None:
+                return _with(sampler, generator=_generator(seed, "order"))
+            return sampler
+
+        loader = self._loader
+        self._loader = _own(
+            loader,
+            generator=loader.generator or _generator(seed, "workers"),
+            sampler=seeded(loader.sampler),
+            batch_sampler=seeded(loader.batch_sampler),
+        )
+
+    def batches(self, epoch: int) -> Iterable[Any]:
+        return collate.batches(self._loader)
+
+    def info(self) -> dict[str, Any]:
+        return _dataset_info(self._loader)
+
+    def close(self) -> None:
+        self._loader._iterator = None

@@ -1,0 +1,84 @@
+"""Which samples an indexed source makes, and in what order."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gensocket._base.seeds import derive_seed
+from gensocket.producer import Producer
+
+Lineage = tuple[tuple[int, tuple[int, ...]], ...]
+"""The cuts behind an epoch's order, as runs of (first epoch, cuts in batches).
+
+It reaches back to the last epoch without cuts, so with the seed it fixes the order.
+"""
+
+
+class Order:
+    """The index lists of each epoch.
+
+    An epoch with cuts takes its ordinary shuffle and sorts it, stably, by the segment that each
+    sample was in during the epoch before. Whoever read from a cut to the end of that epoch then
+    finds exactly the samples that it lacks before the same cut of this one.
+    """
+
+    def __init__(
+        self, producer: Producer, seed: int, shuffle: Callable[[int], np.ndarray] | None = None
+    ) -> None:
+        self._producer = producer
+        self._seed = seed
+        self._shuffle = shuffle or self._seeded_shuffle
+        self._latest: tuple[int, np.ndarray] | None = None
+
+    @property
+    def samples(self) -> int | None:
+        """Samples served per epoch, or `None` if there is no end."""
+        size = self._producer.size
+        if size is not None and self._producer.drop_last:
+            return size - size % self._producer.batch_size
+        return size
+
+    def requests(self, epoch: int, first: int = 0, lineage: Lineage = ()) -> Iterator[list[int]]:
+        """The epoch's index lists, from batch number `first` on."""
+        step, samples = self._producer.batch_size, self.samples
+        if samples is None:
+            return (list(range(at, at + step)) for at in itertools.count(first * step, step))
+        starts = range(first * step, samples, step)
+        if not self._producer.shuffle:
+            return (list(range(at, min(at + step, samples))) for at in starts)
+        order = self._order(epoch, lineage)
+        self._latest = epoch, order
+        return (order[at : at + step].tolist() for at in starts)
+
+    def forget(self) -> None:
+        """The next epoch asked for does not follow on from the last one."""
+        self._latest = None
+
+    def _order(self, epoch: int, lineage: Lineage) -> np.ndarray:
+        if not lineage:
+            return self._shuffle(epoch)
+        if self._latest is not None and self._latest[0] == epoch - 1:
+            return self._cut(epoch, self._latest[1], lineage[-1][1])
+        # Segments keep their samples while the cuts stay, so each run's last epoch is enough.
+        order = self._shuffle(lineage[0][0] - 1)
+        lasts = [first - 1 for first, _ in lineage[1:]] + [epoch]
+        for last, (_, cuts) in zip(lasts, lineage, strict=True):
+            order = self._cut(last, order, cuts)
+        return order
+
+    def _cut(self, epoch: int, before: np.ndarray, cuts: tuple[int, ...]) -> np.ndarray:
+        segment = np.empty(len(before), np.uint16)
+        edges = [cut * self._producer.batch_size for cut in cuts]
+        for number, samples in enumerate(np.split(before, edges)):
+            segment[samples] = number
+        shuffled = self._shuffle(epoch)
+        return shuffled[np.argsort(segment[shuffled], kind="stable")]
+
+    def _seeded_shuffle(self, epoch: int) -> np.ndarray:
+        # RandomState's stream is frozen across NumPy releases, which saved states rely on.
+        bits = np.random.MT19937(derive_seed(self._seed, "order", epoch))
+        size = self._producer.size or 0
+        order = np.arange(size, dtype=np.min_scalar_type(size))
+        np.random.RandomState(bits).shuffle(order)
+        return order

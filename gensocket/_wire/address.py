@@ -1,0 +1,130 @@
+"""Where streams are found: a private folder with a lock and two sockets for each name."""
+
+import contextlib
+import fcntl
+import os
+import re
+import socket
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from gensocket._base.errors import GensocketError, UsageError
+from gensocket._base.forks import close_in_children
+
+_NAME = re.compile(r"\w[\w.+=@-]*")
+_MAX_NAME_BYTES = 72
+
+
+def stream_dir() -> Path:
+    """The folder of this user's streams, made if need be, and checked to be private."""
+    chosen = os.environ.get("GENSOCKET_DIR")
+    path = Path(chosen or f"/tmp/gensocket-{os.getuid()}").expanduser().absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Anyone can plant a link in /tmp, so only a path that the user chose may be one.
+        found = path.stat() if chosen else path.lstat()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use {path} for streams ({error.strerror}). "
+            "Set GENSOCKET_DIR to a folder of your own."
+        ) from None
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise UsageError(
+            f"{path} is not a folder of your own, so others could read or inject batches. "
+            "Set GENSOCKET_DIR to one that is."
+        )
+    if found.st_mode & 0o077:
+        raise UsageError(
+            f"{path} is open to other users (mode {stat.S_IMODE(found.st_mode):o}). "
+            "Run chmod 700 on it, or set GENSOCKET_DIR to a new folder."
+        )
+    return path
+
+
+def check_name(name: object) -> str:
+    if isinstance(name, str) and _NAME.fullmatch(name) and len(name.encode()) <= _MAX_NAME_BYTES:
+        return name
+    raise UsageError(
+        f"{name!r} cannot name a stream. Use up to {_MAX_NAME_BYTES} letters, digits, dots, "
+        "dashes and underscores, such as 'cifar-train'."
+    )
+
+
+class Address:
+    """The paths of one stream. They are short however deep the folder is."""
+
+    def __init__(self, name: str) -> None:
+        self.name = check_name(name)
+        self.folder = stream_dir()
+        self._fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._lock: BinaryIO | None = None
+        # A socket's path holds 107 bytes at most, so reach the folder through its descriptor.
+        self._stem = f"/proc/self/fd/{self._fd}/{name}"
+        self.door = f"{self._stem}.door"
+        self.control = f"ipc://{self._stem}.zmq"
+
+    def claim(self) -> None:
+        """Become the name's only server. The kernel lets go of the claim if this process dies."""
+        path = f"{self._stem}.lock"
+        while self._lock is None:
+            lock = close_in_children(open(path, "ab"))  # noqa: SIM115
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # The last server unlinks the file as it leaves, so this may be a dead one.
+                if os.path.samestat(os.fstat(lock.fileno()), os.stat(path)):
+                    self._lock = lock
+            except FileNotFoundError:
+                pass
+            except BlockingIOError:
+                raise NameTaken(
+                    f"A stream named {self.name!r} is already running. "
+                    "Stop it, or give this one another name."
+                ) from None
+            finally:
+                if self._lock is None:
+                    lock.close()
+        self._unlink("door", "zmq")
+
+    def knock(self) -> socket.socket | None:
+        """A connection to the stream's door, or `None` if no server is there."""
+        door = close_in_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        door.setblocking(False)
+        try:
+            door.connect(self.door)
+        except OSError:
+            door.close()
+            return None
+        return door
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._unlink("door", "zmq", "lock")
+            self._lock.close()
+            self._lock = None
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
+    def _unlink(self, *suffixes: str) -> None:
+        for suffix in suffixes:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._stem}.{suffix}")
+
+
+class NameTaken(GensocketError):
+    """Another server has the name."""
+
+
+def is_live(name: str) -> bool:
+    with contextlib.closing(Address(name)) as address:
+        door = address.knock()
+    if door is not None:
+        door.close()
+    return door is not None
+
+
+def live_streams() -> list[str]:
+    """The names that are being served."""
+    names = sorted(path.stem for path in stream_dir().glob("*.door") if path.is_socket())
+    return [name for name in names if is_live(name)]

@@ -1,0 +1,220 @@
+"""A connection to a stream."""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import threading
+import time
+from typing import Any
+
+import msgspec
+import zmq
+
+from gensocket._base.errors import (
+    ConsumerDropped,
+    GensocketError,
+    ProducerError,
+    ProducerLost,
+    StreamEnded,
+    StreamNotFound,
+    UsageError,
+)
+from gensocket._wire import protocol
+from gensocket._wire.address import Address, live_streams
+from gensocket._wire.peer import Peer
+
+log = logging.getLogger("gensocket")
+_POLL_MS = 100
+_GREETING_TIMEOUT = 5.0
+_SAY_AFTER = 10.0
+_MAX_PACKET = 2**17
+_NOBLOCK = int(zmq.NOBLOCK)
+_ENDINGS = {
+    "ended": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
+    "failed": (ProducerError, "The source of stream {!r} failed:\n{}"),
+    "dropped": (ConsumerDropped, "Stream {!r} went on without this trainer. {}"),
+    "refused": (UsageError, "Stream {!r} refused this trainer. {}"),
+}
+
+
+class Link:
+    """Any thread may use or close it: ZeroMQ would abort the process on a race."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        self.name = name
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._end: tuple[type[GensocketError], str] | None = None
+        with contextlib.ExitStack() as stack:
+            address = stack.enter_context(contextlib.closing(Address(name)))
+            door, token = _connect(address, timeout)
+            self._door = stack.enter_context(door)
+            self._peer = stack.enter_context(contextlib.closing(Peer(door)))
+            self._peer.answered()
+            self._poll = select.poll()
+            self._poll.register(door, select.POLLIN)
+            self._dealer = stack.enter_context(
+                stack.enter_context(zmq.Context()).socket(zmq.DEALER)
+            )
+            self._dealer.linger = 0
+            self._dealer.identity = token
+            self._dealer.rcvtimeo = _POLL_MS
+            self._dealer.sndhwm = 0
+            self._dealer.connect(address.control)
+            self._resources = stack.pop_all()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child."""
+        return self._pid == os.getpid()
+
+    def send(self, message: protocol.Request) -> None:
+        # If the server has gone or the link is closed, `check` will tell.
+        with self._lock, contextlib.suppress(zmq.ZMQError):
+            self._dealer.send(protocol.encode(message), _NOBLOCK)
+
+    def tell(self, message: protocol.DoorRequest) -> None:
+        """Send a message that arrives even if this process exits next."""
+        with contextlib.suppress(OSError):
+            self._door.send(protocol.encode(message), socket.MSG_NOSIGNAL)
+
+    def receive(self, wait: bool = True) -> Any:
+        """The next message, or `None` after a short while. Raises if none will ever come."""
+        try:
+            with self._lock:
+                data = self._dealer.recv(0 if wait and self._end is None else _NOBLOCK)
+        except zmq.ZMQError as error:
+            if wait:
+                self.check()
+            if not isinstance(error, zmq.Again) and self._end is None:
+                raise
+            return None
+        try:
+            message = protocol.decode_reply(data)
+        except msgspec.DecodeError as error:
+            raise GensocketError(
+                f"Cannot read a message from stream {self.name!r} ({error}). If gensocket has "
+                "changed since its server started, restart that."
+            ) from None
+        if isinstance(message, protocol.Warn):
+            log.warning("Stream %r: %s", self.name, message.text)
+        return message
+
+    def request(self, message: protocol.Request, kind: type, timeout: float | None = None) -> Any:
+        """Send `message`, and return the first reply of that kind."""
+        self.send(message)
+        began = time.monotonic()
+        while not isinstance(reply := self.receive(), kind):
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise _no_answer(self.name)
+        return reply
+
+    def fetch(self, block: int, host_copy: bool) -> tuple[protocol.Handover, int]:
+        """A block's descriptor, which the caller closes."""
+        self._discard_handovers()
+        self.tell(protocol.Fetch(block, host_copy))
+        with self._lock:
+            while (handover := self._read_door(_POLL_MS)) is None:
+                self._raise_if_over()
+        return handover
+
+    def check(self) -> None:
+        """Raise if the stream is over for this peer."""
+        self._discard_handovers()
+        self._raise_if_over()
+
+    def close(self) -> None:
+        if self.is_ours:
+            self._end = GensocketError, f"This Consumer of stream {self.name!r} is closed."
+            with self._lock:
+                self._resources.close()
+
+    def _raise_if_over(self) -> None:
+        if self._end is not None:
+            raise self._end[0](self._end[1])
+
+    def _discard_handovers(self) -> None:
+        """Read the door. A descriptor there now answers a `fetch` that was interrupted."""
+        with self._lock:
+            while (handover := self._read_door(0)) is not None:
+                os.close(handover[1])
+
+    def _read_door(self, milliseconds: int) -> tuple[protocol.Handover, int] | None:
+        if self._end is not None:
+            return None
+        dead = self._peer.is_dead()  # Asked first, so that a farewell cannot slip in between.
+        data, fds = b"", list[int]()
+        if self._poll.poll(milliseconds):
+            try:
+                data, fds, _, _ = socket.recv_fds(self._door, _MAX_PACKET, 1)
+            except ConnectionResetError:  # It left a message unread. Its own may still be here.
+                return self._read_door(0)
+        elif not dead:
+            return None
+        if not data:
+            text = f"The server of stream {self.name!r} died. See its output, and start it again."
+            self._end = self._end or (ProducerLost, text)
+            return None
+        message = protocol.decode_door_reply(data)
+        if isinstance(message, protocol.Farewell):
+            kind, text = _ENDINGS[message.ending]
+            self._end = kind, text.format(self.name, message.text)
+            return None
+        if not fds:
+            raise GensocketError("This process has too many open files. Raise `ulimit -n`.")
+        os.set_inheritable(fds[0], False)
+        return message, fds[0]
+
+
+def _connect(address: Address, timeout: float) -> tuple[socket.socket, bytes]:
+    """Wait for a server. Returns its door, and the token from its greeting."""
+    began, said = time.monotonic(), False
+    while True:
+        waited = time.monotonic() - began
+        if (door := address.knock()) is not None:
+            try:
+                if token := _greeting(door, address.name, timeout - waited):
+                    return door, token
+            except BaseException:
+                door.close()
+                raise
+            door.close()
+        if waited >= timeout:
+            running = ", ".join(map(repr, live_streams())) or f"none in {address.folder}"
+            raise StreamNotFound(
+                f"No stream named {address.name!r} after {timeout:g} s. Running: {running}. "
+                f"Start it with: python -m gensocket name={address.name}"
+            )
+        if waited >= _SAY_AFTER and not said:
+            said = True
+            log.warning("Waiting up to %g s for a stream named %r.", timeout, address.name)
+        time.sleep(0.02)
+
+
+def _greeting(door: socket.socket, name: str, timeout: float) -> bytes | None:
+    door.settimeout(min(max(timeout, _GREETING_TIMEOUT), 1e9))
+    try:
+        words = door.recv(256).split()
+    except TimeoutError:
+        raise _no_answer(name) from None
+    except ConnectionError:
+        return None
+    door.settimeout(None)
+    if not words:  # That server was just leaving.
+        return None
+    if words[:2] != [b"gensocket", b"%d" % protocol.VERSION] or len(words) != 3:
+        theirs = b" ".join(words[1:2]).decode(errors="replace")
+        raise GensocketError(
+            f"Stream {name!r} speaks protocol version {theirs!r}, and this process speaks "
+            f"{protocol.VERSION}. Install the same gensocket release on both sides."
+        )
+    return words[2]
+
+
+def _no_answer(name: str) -> StreamNotFound:
+    return StreamNotFound(
+        f"The server of stream {name!r} is there but does not answer. "
+        "If it is suspended (Ctrl-Z, a debugger), let it continue."
+    )

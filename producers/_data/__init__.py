@@ -1,1 +1,0 @@
-"""What the dataset, folder and text producers are made of."""

@@ -1,0 +1,1 @@
+"""Running a torch dataset in seeded workers."""

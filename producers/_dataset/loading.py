@@ -1,0 +1,207 @@
+"""The work of `DatasetProducer`: all that runs a user's code, and so needs seeded generators."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from gensocket._base.errors import UsageError
+from gensocket._batch.samples import leaves
+from gensocket.producers._dataset.seeding import seed_globals
+
+
+def is_factory(dataset: Any) -> bool:
+    return isinstance(dataset, type) or (
+        callable(dataset) and not isinstance(dataset, (Dataset, Iterable, Sized))
+    )
+
+
+def with_split(dataset: Any, split: str) -> Any:
+    """`dataset`, told which split to load. Training data is never passed off as another split."""
+    if is_factory(dataset):
+        bound = _as_partial(dataset).keywords
+        parameters = _parameters(dataset)
+        options: dict[str, Any] = {"split": split}
+        if split in ("train", "test"):
+            options["train"] = split == "train"
+        for name, value in options.items():
+            if name in bound and bound[name] == value:
+                return dataset
+            if name in parameters and name not in bound:
+                return partial(dataset, **{name: value})
+    if split != "train":
+        raise UsageError(
+            f"split={split} cannot be passed on to this dataset. That takes a class or function "
+            "(_partial_: true) with a `split` or `train` argument that is left unset. "
+            "Or keep split=train, and choose the data with the dataset's own arguments."
+        )
+    return dataset
+
+
+def with_pixels(dataset: Any, pixels: str) -> Any:
+    """`dataset`, told to give uint8 if that is asked for. Only it knows what its pixels are."""
+    if pixels == "float32":
+        return dataset
+    if not (is_factory(dataset) and "pixels" in _parameters(dataset)):
+        raise UsageError(
+            f"pixels={pixels} cannot be passed on to this dataset. That takes a class or function "
+            "(_partial_: true) with a `pixels` argument. Or keep pixels=float32, which serves "
+            "samples as they are, and have the dataset or its transform return uint8."
+        )
+    return partial(dataset, pixels=pixels)
+
+
+@dataclass
+class Description:
+    indexed: bool
+    size: int | None
+    classes: list[str] | None
+
+
+@dataclass
+class Loading:
+    """Builds the dataset at its first use, in whichever process that happens."""
+
+    source: Any
+    transform: Callable[[Any], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    seed: int
+    pixels: str = "float32"
+
+    def __post_init__(self) -> None:
+        self._passes: dict[int, Iterator[Any]] = {}
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return self._build()
+
+    def _build(self) -> Any:
+        if not is_factory(self.source):
+            return self.source
+        _check_arguments(self.source)
+        seed_globals(self.seed, "dataset")
+        return self.source()
+
+    def describe(self) -> Description:
+        dataset = self._dataset
+        kind = type(dataset).__name__
+        if isinstance(dataset, (str, bytes)) or (isinstance(dataset, Mapping) and 0 not in dataset):
+            raise UsageError(
+                f"dataset is a {kind}, not a dataset of samples. Name its class or function with "
+                "producer.dataset._target_=my_module.MyData, and choose one split of it."
+            )
+        try:
+            size = len(dataset)
+        except (TypeError, NotImplementedError):
+            size = None
+        indexed = (
+            size is not None
+            and hasattr(dataset, "__getitem__")
+            and not isinstance(dataset, IterableDataset)
+        )
+        if not indexed and not isinstance(dataset, Iterable):
+            raise UsageError(f"The dataset ({kind}) needs __getitem__ and __len__, or __iter__.")
+        if size == 0:
+            raise UsageError(f"The dataset ({kind}) is empty. Check its path and split.")
+        return Description(indexed, size, _classes(dataset))
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        """The batch of these samples of a map-style dataset."""
+        dataset, samples = self._dataset, []
+        self._set_epoch(dataset, epoch)
+        for index in indices:
+            seed_globals(self.seed, "sample", epoch, index)
+            sample = dataset[index]
+            samples.append(sample if self.transform is None else self.transform(sample))
+        return self._collate(samples, epoch, indices[0])
+
+    def read(self, key: int, epoch: int, first: int, count: int) -> list[Any]:
+        """The next samples of the pass `key` over an iterable dataset; fewer at its end."""
+        if first == 0:
+            dataset = self._dataset
+            if isinstance(dataset, Generator):  # It runs once, so each pass needs a new one.
+                dataset = self._build()
+            self._set_epoch(dataset, epoch)
+            self._passes[key] = iter(dataset)
+        samples: list[Any] = []
+        for position in range(first, first + count):
+            seed_globals(self.seed, "read", epoch, position)
+            samples.extend(itertools.islice(self._passes[key], 1))
+            if len(samples) <= position - first:
+                break
+        return samples
+
+    def forget(self, key: int) -> None:
+        self._passes.pop(key, None)
+
+    def finish(self, samples: list[Any], epoch: int, first: int) -> Any:
+        """The batch of samples that `read` returned."""
+        if self.transform is not None:
+            for row, sample in enumerate(samples):
+                seed_globals(self.seed, "sample", epoch, first + row)
+                samples[row] = self.transform(sample)
+        return self._collate(samples, epoch, first)
+
+    def _set_epoch(self, dataset: Any, epoch: int) -> None:
+        seed_globals(self.seed, "epoch", epoch)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+
+    def _collate(self, samples: list[Any], epoch: int, first: int) -> Any:
+        seed_globals(self.seed, "collate", epoch, first)
+        batch = self._stack(samples)
+        kinds = (str(getattr(leaf, "dtype", "")) for _, leaf in leaves(batch))
+        if self.pixels == "uint8" and not any(kind.endswith("uint8") for kind in kinds):
+            raise UsageError(
+                "pixels=uint8, but the batch holds no uint8. The transform and collate_fn are "
+                "given values from 0 to 255 and must keep them so. Or set pixels=float32."
+            )
+        return batch
+
+    def _stack(self, samples: list[Any]) -> Any:
+        if self.collate_fn is not None:
+            return self.collate_fn(samples)
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"The dataset's samples cannot be stacked into a batch: {error}. Give the "
+                "producer a transform that returns tensors of one shape, or a collate_fn."
+            ) from error
+
+
+def _as_partial(factory: Any) -> partial[Any]:
+    return factory if isinstance(factory, partial) else partial(factory)
+
+
+def _parameters(factory: Any) -> set[str]:
+    try:
+        return set(inspect.signature(_as_partial(factory).func).parameters)
+    except ValueError:  # Built-in types have no signature.
+        return set()
+
+
+def _check_arguments(source: Any) -> None:
+    factory = _as_partial(source)
+    try:
+        inspect.signature(factory.func).bind(*factory.args, **factory.keywords)
+    except ValueError:  # Built-in types have no signature.
+        pass
+    except TypeError as error:
+        raise UsageError(
+            f"Cannot build the dataset {getattr(factory.func, '__name__', factory.func)}: {error}. "
+            "Give it its arguments as in +producer.dataset.root=data"
+        ) from None
+
+
+def _classes(dataset: Any) -> list[str] | None:
+    """Class names, where torchvision or Hugging Face datasets keep them."""
+    names = getattr(dataset, "classes", None)
+    features = getattr(dataset, "features", None)
+    if names is None and isinstance(features, Mapping):
+        names = getattr(features.get("label"), "names", None)
+    return [str(name) for name in names] if isinstance(names, Iterable) else None

@@ -1,0 +1,129 @@
+"""Finding a folder's files and classes, and dealing with the files that are broken."""
+
+import logging
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from gensocket._base.checks import one_of
+from gensocket._base.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_SPLITS = {"train", "val", "valid", "validation", "test"}
+
+
+def list_files(root: str, extensions: Collection[str], labelled: bool = False) -> list[str]:
+    """Paths under `root` and relative to it, in an order that is the same on any file system.
+
+    `labelled` says that the sub-folders of `root` are classes.
+    """
+    if not os.path.isdir(root):
+        raise UsageError(f"{root!r} is not a folder. Check the path.")
+    found, dead, others = [], [], Counter[str]()
+    for path in _walk(root, "", frozenset()):
+        extension = os.path.splitext(path)[1].lower()
+        if extension in extensions:
+            found.append(path)
+        elif not os.path.exists(os.path.join(root, path)):
+            dead.append(path)
+        else:
+            others[extension] += 1
+    has_classes = labelled and any("/" in path for path in found)
+    for path in dead:
+        link = os.path.join(root, path)
+        if has_classes and "/" not in path:
+            raise UsageError(
+                f"The link {link!r} leads nowhere. If it is a class, leaving it out would change "
+                "the labels of those after it. Mend or remove it."
+            )
+        log.warning("The link %r leads nowhere, and is not read.", link)
+    ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
+    if not found:
+        raise UsageError(
+            f"{root!r} has no file that ends in {', '.join(sorted(extensions))}."
+            + (f" Its files are: {ignored}." if ignored else "")
+        )
+    if ignored:
+        log.warning("Files in %r that are not read: %s.", root, ignored)
+    return found
+
+
+def _walk(root: str, prefix: str, parents: frozenset[tuple[int, int]]) -> Iterator[str]:
+    folder = os.path.join(root, prefix)
+    try:
+        status = os.stat(folder)
+        with os.scandir(folder) as scan:
+            entries = sorted(scan, key=lambda entry: (_readable(entry.name), entry.name))
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder!r}: {error.strerror}.") from None
+    identity = status.st_dev, status.st_ino
+    if identity in parents:  # A link back to a folder above.
+        return
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+            continue
+        # Unlike the entry's own test, os.path's does not raise on a link that leads to itself.
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from _walk(root, f"{prefix}{entry.name}/", parents | {identity})
+        elif (entry.is_symlink() and not os.path.exists(entry)) or entry.is_file():
+            yield prefix + entry.name  # A dead link is reported later.
+
+
+def _readable(name: str) -> str:
+    """`name` as valid text, with accents spelled as on Linux even if it came from a Mac."""
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+@dataclass
+class Labelled:
+    paths: list[str]
+    labels: list[int]
+    classes: list[str]
+    """Empty, like `labels`, if the files have no labels."""
+
+
+def label_by_folder(root: str, paths: list[str]) -> Labelled:
+    """Give each file the class of the sub-folder of `root` that it is in, if there are any."""
+    inside = [path for path in paths if "/" in path]
+    if not inside:
+        return Labelled(paths, [], [])
+    if loose := len(paths) - len(inside):
+        example = next(path for path in paths if "/" not in path)
+        problem = f"{loose} file(s) in {root!r}, such as {example!r}, are in no class sub-folder"
+        if loose >= len(inside):
+            raise UsageError(f"{problem}. Move them into one, or set labels=false.")
+        log.warning("%s, and are not read.", problem)
+    numbers: dict[str, int] = {}
+    labels = [numbers.setdefault(path.partition("/")[0], len(numbers)) for path in inside]
+    if "train" in numbers and numbers.keys() <= _SPLITS:
+        log.warning("The classes are %s. Did you mean root=%r?", list(numbers), f"{root}/train")
+    return Labelled(inside, labels, [_readable(name) for name in numbers])
+
+
+class BrokenFiles:
+    """What `on_error` asks for."""
+
+    def __init__(self, on_error: str) -> None:
+        self._skip = one_of("on_error", on_error, "raise", "skip") == "skip"
+        self._seen: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def report(self, name: str, error: Exception) -> None:
+        """Raise an error that names the file, or log and count the file once."""
+        cause = (str(error) or type(error).__name__).rstrip(".")
+        cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in cause)
+        if not self._skip:
+            raise UsageError(
+                f"Cannot read {name!r}: {cause}. Fix or remove it, or set on_error=skip."
+            ) from error
+        if name not in self._seen:
+            self._seen.add(name)
+            log.warning("Skipping %r: %s.", name, cause)

@@ -1,0 +1,168 @@
+"""What the image, audio and video folders share: threads that decode straight into the batch."""
+
+import math
+import os
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from gensocket._base import waits
+from gensocket._base.checks import flag, location, whole
+from gensocket._base.seeds import derive_seed
+from gensocket._memory.recycle import Recycler
+from gensocket.producer import Producer
+from gensocket.producers._files.files import BrokenFiles, Labelled, label_by_folder, list_files
+
+_MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
+_ROWS_PER_TASK = 16
+
+
+@dataclass
+class _Batch:
+    indices: list[int]
+    columns: dict[str, np.ndarray]
+    errors: dict[int, Exception] = field(default_factory=dict)
+    tasks: list[Future[None]] = field(default_factory=list)
+
+
+class Folder(Producer):
+    """A file per sample. A subclass says which files, which columns, and how to fill a row."""
+
+    _extensions: ClassVar[frozenset[str]]
+    _columns: dict[str, tuple[tuple[int, ...], type]]
+    """The shape and dtype of one sample's fields."""
+
+    def __init__(
+        self,
+        *,
+        root: str | os.PathLike[str],
+        labels: bool,
+        augment: bool,
+        batch_size: int,
+        shuffle: bool,
+        drop_last: bool,
+        num_workers: int | None,
+        on_error: str,
+    ) -> None:
+        self.batch_size = whole("batch_size", batch_size)
+        self.shuffle = flag("shuffle", shuffle)
+        self.drop_last = flag("drop_last", drop_last)
+        self._root = location("root", root)
+        self._wants_labels = flag("labels", labels)
+        self._augment = flag("augment", augment)
+        self._num_workers = None if num_workers is None else whole("num_workers", num_workers, 0)
+        self._broken = BrokenFiles(on_error)
+        self._files = Labelled([], [], [])
+        self._pool: ThreadPoolExecutor | None = None
+
+    def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
+        """Fill `row` from a file, in any thread. `rng` is `None` unless augmenting."""
+        raise NotImplementedError
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        paths = list_files(self._root, self._extensions, self._wants_labels)
+        self._files = (
+            label_by_folder(self._root, paths) if self._wants_labels else Labelled(paths, [], [])
+        )
+        self.size = len(self._files.paths)
+        self._seed = seed
+        self._buffers = Recycler(keep=4)
+        cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._threads = cores if self._num_workers is None else self._num_workers
+        if self._threads:
+            self._pool = ThreadPoolExecutor(self._threads, "gensocket-decode")
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
+        return self._finish(self._begin(indices, epoch))
+
+    def make_many(
+        self, requests: Iterable[list[int]], epoch: int
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        # Enough to keep every thread busy while the caller handles a batch.
+        ahead = math.ceil(self._threads / self.batch_size)
+        begun: deque[_Batch] = deque()
+        try:
+            for indices in requests:
+                begun.append(self._begin(indices, epoch))
+                if len(begun) > ahead:
+                    yield self._finish(begun.popleft())
+            while begun:
+                yield self._finish(begun.popleft())
+        finally:
+            for batch in begun:
+                for task in batch.tasks:
+                    task.cancel()
+
+    def info(self) -> dict[str, Any]:
+        classes = self._files.classes
+        return {"skipped": len(self._broken)} | ({"classes": classes} if classes else {})
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+    def _begin(self, indices: list[int], epoch: int) -> _Batch:
+        count = len(indices)
+        columns: dict[str, np.ndarray] = {}
+        for name, (shape, dtype) in self._columns.items():
+            memory = self._buffers.take_array(count * math.prod(shape) * np.dtype(dtype).itemsize)
+            columns[name] = memory.view(dtype).reshape(count, *shape)
+        batch = _Batch(indices, columns)
+        # Tasks hold the parts and not the batch: a cycle would delay the reuse of its memory.
+        fill: Callable[[range], None] = partial(self._fill, indices, epoch, columns, batch.errors)
+        if self._pool is None:
+            fill(range(count))
+        else:
+            step = max(1, min(_ROWS_PER_TASK, count // self._threads))
+            for at in range(0, count, step):
+                batch.tasks.append(self._pool.submit(fill, range(count)[at : at + step]))
+        return batch
+
+    def _fill(
+        self,
+        indices: list[int],
+        epoch: int,
+        columns: dict[str, np.ndarray],
+        errors: dict[int, Exception],
+        rows: range,
+    ) -> None:
+        for row in rows:
+            index = indices[row]
+            path = self._path(index)
+            seed = derive_seed(self._seed, "sample", epoch, index)
+            views = {name: column[row, ...] for name, column in columns.items()}
+            try:
+                self._load(path, random.Random(seed) if self._augment else None, views)
+            except MemoryError:
+                raise
+            except Exception as error:  # Decoders raise all kinds on a damaged file.
+                errors[row] = error.with_traceback(None)
+
+    def _finish(self, batch: _Batch) -> dict[str, torch.Tensor]:
+        for task in batch.tasks:
+            waits.result(task)
+        indices, columns = batch.indices, batch.columns
+        if batch.errors:
+            for row in sorted(batch.errors):
+                self._broken.report(self._path(indices[row]), batch.errors[row])
+            kept = [row for row in range(len(indices)) if row not in batch.errors]
+            for column in columns.values():
+                for new, old in enumerate(kept):
+                    column[new] = column[old]
+            indices = [indices[row] for row in kept]
+        made = {name: torch.from_numpy(column[: len(indices)]) for name, column in columns.items()}
+        if self._files.classes:
+            labels = [self._files.labels[index] for index in indices]
+            made["label"] = torch.tensor(labels, dtype=torch.int64)
+        return made | {"index": torch.tensor(indices, dtype=torch.int64)}
+
+    def _path(self, index: int) -> str:
+        return os.path.join(self._root, self._files.paths[index])

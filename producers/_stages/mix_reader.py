@@ -1,0 +1,131 @@
+"""Reading a producer without end, epoch after epoch, any number of samples at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gensocket._base.errors import UsageError
+from gensocket._batch.samples import Samples, Splitter
+from gensocket._source.order import Order
+from gensocket.producer import Producer
+from gensocket.producers._stages.requests import fork, opened, probing, served_places
+
+Part = tuple[list[int], Samples]
+"""Some samples, and the place of each in the request that they answer."""
+
+_PROBES = 100
+
+
+class Feed:
+    """A producer's epochs laid end to end, with the samples numbered from 0."""
+
+    def __init__(self, name: str, source: Producer, seed: int) -> None:
+        self._name = name
+        self._source = source
+        self._order = Order(source, seed)
+        self._shuffled: tuple[int, np.ndarray] | None = None
+        self._splitter = Splitter()
+        self._unread: tuple[Samples, Iterator[Samples]] | None = None
+
+    def example(self) -> Samples:
+        """A sample that shows the producer's fields."""
+        if not self._source.indexed:
+            # Kept for `read`, because a one-shot iterator cannot start again.
+            batches = self._batches()
+            self._unread = next(batches), batches
+            return self._unread[0].take([0])
+        for number in range(_PROBES if self._order.samples != 0 else 0):
+            before = probing.set(True)
+            try:
+                [[(_, samples)]] = self.read([[number]])
+            finally:
+                probing.reset(before)
+            if samples.count:
+                return samples.take([0])
+        raise UsageError(f"The source {self._name!r} gives no samples. Check its data.")
+
+    def read(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
+        """The samples with these numbers. A sequential producer just gives its next ones."""
+        return self._seek(requests) if self._source.indexed else self._follow(requests)
+
+    def close(self) -> None:
+        if self._unread is not None:
+            with opened(self._unread[1]):
+                self._unread = None
+
+    def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
+        plans, ahead = fork(map(self._plan, requests), 2)
+        with opened(self._make(itertools.chain.from_iterable(ahead))) as batches:
+            for plan in plans:
+                parts: list[Part] = []
+                start = 0
+                for _, indices in plan:
+                    _keep_last(parts)
+                    samples = self._splitter.split(next(batches), len(indices))
+                    places = served_places(samples, indices) or range(samples.count)
+                    parts.append(([start + place for place in places], samples))
+                    start += len(indices)
+                yield parts
+
+    def _make(self, pieces: Iterator[tuple[int, list[int]]]) -> Iterator[Any]:
+        # One call for each epoch, so that the producer reads ahead as it would for a server.
+        for epoch, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
+            yield from self._source.make_many((indices for _, indices in group), epoch)
+
+    def _plan(self, numbers: list[int]) -> list[tuple[int, list[int]]]:
+        """The producer's own (epoch, indices) requests that cover these samples."""
+        size, step = self._order.samples, self._source.batch_size
+        plan = []
+        for epoch, run in itertools.groupby(numbers, key=lambda n: n // size if size else 0):
+            indices = [number % size if size else number for number in run]
+            if size and self._source.shuffle:
+                indices = self._epoch_order(epoch)[indices].tolist()
+            plan += [(epoch, indices[at : at + step]) for at in range(0, len(indices), step)]
+        return plan
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            order = itertools.chain.from_iterable(self._order.requests(epoch))
+            self._shuffled = epoch, np.fromiter(order, np.int64)
+        return self._shuffled[1]
+
+    def _follow(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
+        rest, source = self._unread or (None, self._batches())
+        self._unread = None
+        with opened(source) as batches:
+            for numbers in requests:
+                parts: list[Part] = []
+                start = 0
+                while start < len(numbers):
+                    if rest is None or not rest.count:
+                        _keep_last(parts)
+                        rest = next(batches)
+                    count = min(rest.count, len(numbers) - start)
+                    parts.append((list(range(start, start + count)), rest.take(slice(count))))
+                    rest = rest.take(slice(count, None))
+                    start += count
+                yield parts
+
+    def _batches(self) -> Iterator[Samples]:
+        for epoch in itertools.count():
+            empty = True
+            with opened(self._source.batches(epoch)) as batches:
+                for batch in batches:
+                    samples = self._splitter.split(batch)
+                    if samples.count:
+                        empty = False
+                        yield samples
+            if empty:
+                raise UsageError(
+                    f"The source {self._name!r} has no samples in its epoch {epoch}. A mix starts "
+                    "each source again when it ends, so batches() must work more than once."
+                )
+
+
+def _keep_last(parts: list[Part]) -> None:
+    """Copy the newest part, because the producer may make its next batch in the same memory."""
+    if parts:
+        places, samples = parts[-1]
+        parts[-1] = places, Samples.join([samples])

@@ -1,0 +1,87 @@
+"""Every command and code block of the README, taken from the page itself."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+
+import pytest
+from PIL import Image
+from processes import ROOT, eventually
+
+from gensocket.status import streams
+
+README = (ROOT / "README.md").read_text()
+BLOCKS = re.findall(r"```(\w*)\n(.*?)```", README, re.DOTALL)
+LINES = [line for kind, text in BLOCKS if kind == "sh" for line in text.splitlines()]
+DEMO, TEST, INSTALL, SERVE, STATUS, SWEEP = (shlex.split(line, comments=True) for line in LINES)
+READ, SERVE_MINE, DIFF = (text for kind, text in BLOCKS if kind != "sh")
+THIS_ENVIRONMENT = {"GENSOCKET_PYTHON": sys.executable}
+
+
+def run(processes, command, *more, **keywords):
+    assert command[0] in ("python", "python3")
+    return processes.command(*command[1:], *more, **keywords)
+
+
+def test_the_demo(processes, tmp_path):
+    picture = tmp_path / "samples.png"
+    demo = run(processes, DEMO, "--images=8", f"--out={picture}", cwd=ROOT, env=THIS_ENVIRONMENT)
+    checksums = re.findall(r"batch 1 \((\w+)\)", demo.succeeds(280))
+    assert len(checksums) == 2 and checksums[0] == checksums[1]
+    with Image.open(picture) as image:
+        assert image.size == (1024, 128) and len(image.getcolors(2**24)) > 1000
+
+
+def test_the_test_command(processes):
+    only = "tests/docs/test_readme.py::test_every_link_in_the_manual_leads_somewhere"
+    assert (
+        "1 passed" in run(processes, TEST, only, "-n0", cwd=ROOT, env=THIS_ENVIRONMENT).succeeds()
+    )
+
+
+def test_install_serve_read_and_status(processes, tmp_path):
+    """From an installation outside the checkout, which `pip` builds as a wheel."""
+    site = tmp_path / "site"
+    offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile")
+    processes.command("-m", *INSTALL, *offline, f"--target={site}", cwd=ROOT).succeeds()
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"gensocket"}
+    assert (site / "gensocket/py.typed").exists() and not (site / "gensocket/conf").is_symlink()
+    env = {"PYTHONPATH": str(site)}
+    server = run(processes, SERVE, "producer.batch_size=2", "slots=2", env=env)
+    reader = processes.command("-c", READ + "print(gensocket.__file__)", env=env)
+    output = reader.succeeds(280)
+    assert "torch.Size([4, 3, 32, 32]) tensor([4, 5, 6, 7])" in output and str(site) in output
+    assert f"default (pid {server.pid})" in run(processes, STATUS, env=env).succeeds()
+    os.killpg(server.pid, signal.SIGINT)
+    server.succeeds()
+
+
+def test_serving_a_dataloader_and_the_one_line_change(processes):
+    processes.command("-c", SERVE_MINE)
+    eventually(streams)
+    setup = SERVE_MINE.rpartition("gensocket.serve")[0]
+    for dropped in "+-":
+        lines = [line[1:] for line in DIFF.splitlines() if not line.startswith(dropped)]
+        seen = []
+        exec(setup + "\n".join(lines).replace("...", "seen.append(len(labels))"), {"seen": seen})
+        assert seen == ([64] * 15 + [40]) * 3
+
+
+@pytest.mark.timeout(400)
+def test_the_sweep(processes):
+    output = run(processes, SWEEP).succeeds(380)
+    assert len(re.findall(r"^#\d .* held-out samples", output, re.MULTILINE)) == 4
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, f"{page.name} links to {path}#{anchor}"

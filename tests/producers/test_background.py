@@ -1,0 +1,92 @@
+"""The CUDA stream of a source that runs on a thread of its own."""
+
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+from toy_producers import Numbers, column, first
+
+from gensocket.producers._stages.thread import Background
+from gensocket.producers.replay import Replay
+
+CUDA = torch.device("cuda")
+
+
+def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch):
+    class Stream:
+        """`queued` is its own work, and `follows` the work that it has waited for."""
+
+        device = torch.device("cpu")
+
+        def __init__(self, device=None):
+            self.queued, self.follows, self.finished = [], set(), []
+
+        def record_event(self):
+            return tuple(self.queued)
+
+        def wait_event(self, event):
+            self.follows.update(event)
+
+        def wait_stream(self, other):
+            self.wait_event(other.record_event())
+
+        def synchronize(self):
+            self.finished = list(self.queued)
+
+    class Source(Numbers):
+        def setup(self, device, seed):
+            self.stream = torch.cuda.current_stream()
+            assert self.stream.follows == {"the caller's"}
+
+        def make(self, indices, epoch):
+            torch.cuda.current_stream().queued.append(indices[0])
+            return super().make(indices, epoch)
+
+        def close(self):
+            assert self.stream.finished == [0, 4, 8]
+
+    default, local, kept = Stream(), threading.local(), []
+    default.queued.append("the caller's")
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: setattr(local, "stream", stream))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: getattr(local, "stream", default))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: kept.append(pair))
+    with closing(Background(Source(size=12))) as background:
+        background.setup(CUDA, 0)
+        for number, samples in enumerate(background.epoch(0)):
+            assert default.follows == set(range(0, 4 * number + 1, 4))
+            held = {id(tensor) for tensor, stream in kept if stream is default}
+            assert held >= set(map(id, samples.columns.values()))
+    assert default.queued == ["the caller's"] and default.follows == {0, 4, 8}
+
+
+class Late(Numbers):
+    """Its values are wrong until a long kernel has ended."""
+
+    def make(self, indices, epoch):
+        self.stream = torch.cuda.current_stream()
+        right = super().make(indices, epoch)["index"].cuda()
+        index = torch.full_like(right, -1)
+        torch.cuda._sleep(50_000_000)
+        return {"index": index.copy_(right)}
+
+
+@pytest.mark.cuda
+def test_replay_reads_a_late_source_whole():
+    source = Late(size=32)
+    batches = first(Replay(source=source, reuse=1, shift=0), device=CUDA)
+    assert sorted(column(batches, "index")) == list(range(32))
+    assert source.stream != torch.cuda.current_stream()
+
+
+@pytest.mark.cuda
+def test_a_late_reader_keeps_its_batch():
+    copies = []
+    with closing(Background(Late(size=32))) as background:
+        background.setup(CUDA, 0)
+        for samples in background.epoch(0):
+            torch.cuda._sleep(300_000_000)
+            copies.append(samples.batch()["index"].clone())
+    assert torch.cat(copies).tolist() == list(range(32))

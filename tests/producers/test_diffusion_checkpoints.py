@@ -1,0 +1,267 @@
+"""Checkpoints as people have them: variants, single files, LoRAs and old configs."""
+
+import json
+import re
+import shutil
+
+import diffusers
+import huggingface_hub
+import pytest
+import tiny_pipelines as tiny
+import torch
+from safetensors.torch import save_file
+from tiny_pipelines import CPU, ready
+
+from gensocket._base.errors import UsageError
+from gensocket.producers._diffusion import hub
+from gensocket.producers._diffusion.loading import dtypes_for, load_pipeline
+from gensocket.producers.diffusion import Diffusion
+from gensocket.producers.text_to_image import TextToImage
+
+# From diffusers' names to those of the original Stable Diffusion, for the tiny model's layers.
+UNET_NAMES = {
+    r"time_embedding.linear_1": "time_embed.0",
+    r"time_embedding.linear_2": "time_embed.2",
+    r"^conv_in": "input_blocks.0.0",
+    r"^conv_norm_out": "out.0",
+    r"^conv_out": "out.2",
+    r"(resnets.\d).norm1": r"\1.in_layers.0",
+    r"(resnets.\d).conv1": r"\1.in_layers.2",
+    r"(resnets.\d).norm2": r"\1.out_layers.0",
+    r"(resnets.\d).conv2": r"\1.out_layers.3",
+    r"time_emb_proj": "emb_layers.1",
+    r"conv_shortcut": "skip_connection",
+    r"down_blocks.0.resnets.0": "input_blocks.1.0",
+    r"down_blocks.0.attentions.0": "input_blocks.1.1",
+    r"mid_block.resnets.0": "middle_block.0",
+    r"mid_block.attentions.0": "middle_block.1",
+    r"mid_block.resnets.1": "middle_block.2",
+    r"up_blocks.0.resnets.(\d)": r"output_blocks.\1.0",
+    r"up_blocks.0.attentions.(\d)": r"output_blocks.\1.1",
+}
+VAE_NAMES = {
+    r"conv_norm_out": "norm_out",
+    r"down_blocks.(\d).resnets": r"down.\1.block",
+    r"down_blocks.0.downsamplers.0": "down.0.downsample",
+    r"up_blocks.0.resnets": "up.1.block",
+    r"up_blocks.1.resnets": "up.0.block",
+    r"up_blocks.0.upsamplers.0": "up.1.upsample",
+    r"mid_block.resnets.0": "mid.block_1",
+    r"mid_block.resnets.1": "mid.block_2",
+    r"mid_block.attentions.0": "mid.attn_1",
+    r"group_norm": "norm",
+    r"to_out.0": "proj_out",
+    r"to_([qkv])": r"\1",
+}
+
+
+def renamed(part, prefix, names):
+    weights = {}
+    for name, weight in part.state_dict().items():
+        for old, new in names.items():
+            name = re.sub(old, new, name)
+        weights[prefix + name] = weight.contiguous()
+    return weights
+
+
+def image_of(model, **options):
+    return ready(TextToImage(model=model, prompts="a", steps=2, **options)).make([0], 0)["image"]
+
+
+def stock(folder):
+    return diffusers.StableDiffusionPipeline.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def sd(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sd")
+    tiny.save_stable_diffusion(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def weights(sd):
+    pipeline = stock(sd)
+    text = {r"^(text_model\.)?": "text_model."}
+    return (
+        renamed(pipeline.unet, "model.diffusion_model.", UNET_NAMES)
+        | renamed(pipeline.vae, "first_stage_model.", VAE_NAMES)
+        | renamed(pipeline.text_encoder, "cond_stage_model.transformer.", text)
+    )
+
+
+@pytest.fixture
+def configs(sd, tmp_path):
+    return shutil.copytree(sd, tmp_path / "sd", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def fail(*args, **kwargs):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
+    monkeypatch.setattr(hub, "cached", lambda *args: None)
+
+
+@pytest.mark.parametrize(
+    ("index", "precision", "expected"),
+    [
+        ({"_class_name": "StableDiffusionXLPipeline", "unet": []}, "auto", torch.float16),
+        ({"_class_name": "DiTPipeline"}, "auto", torch.float16),
+        ({"_class_name": "FluxPipeline"}, "auto", torch.bfloat16),
+        ({"_class_name": "SanaPipeline"}, "auto", torch.bfloat16),
+        ({"_class_name": "FluxPipeline"}, "float32", torch.float32),
+        ({"unet": [], "scheduler": ["diffusers", "ScoreSdeVeScheduler"]}, "auto", torch.float32),
+    ],
+)
+def test_a_gpus_precision_depends_on_the_model(index, precision, expected):
+    assert dtypes_for(index, precision, torch.device("cuda")) == {"default": expected}
+    assert dtypes_for(index, "auto", CPU) == {"default": torch.float32}
+
+
+def test_score_based_weights_are_never_rounded(tmp_path):
+    unet = tiny.unet(time_embedding_type="fourier")
+    diffusers.ScoreSdeVePipeline(unet, diffusers.ScoreSdeVeScheduler()).save_pretrained(tmp_path)
+    pipeline, _ = load_pipeline(str(tmp_path), None, None, "float16", CPU)
+    assert torch.equal(pipeline.unet.time_proj.weight, unet.time_proj.weight)
+
+
+def test_a_vq_model_without_a_scaling_factor_is_not_scaled(tmp_path):
+    unet = tiny.unet()
+    vqvae = diffusers.VQModel(block_out_channels=(8,), norm_num_groups=4)
+    torch.nn.init.normal_(vqvae.quantize.embedding.weight)
+    scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction")
+    diffusers.LDMPipeline(vqvae, unet, scheduler).save_pretrained(tmp_path)
+    file = tmp_path / "vqvae/config.json"
+    config = json.loads(file.read_text())
+    del config["scaling_factor"]
+
+    def image(**factor):
+        file.write_text(json.dumps(config | factor))
+        return ready(Diffusion(model=tmp_path, steps=2)).make([0], 0)["image"]
+
+    assert torch.equal(image(), image(scaling_factor=1.0))
+    assert not torch.equal(image(), image(scaling_factor=0.18215))
+
+
+def test_variants(tmp_path):
+    def bias(variant):
+        pipeline, _ = load_pipeline(str(tmp_path), None, variant, "float32", CPU)
+        return pipeline.unet.conv_out.bias[0].item()
+
+    def save(variant, value):
+        pipeline = tiny.ddpm()
+        torch.nn.init.constant_(pipeline.unet.conv_out.bias, value)
+        pipeline.to(torch.float16).save_pretrained(tmp_path, variant=variant)
+
+    save("fp16", 1)
+    assert bias(None) == 1
+    save("ema", 2)
+    with pytest.raises(UsageError, match="Set variant to ema or fp16"):
+        bias(None)
+    save(None, 3)
+    assert [bias(variant) for variant in ("fp16", "ema", None)] == [1, 2, 3]
+    with pytest.raises(UsageError, match="no variant 'bf16'"):
+        bias("bf16")
+
+
+def test_a_folder_of_fp16_files_serves_text_to_image(sd, tmp_path):
+    stock(sd).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    torch.testing.assert_close(image_of(tmp_path), image_of(sd), atol=0.02, rtol=0)
+
+
+def test_a_tokenizer_without_its_files_is_refused(sd, tmp_path):
+    ignore = shutil.ignore_patterns("tokenizer.json", "vocab.json", "merges.txt")
+    with pytest.raises(UsageError, match=r"vocabulary|Cannot load"):
+        image_of(shutil.copytree(sd, tmp_path / "sd", ignore=ignore))
+
+
+def test_a_single_file_gives_the_images_of_its_folder(sd, weights, configs, offline, monkeypatch):
+    expected = image_of(sd)
+    save_file(weights, configs / "model.safetensors")
+    assert torch.equal(image_of(configs / "model.safetensors"), expected)
+    alone = configs.parent / "my model.ckpt"
+    torch.save({"state_dict": weights}, alone)
+    with pytest.raises(UsageError, match="needs its family's configs"):
+        image_of(alone)
+    monkeypatch.setattr(hub, "cached", lambda name, file: configs / file)
+    assert torch.equal(image_of(alone), expected)
+
+
+@pytest.mark.parametrize("missing", ["cond_stage_model", "first_stage_model", "middle_block.2"])
+def test_a_single_file_that_lacks_weights_is_refused(weights, configs, missing):
+    file = configs / "model.safetensors"
+    save_file({name: weight for name, weight in weights.items() if missing not in name}, file)
+    with pytest.raises(UsageError, match="lacks"):
+        image_of(file)
+
+
+def test_files_that_would_be_misread_are_refused(weights, configs, tmp_path, offline):
+    def refused(file, message, **options):
+        with pytest.raises(UsageError, match=message):
+            image_of(file, **options)
+
+    file = tmp_path / "model.safetensors"
+    refused(file, "No model at")
+    save_file({"lora_unet_layer.alpha": torch.ones(1)}, file)
+    refused(file, "set lora to it")
+    refused(file, "no variants", variant="fp16")
+    file.write_bytes(file.read_bytes()[:20])
+    refused(file, "Cannot load")
+    refused(configs / "model_index.json", "not a .safetensors")
+    save_file(weights | {"v_pred": torch.ones(1)}, configs / file.name)
+    diffusers.DDIMScheduler().save_pretrained(configs / "scheduler")
+    refused(configs / file.name, "predicts velocity")
+
+
+@pytest.mark.parametrize("style", ["diffusers", "kohya"])
+@pytest.mark.parametrize(
+    ("part", "layer"),
+    [
+        ("unet", "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"),
+        ("text_encoder", "text_model.encoder.layers.0.self_attn.out_proj"),
+    ],
+)
+def test_a_lora_adds_its_scaled_product_to_the_weights(sd, tmp_path, style, part, layer):
+    pytest.importorskip("peft")
+    down, up = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(0))
+    up = up.T.contiguous()
+    if style == "kohya":
+        name = f"lora_{part.replace('text_encoder', 'te')}_{layer.replace('.', '_')}"
+        lora = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": 2 * up}
+        lora[f"{name}.alpha"] = torch.tensor(1.0)  # Half the rank, which halves the product.
+    else:
+        lora = {f"{part}.{layer}.lora_A.weight": down, f"{part}.{layer}.lora_B.weight": up}
+    save_file(lora, tmp_path / "style.safetensors")
+    pipeline = stock(sd)
+    for name, module in getattr(pipeline, part).named_modules():
+        if name.endswith(layer.removeprefix("text_model.")):
+            module.weight.data += 0.7 * up @ down
+    pipeline.save_pretrained(tmp_path / "merged")
+    expected = image_of(tmp_path / "merged")
+    assert (expected - image_of(sd)).abs().max() > 1e-3
+    source = tmp_path if style == "kohya" else tmp_path / "style.safetensors"
+    torch.testing.assert_close(image_of(sd, lora=source, lora_scale=0.7), expected)
+
+
+def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, offline):
+    pytest.importorskip("peft")
+
+    def refused(message, **options):
+        with pytest.raises(UsageError, match=message):
+            image_of(sd, **options)
+
+    refused("Set lora too", lora_scale=0.5)
+    refused("must be a number", lora="a", lora_scale="half")
+    refused("No LoRA at", lora=tmp_path / "absent.safetensors")
+    refused("For a cached LoRA", lora="owner/name")
+    refused("holds 0", lora=tmp_path)
+    for name, layer in (
+        ("flux", "transformer.x_embedder"),
+        ("wide", "unet.time_embedding.linear_1"),
+    ):
+        file = tmp_path / f"{name}.safetensors"
+        save_file({f"{layer}.lora_{side}.weight": torch.ones(3, 3) for side in "AB"}, file)
+        refused("does not fit", lora=file)
+    refused("holds 2", lora=tmp_path)

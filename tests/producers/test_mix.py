@@ -1,0 +1,148 @@
+import collections
+import itertools
+
+import pytest
+import torch
+from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
+
+from gensocket._base.errors import UsageError
+from gensocket.producers.mix import Mix
+from gensocket.producers.replay import Replay
+from gensocket.producers.shapes import Shapes
+from gensocket.testing import check_producer
+
+
+def of_source(batches, number):
+    pairs = zip(column(batches, "index"), column(batches, "source"), strict=True)
+    return [index for index, source in pairs if source == number]
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        lambda: {"a": Shapes(size=20, batch_size=3), "b": Shapes()},
+        lambda: {"a": Numbers(size=7), "b": Counting(size=9)},
+        lambda: {"a": Skipping(size=11), "b": Numbers()},
+        lambda: {"a": Mix(sources={"x": Numbers(), "y": Numbers(size=5)}), "b": Numbers()},
+        lambda: {"a": Replay(source=Numbers()), "b": Numbers(size=5)},
+    ],
+)
+def test_contract(sources):
+    check_producer(lambda: Mix(sources=sources(), weights={"a": 2}, batch_size=16))
+
+
+@pytest.mark.parametrize("weights", [(1, 3), (0.3, 0.7), (1 / 3, 2 / 3), (1, 99), (0.1234, 1)])
+def test_every_batch_holds_the_ratio_and_no_sample_is_lost(weights):
+    sources = {"a": Numbers(), "b": Numbers()}
+    batches = first(Mix(sources=sources, weights=dict(zip("ab", weights, strict=True))), 30)
+    for batch in batches:
+        assert abs((batch["source"] == 0).sum() - 64 * weights[0] / sum(weights)) < 2
+        assert batch["value"].flatten().tolist() == batch["index"].tolist()
+    for number in (0, 1):
+        served = of_source(batches, number)
+        assert served == list(range(len(served)))
+
+
+def test_every_other_sample_is_still_a_mix():
+    batches = first(Mix(sources={"a": Numbers(), "b": Numbers()}), 10)
+    assert 0.4 < torch.cat([batch["source"][::2] for batch in batches]).float().mean() < 0.6
+
+
+def test_a_finite_source_runs_through_its_own_shuffled_epochs():
+    batches = first(Mix(sources={"a": Numbers(size=25, shuffle=True), "b": Numbers()}), 3)
+    served = of_source(batches, 0)
+    epochs = [served[at : at + 25] for at in (0, 25, 50)]
+    assert all(sorted(epoch) == list(range(25)) for epoch in epochs)
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+    assert set(column(batches, "epoch")) == {0, 1, 2, 3}
+
+
+def test_a_sequential_source_that_reuses_its_memory():
+    mix = Mix(sources={"a": Counting(size=9), "b": Numbers()}, batch_size=14)
+    assert not mix.indexed
+    assert of_source(first(mix, 3), 0) == [*range(9), *range(9), 0, 1, 2]
+
+
+def test_sources_keep_their_read_ahead():
+    source = ReadsAhead()
+    with running(Mix(sources={"a": source, "b": Numbers()}, batch_size=8)) as batches:
+        calls = source.calls
+        list(itertools.islice(batches, 5))
+        assert source.calls == calls + 1
+        assert source.requested[-1][-1] >= 5 * 4 + 4
+    assert source.open == 0
+
+
+def test_two_copies_of_a_generator_differ():
+    [batch] = first(Mix(sources={"a": Shapes(), "b": Shapes()}), 1)
+    assert len(batch["image"].unique(dim=0)) == 64
+
+
+def test_a_source_of_weight_zero_is_never_started():
+    off = Numbers()
+    mix = Mix(sources={"off": off, "on": Numbers()}, weights={"off": 0})
+    assert set(column(first(mix, 1), "source")) == {1}
+    assert not off.threads
+
+
+def test_only_shared_fields_are_kept(caplog):
+    class Captioned(Numbers):
+        def make(self, indices, epoch):
+            return {"prompt": ["a cat"] * len(indices), **super().make(indices, epoch)}
+
+    [batch] = first(Mix(sources={"a": Captioned(), "b": Numbers()}), 1)
+    assert list(batch) == ["value", "index", "epoch", "source"]
+    assert "prompt" in caplog.text
+
+
+def test_tuples_gain_a_last_item():
+    class Pairs(Numbers):
+        def make(self, indices, epoch):
+            return torch.tensor(indices), [str(index) for index in indices]
+
+    [(numbers, names, source)] = first(Mix(sources={"a": Pairs(), "b": Pairs()}), 1)
+    assert names == [str(number) for number in numbers.tolist()]
+    assert collections.Counter(source.tolist()) == {0: 32, 1: 32}
+
+
+def test_info_names_sources_and_classes_and_counts_skips():
+    mix = Mix(sources={"a": Skipping(classes=["x", "y"]), "b": Numbers()})
+    batches = first(mix, 2)
+    assert (mix.info()["sources"], mix.info()["classes"]) == (["a", "b"], ["x", "y"])
+    assert len(column(batches, "index")) + mix.info()["skipped"] == 128
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sources": {}}, "sources must map"),
+        ({"sources": {"a": "shapes"}}, "producer@producer.sources.a=shapes"),
+        ({"sources": {"a": Numbers()}, "weights": {"b": 1}}, r"weights names \['b'\]"),
+        ({"sources": {"a": Numbers()}, "weights": {"a": -1}}, "weights.a must be"),
+        ({"sources": {"a": Numbers()}, "weights": {"a": 0}}, "above 0"),
+        ({"sources": {"a": Shapes(), "b": Shapes(resolution=8)}}, "'a' with 'b'.*'image'"),
+        ({"sources": {"a": Shapes(), "b": Numbers()}}, "no data field in common"),
+        ({"sources": {"a": Counting(size=0)}}, "no samples"),
+        (
+            {"sources": {"a": Numbers(classes=["x", "y"]), "b": Numbers(classes=["y", "x"])}},
+            "Label 0 is 'x'",
+        ),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(UsageError, match=message):
+        first(Mix(**options), 1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "shared"), [(["p", "q"], None), (None, None), (["x", "y", "z"], ["x", "y", "z"])]
+)
+def test_classes_are_named_only_if_the_sources_agree(theirs, shared):
+    class Labelled(Numbers):
+        def make(self, indices, epoch):
+            return {"label": torch.tensor(indices) % 2}
+
+    mix = Mix(sources={"a": Labelled(classes=["x", "y"]), "b": Labelled(classes=theirs)})
+    first(mix, 1)
+    assert mix.info().get("classes") == shared
+    assert mix.info()["source_info"]["a"]["classes"] == ["x", "y"]
