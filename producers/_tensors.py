@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.checks import one_of
+from gensocket.kit import checks
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -17,7 +17,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def check_pixels(pixels: str) -> str:
-    return one_of("pixels", pixels, "float32", "uint8")
+    return checks.one_of("pixels", pixels, "float32", "uint8")
 
 
 def as_pixels(images: torch.Tensor, pixels: str) -> torch.Tensor:

@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from gensocket._base.checks import positive, whole
-from gensocket._base.extras import require
+from gensocket.kit import checks, require
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.mp3 import Lengths
 
@@ -55,8 +54,8 @@ class AudioFolder(Folder):
             num_workers=num_workers,
             on_error=on_error,
         )
-        self._rate = whole("sample_rate", sample_rate)
-        self._samples = max(1, round(positive("seconds", seconds) * sample_rate))
+        self._rate = checks.whole("sample_rate", sample_rate)
+        self._samples = max(1, round(checks.positive("seconds", seconds) * sample_rate))
         self._columns = {"audio": ((self._samples,), np.float32), "length": ((), np.int64)}
 
     def setup(self, device: torch.device, seed: int) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
 from gensocket.producers._diffusion.classes import (
     Weights,
@@ -68,8 +67,10 @@ class ClassDiffusion(DiffusionBase):
         self._classes = check_names(classes) or []
         self._weights = class_weights
         self._guidance = check_guidance(guidance)
-        self._null_label = None if null_label is None else whole("null_label", null_label, least=0)
-        self._latents = flag("latents", latents)
+        self._null_label = (
+            None if null_label is None else checks.whole("null_label", null_label, least=0)
+        )
+        self._latents = checks.flag("latents", latents)
 
     def setup(self, device: torch.device, seed: int) -> None:
         pipeline = self._load(device, seed)

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._dataset.loading import Description, Loading, with_pixels, with_split
 from gensocket.producers._dataset.workers import InProcess, Workers, on_main_thread
@@ -47,11 +46,11 @@ class DatasetProducer(Producer):
                     f"{name} must be callable, not {function!r}. In a config, name a function "
                     "as {_target_: my_module.my_function, _partial_: true}."
                 )
-        self.batch_size = whole("batch_size", batch_size)
-        self.drop_last = flag("drop_last", drop_last)
-        self.endless = flag("endless", endless)
-        self._wants_shuffle = None if shuffle is None else flag("shuffle", shuffle)
-        self._num_workers = whole("num_workers", num_workers, least=0)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.drop_last = checks.flag("drop_last", drop_last)
+        self.endless = checks.flag("endless", endless)
+        self._wants_shuffle = None if shuffle is None else checks.flag("shuffle", shuffle)
+        self._num_workers = checks.whole("num_workers", num_workers, least=0)
         self._pixels = check_pixels(pixels)
         self._parts = with_pixels(with_split(dataset, split), pixels), transform, collate_fn
         self._description: Description | None = None

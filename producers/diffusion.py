@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion.base import DiffusionBase
 from gensocket.producers._diffusion.parts import denoiser_of
 

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Splitter, leaves
+from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._models.image import ImageModel
@@ -69,8 +67,8 @@ class Encode(Stage):
             raise UsageError("resolution and revision are for a named model. Leave them null.")
         self._model, self._revision = model, revision
         self._output, self._temperature, self._key = output, temperature, key or output
-        self._field, self._keep_field = field, flag("keep_field", keep_field)
-        self._resolution = None if resolution is None else whole("resolution", resolution)
+        self._field, self._keep_field = field, checks.flag("keep_field", keep_field)
+        self._resolution = None if resolution is None else checks.whole("resolution", resolution)
         self._dtype = check_dtype(dtype)
         self._run: Any = None
         self._about: dict[str, Any] = {}

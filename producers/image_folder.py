@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import positive, whole
+from gensocket.kit import checks
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.images import Decoder
 from gensocket.producers._files.pixels import Resampler, choose_crop
@@ -56,8 +56,8 @@ class ImageFolder(Folder):
             num_workers=num_workers,
             on_error=on_error,
         )
-        self._resolution = whole("resolution", resolution)
-        self._min_area = positive("min_area", min_area, most=1)
+        self._resolution = checks.whole("resolution", resolution)
+        self._min_area = checks.positive("min_area", min_area, most=1)
         self._pixels = check_pixels(pixels)
         self._columns = {"image": ((3, resolution, resolution), np.dtype(pixels).type)}
 

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._tensors import upload
@@ -49,14 +47,18 @@ class LanguageModel(Producer):
         prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
         if not isinstance(prompts, Sequence) or not all(isinstance(one, str) for one in prompts):
             raise UsageError(f"prompts must be a list of strings, not {prompts!r}. Quote each one.")
-        self.batch_size = whole("batch_size", batch_size)
-        self.size = None if size is None else whole("size", size)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.size = None if size is None else checks.whole("size", size)
         self.shuffle = size is not None
         self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
-        self._length, self._prompts, self._split = whole("length", length), list(prompts), split
+        self._length, self._prompts, self._split = (
+            checks.whole("length", length),
+            list(prompts),
+            split,
+        )
         self._temperature, self._top_p = temperature, top_p
-        self._top_k = None if top_k is None else whole("top_k", top_k)
-        self._text = flag("text", text)
+        self._top_k = None if top_k is None else checks.whole("top_k", top_k)
+        self._text = checks.flag("text", text)
         self._model: Any = None
         self._info: dict[str, Any] = {}
 

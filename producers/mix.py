@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import whole
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Samples, Splitter, Unjoinable, map_leaves
 from gensocket._source.order import Order
+from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
@@ -52,7 +50,7 @@ class Mix(Producer):
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError("sources must map names to producers, such as {'real': Mine()}.")
         self.sources = {name: check_source(f"sources.{name}", p) for name, p in sources.items()}
-        self.batch_size = whole("batch_size", batch_size)
+        self.batch_size = checks.whole("batch_size", batch_size)
         if not isinstance(weights, Mapping | None):
             raise UsageError(f"weights must map the names {list(sources)} to numbers.")
         if unknown := [name for name in weights or {} if name not in sources]:

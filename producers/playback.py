@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Samples, Splitter, map_leaves
+from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader
@@ -36,8 +34,8 @@ class Playback(Producer):
         self, *, path: str | os.PathLike[str], batch_size: int | None = None, shuffle: bool = False
     ) -> None:
         self._folder = as_folder(path)
-        self.batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
-        self.shuffle = flag("shuffle", shuffle)
+        self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
+        self.shuffle = checks.flag("shuffle", shuffle)
         self._reader: Any = None
         self._samples: Any = None
         self._indexed = True

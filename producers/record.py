@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from gensocket._base.checks import whole
-from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Splitter
 from gensocket._source.order import Order
+from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
@@ -51,7 +50,7 @@ class Record(Stage):
         if not isinstance(shard_mb, int | float) or not shard_mb > 0:
             raise UsageError(f"shard_mb must be above 0, not {shard_mb!r}.")
         self._folder, self._shard_bytes = as_folder(path), shard_mb * 2**20
-        self._limit = None if max_samples is None else whole("max_samples", max_samples)
+        self._limit = None if max_samples is None else checks.whole("max_samples", max_samples)
         self._config: dict[str, Any] | None = None
         self._writer: Writer | None = None
 

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Samples, Unjoinable, rebuild
 from gensocket._source.order import Order
+from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._models.rng import OwnGenerators
 from gensocket.producers._pixel_option import are_byte_pixels
@@ -52,15 +50,15 @@ class Replay(Producer):
         field: str | int | None = None,
     ) -> None:
         self.source = check_source("source", source)
-        self.reuse = whole("reuse", reuse)
-        self.capacity = whole("capacity", capacity)
-        self.batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
+        self.reuse = checks.whole("reuse", reuse)
+        self.capacity = checks.whole("capacity", capacity)
+        self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
         self._check_capacity()
         if not isinstance(shift, int | float) or not 0 <= shift < 1:
             raise UsageError(f"shift is a fraction of the image, from 0 to under 1, not {shift!r}.")
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, not {transform!r}. Give it a _target_.")
-        self._shift, self._flip, self._transform = shift, flag("flip", flip), transform
+        self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform
         self._field = field
         self._background: Background | None = None
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gensocket._base.checks import flag, whole
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import as_pixels, check_pixels, upload
@@ -54,11 +53,11 @@ class Shapes(Producer):
         shuffle: bool = True,
         pixels: str = "float32",
     ) -> None:
-        self.batch_size = whole("batch_size", batch_size)
-        self.resolution = whole("resolution", resolution)
-        self.size = None if size is None else whole("size", size)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.resolution = checks.whole("resolution", resolution)
+        self.size = None if size is None else checks.whole("size", size)
         self.split = split
-        self.shuffle = flag("shuffle", shuffle) and size is not None
+        self.shuffle = checks.flag("shuffle", shuffle) and size is not None
         self._pixels = check_pixels(pixels)
 
     def setup(self, device: torch.device, seed: int) -> None:

@@ -11,8 +11,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import flag, location, one_of, whole
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._files.documents import Piece, read_pieces
 from gensocket.producers._files.files import BrokenFiles, list_files
@@ -53,13 +52,17 @@ class Text(Producer):
             codecs.lookup(encoding)
         except (LookupError, TypeError):
             raise UsageError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
-        self.batch_size = whole("batch_size", batch_size)
-        self.shuffle = flag("shuffle", shuffle)
-        self.drop_last = flag("drop_last", drop_last)
-        self._path = location("path", path)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.shuffle = checks.flag("shuffle", shuffle)
+        self.drop_last = checks.flag("drop_last", drop_last)
+        self._path = checks.location("path", path)
         self._tokenizer = os.path.expanduser(str(tokenizer))
-        self._length = whole("length", length)
-        self._reading = encoding, one_of("document", document, "file", "line") == "line", str(field)
+        self._length = checks.whole("length", length)
+        self._reading = (
+            encoding,
+            checks.one_of("document", document, "file", "line") == "line",
+            str(field),
+        )
         self._broken = BrokenFiles(on_error)
         self._about: dict[str, int] = {}
         self._tokens: IO[bytes] | None = None

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.checks import flag, location, whole
-from gensocket._base.errors import UsageError
-from gensocket._base.extras import require
+from gensocket.kit import UsageError, checks, require
 from gensocket.producers._diffusion import families
 from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
 from gensocket.producers._diffusion.classes import Weights, check_names, check_weights
@@ -82,8 +80,10 @@ class TextToImage(DiffusionBase):
         check_weights(class_weights)
         self._weights = class_weights
         self._classes = check_names(classes)
-        self._latents = flag("latents", latents)
-        self._file = None if prompt_file is None else Path(location("prompt_file", prompt_file))
+        self._latents = checks.flag("latents", latents)
+        self._file = (
+            None if prompt_file is None else Path(checks.location("prompt_file", prompt_file))
+        )
         self._prompts = Prompts([], [], [])
         if (prompts is None) == (self._file is None and self._classes is None):
             raise UsageError(
@@ -98,7 +98,7 @@ class TextToImage(DiffusionBase):
             self._prompts = from_templates(check_texts("template", template), self._classes)
         if not isinstance(negative_prompt, str | None):
             raise UsageError(f"negative_prompt must be one text, not {negative_prompt!r}.")
-        side = None if resolution is None else whole("resolution", resolution)
+        side = None if resolution is None else checks.whole("resolution", resolution)
         if side and side % 8:
             raise UsageError(f"resolution must be a multiple of 8, not {side}.")
         self._side = side

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.checks import positive, whole
-from gensocket._base.extras import require
+from gensocket.kit import checks, require
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.pixels import Resampler, choose_crop
 from gensocket.producers._files.timeline import measure
@@ -62,10 +61,10 @@ class VideoFolder(Folder):
             num_workers=num_workers,
             on_error=on_error,
         )
-        self._frames = whole("frames", frames)
-        self._fps = positive("fps", fps)
-        self._min_area = positive("min_area", min_area, most=1)
-        side = whole("resolution", resolution)
+        self._frames = checks.whole("frames", frames)
+        self._fps = checks.positive("fps", fps)
+        self._min_area = checks.positive("min_area", min_area, most=1)
+        side = checks.whole("resolution", resolution)
         self._pixels = check_pixels(pixels)
         self._columns = {"video": ((frames, 3, side, side), np.dtype(pixels).type)}
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import derive_seed
 
 _WORDS = 624  # The size of a Mersenne Twister.
 

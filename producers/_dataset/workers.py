@@ -19,8 +19,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Any
 
-from gensocket._base.errors import GensocketError
 from gensocket._memory.recycle import Recycler
+from gensocket.kit import GensocketError
 from gensocket.producers._dataset.forking import POLL, fork
 from gensocket.producers._dataset.results import Mailbox, dumps
 from gensocket.producers._dataset.seeding import globals_restored

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.checks import flag, one_of, whole
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._diffusion.loading import DTYPES, load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
@@ -57,7 +56,7 @@ class DiffusionBase(Producer):
             raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
         for name, value in (("batch_size", batch_size), ("steps", steps), ("size", size)):
             if value is not None:
-                whole(name, value)
+                checks.whole(name, value)
         self.size = size
         self.shuffle = size is not None
         self.batch_size = batch_size or 0  # Zero is settled in setup, unless a wrapper sets it.
@@ -65,8 +64,8 @@ class DiffusionBase(Producer):
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = check_scheduler(scheduler)
-        self._dtype = one_of("dtype", dtype, "auto", *DTYPES)
-        self._compile = flag("compile", compile)
+        self._dtype = checks.one_of("dtype", dtype, "auto", *DTYPES)
+        self._compile = checks.flag("compile", compile)
         self._split = str(split)
         self._variant = None if variant is None else str(variant)
         self._pixels = check_pixels(pixels)

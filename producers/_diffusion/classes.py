@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 
 Weights = Mapping[Any, float] | Sequence[float]
 

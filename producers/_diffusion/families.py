@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion.parts import decoder_of
 
 # A pipeline is refused if this matches its name or one of its arguments.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion import hub, single_file
 from gensocket.producers._diffusion.hub import INDEX
 

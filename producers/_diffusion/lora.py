@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gensocket._base.errors import UsageError
-from gensocket._base.extras import require
+from gensocket.kit import UsageError, require
 from gensocket.producers._diffusion import hub
 from gensocket.producers._models.rng import OwnGenerators
 

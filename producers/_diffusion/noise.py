@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import derive_seed
 
 # Where the Mersenne Twister's words lie in a CPU generator's state. Checkpoints hold this
 # state, so torch keeps its layout.

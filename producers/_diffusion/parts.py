@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 
 
 def _first(pipeline: Any, *names: str) -> Any:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import UsageError, derive_seed
 from gensocket.producers._diffusion.classes import Weights, class_shares, draw
 from gensocket.producers._diffusion.noise import uniforms
 from gensocket.producers._diffusion.prompts import Prompts

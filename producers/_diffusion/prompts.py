@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion.classes import find_class
 from gensocket.producers._files.text import read_text
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion.parts import decoder_of, sample_shape
 from gensocket.producers._diffusion.table import Table, can_guess, noise_levels, read_fitted
 

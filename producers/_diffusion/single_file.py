@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion import hub
 
 log = logging.getLogger(__name__)

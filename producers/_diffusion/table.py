@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._files.text import read_text
 
 VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._diffusion.base import DiffusionBase
 from gensocket.producers._diffusion.fit import Teacher
 from gensocket.producers._diffusion.sampler import Sampler, step_through

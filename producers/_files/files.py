@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gensocket._base.checks import one_of
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError, checks
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +109,7 @@ class BrokenFiles:
     """What `on_error` asks for."""
 
     def __init__(self, on_error: str) -> None:
-        self._skip = one_of("on_error", on_error, "raise", "skip") == "skip"
+        self._skip = checks.one_of("on_error", on_error, "raise", "skip") == "skip"
         self._seen: set[str] = set()
 
     def __len__(self) -> int:

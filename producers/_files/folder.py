@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from gensocket._base import waits
-from gensocket._base.checks import flag, location, whole
-from gensocket._base.seeds import derive_seed
 from gensocket._memory.recycle import Recycler
+from gensocket.kit import checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._files.files import BrokenFiles, Labelled, label_by_folder, list_files
 
@@ -51,13 +50,15 @@ class Folder(Producer):
         num_workers: int | None,
         on_error: str,
     ) -> None:
-        self.batch_size = whole("batch_size", batch_size)
-        self.shuffle = flag("shuffle", shuffle)
-        self.drop_last = flag("drop_last", drop_last)
-        self._root = location("root", root)
-        self._wants_labels = flag("labels", labels)
-        self._augment = flag("augment", augment)
-        self._num_workers = None if num_workers is None else whole("num_workers", num_workers, 0)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.shuffle = checks.flag("shuffle", shuffle)
+        self.drop_last = checks.flag("drop_last", drop_last)
+        self._root = checks.location("root", root)
+        self._wants_labels = checks.flag("labels", labels)
+        self._augment = checks.flag("augment", augment)
+        self._num_workers = (
+            None if num_workers is None else checks.whole("num_workers", num_workers, 0)
+        )
         self._broken = BrokenFiles(on_error)
         self._files = Labelled([], [], [])
         self._pool: ThreadPoolExecutor | None = None

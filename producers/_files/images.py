@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from gensocket._base.extras import require
+from gensocket.kit import require
 from gensocket.producers._files.pixels import Crop
 
 Chooser = Callable[[int, int], Crop]

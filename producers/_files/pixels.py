@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gensocket._base.extras import require
+from gensocket.kit import require
 
 _LOG_ASPECT = math.log(4 / 3)
 _SHARP_ENOUGH = 1.25  # Shrinking by less than this aliases too little to need a filter.

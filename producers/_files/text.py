@@ -5,7 +5,7 @@ import logging
 import unicodedata
 from pathlib import Path
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 
 log = logging.getLogger(__name__)
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.

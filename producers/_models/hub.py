@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base.errors import UsageError
-from gensocket._base.extras import require
+from gensocket.kit import UsageError, require
 from gensocket.producers._models.rng import OwnGenerators
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._models.hub import Checkpoint
 from gensocket.producers._pixel_option import outside_unit_range
 from gensocket.producers._tensors import upload

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 
 FORMAT = "gensocket-recording"
 VERSION = 1

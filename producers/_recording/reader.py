@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._recording.codec import unpack
 from gensocket.producers._recording.folder import read_manifest, shard_name
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gensocket._base.errors import UsageError
+from gensocket.kit import UsageError
 from gensocket.producers._pixel_option import outside_unit_range
 from gensocket.producers._tensors import as_pixels, upload
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples, Splitter
 from gensocket._source.order import Order
+from gensocket.kit import UsageError
 from gensocket.producer import Producer
 from gensocket.producers._stages.requests import fork, opened, probing, served_places
 

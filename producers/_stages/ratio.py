@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gensocket._base.errors import UsageError
-from gensocket._base.seeds import derive_seed
+from gensocket.kit import UsageError, derive_seed
 
 _LONGEST_ROUND = 100_000
 

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from gensocket._base.checks import whole
-from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples
 from gensocket._source.local import sets_batch_size
+from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 
 T = TypeVar("T")
@@ -110,7 +109,7 @@ class Stage(Producer):
     def __init__(self, source: Producer, batch_size: int | None) -> None:
         self.source = check_source("source", source)
         if batch_size is not None:
-            self.batch_size = whole("batch_size", batch_size)
+            self.batch_size = checks.whole("batch_size", batch_size)
 
     def _configured(self, config: dict[str, Any] | None) -> None:
         configure(self.source, config)
