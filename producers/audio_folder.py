@@ -55,7 +55,7 @@ class AudioFolder(Folder):
             on_error=on_error,
         )
         self._rate = checks.whole("sample_rate", sample_rate)
-        self._samples = max(1, round(checks.positive("seconds", seconds) * sample_rate))
+        self._samples = max(1, round(checks.number("seconds", seconds, above=0) * sample_rate))
         self._columns = {"audio": ((self._samples,), np.float32), "length": ((), np.int64)}
 
     def setup(self, device: torch.device, seed: int) -> None:

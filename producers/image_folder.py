@@ -57,7 +57,7 @@ class ImageFolder(Folder):
             on_error=on_error,
         )
         self._resolution = checks.whole("resolution", resolution)
-        self._min_area = checks.positive("min_area", min_area, most=1)
+        self._min_area = checks.number("min_area", min_area, above=0, most=1)
         self._pixels = check_pixels(pixels)
         self._columns = {"image": ((3, resolution, resolution), np.dtype(pixels).type)}
 

@@ -62,8 +62,8 @@ class VideoFolder(Folder):
             on_error=on_error,
         )
         self._frames = checks.whole("frames", frames)
-        self._fps = checks.positive("fps", fps)
-        self._min_area = checks.positive("min_area", min_area, most=1)
+        self._fps = checks.number("fps", fps, above=0)
+        self._min_area = checks.number("min_area", min_area, above=0, most=1)
         side = checks.whole("resolution", resolution)
         self._pixels = check_pixels(pixels)
         self._columns = {"video": ((frames, 3, side, side), np.dtype(pixels).type)}

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ from gensocket._base.errors import UsageError
 
 
 def whole(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
+    """`value`, if it is an integer from `least` to `most`. `None` is no limit."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         number, limit = int(value), 2**63 - 1 if most is None else most
         if (least is None or number >= least) and abs(number) <= limit:
@@ -24,23 +26,44 @@ def seconds(name: str, value: Any) -> float:
 
 
 def one_of(name: str, value: Any, *choices: str) -> Any:
+    """`value`, if it is one of these strings."""
     if not isinstance(value, str) or value not in choices:
         raise UsageError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
+    """`value`, if it is `True` or `False`."""
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be true or false, not {value!r}.")
     return value
 
 
-def positive(name: str, value: Any, most: float = math.inf) -> float:
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-    if not (is_number and math.isfinite(value) and 0 < value <= most):
-        limit = "" if most == math.inf else f" and at most {most}"
-        raise UsageError(f"{name} must be a number above 0{limit}, not {value!r}.")
-    return value
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    below: float | None = None,
+    most: float | None = None,
+) -> float:
+    """`value`, if it is a finite number. `least` and `most` are allowed themselves."""
+    limits = [
+        (f" {words} {limit}", holds, limit)
+        for words, holds, limit in (
+            ("above", operator.gt, above),
+            ("of at least", operator.ge, least),
+            ("below", operator.lt, below),
+            ("at most", operator.le, most),
+        )
+        if limit is not None
+    ]
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and abs(value) < math.inf and all(ok(value, limit) for _, ok, limit in limits):
+        return value if isinstance(value, int) else float(value)
+    bounds = " and".join(words for words, _, _ in limits)
+    raise UsageError(f"{name} must be a number{bounds}, not {value!r}.")
 
 
 def location(name: str, value: Any) -> str:
