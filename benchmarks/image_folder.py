@@ -24,7 +24,7 @@ from benchmarks.harness import Row
 from benchmarks.jpegs import HEIGHT, WIDTH, write_jpegs
 from benchmarks.processes import for_ever
 from benchmarks.turns import Contender, take_turns
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers._files.pixels import choose_crop
 from gensocket.producers.image_folder import ImageFolder
 

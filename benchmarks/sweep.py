@@ -26,11 +26,11 @@ from benchmarks import processes
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
 from gensocket._cli import hydra_app
-from gensocket._source.local import epoch_batches
 from gensocket._train.job import choose_device
 from gensocket._train.loop import Learner
 from gensocket._train.settings import Settings
 from gensocket._train.task import Task
+from gensocket.kit import epoch_batches
 from gensocket.status import streams
 
 OURS, OWN = "gensocket", "a producer per job"

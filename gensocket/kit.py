@@ -1,8 +1,54 @@
 """What a producer or a stage is built from. The built-in ones use nothing else."""
 
-from gensocket._base import checks
+from gensocket._base import checks as _checks
+from gensocket._base.careful_fork import fork_worker
 from gensocket._base.errors import UsageError
 from gensocket._base.extras import require
 from gensocket._base.seeds import derive_seed
+from gensocket._base.waits import result as wait
+from gensocket._batch.compare import check_sendable
+from gensocket._batch.samples import Samples, Splitter, Unjoinable, leaves, map_leaves
+from gensocket._memory.recycle import Recycler
+from gensocket._source.adapters import as_producer
+from gensocket._source.composable import Composable
+from gensocket._source.generators import OwnGenerators
+from gensocket._source.iterators import opened, read_ahead, tee
+from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
+from gensocket._source.stage import Stage, splitter_for
 
-__all__ = ["UsageError", "checks", "derive_seed", "require"]
+__all__ = [
+    "Composable",
+    "OwnGenerators",
+    "Recycler",
+    "Samples",
+    "Splitter",
+    "Stage",
+    "Unjoinable",
+    "UsageError",
+    "as_producer",
+    "check_sendable",
+    "checks",
+    "derive_seed",
+    "epoch_batches",
+    "epoch_requests",
+    "epoch_size",
+    "fork_worker",
+    "leaves",
+    "map_leaves",
+    "opened",
+    "read_ahead",
+    "require",
+    "splitter_for",
+    "tee",
+    "wait",
+]
+
+
+class checks:
+    """Each takes an option's name and value, and returns the value or raises `UsageError`."""
+
+    flag = staticmethod(_checks.flag)
+    location = staticmethod(_checks.location)
+    number = staticmethod(_checks.number)
+    one_of = staticmethod(_checks.one_of)
+    whole = staticmethod(_checks.whole)

@@ -17,9 +17,9 @@ import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import check_sendable, difference
-from gensocket._batch.samples import Splitter, map_leaves
-from gensocket._source.local import epoch_batches
-from gensocket._source.order import Order
+from gensocket._batch.samples import map_leaves
+from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
+from gensocket._source.stage import is_one_shot, splitter_for
 from gensocket.producer import Producer
 
 __all__ = ["check_producer"]
@@ -128,13 +128,13 @@ def _check_attributes(producer: Producer) -> None:
 
 def _epochs(producer: Producer) -> range:
     endless = producer.size is None if producer.indexed else producer.endless
-    return range(1 if endless or isinstance(producer, Iterator) else 2)
+    return range(1 if endless or is_one_shot(producer) else 2)
 
 
 def _start(producer: Producer, seed: int, epoch: int, count: int) -> list[Any]:
     """The first batches of an epoch, which is then abandoned, as a server may do."""
     if producer.indexed:
-        source = producer.make_many(_guarded(Order(producer, seed).requests(epoch)), epoch)
+        source = producer.make_many(_guarded(epoch_requests(producer, seed, epoch)), epoch)
     else:
         source = iter(producer.batches(epoch))
     found = _take(source, count)
@@ -173,7 +173,7 @@ def _copy(batch: Any) -> Any:
 
 
 def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
-    splitter = Splitter()
+    splitter = splitter_for(producer)
 
     def samples(requests: list[list[int]]) -> list[Any]:
         made = _take(producer.make_many(iter(requests), 0), len(requests) + 1)
@@ -193,7 +193,7 @@ def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
         )
         return rows
 
-    indices = next(Order(producer, seed).requests(0))
+    indices = next(epoch_requests(producer, seed, 0))
     if producer.size is not None and producer.size - 1 not in indices:
         indices[-1] = producer.size - 1
     whole = samples([indices])
@@ -205,13 +205,13 @@ def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
 
 
 def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
-    size = Order(producer, seed).samples if producer.indexed else producer.size
+    size = epoch_size(producer)
     if size is None:
         return
     if size > max_samples:
         warnings.warn(f"size={size} was not counted: raise max_samples to do so.", stacklevel=3)
         return
-    splitter, count = Splitter(), 0
+    splitter, count = splitter_for(producer), 0
     for batch in epoch_batches(producer, seed, 0):
         count += splitter.count(batch, producer.batch_size if producer.indexed else None)
         _need(count <= size, f"size is {size}, but an epoch has more samples")

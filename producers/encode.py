@@ -2,30 +2,18 @@
 
 import contextlib
 import copy
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from gensocket._batch.samples import Splitter, leaves
-from gensocket.kit import UsageError, checks, derive_seed
-from gensocket.producer import Producer
+from gensocket.kit import Stage, UsageError, checks, derive_seed, leaves, splitter_for
 from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._models.image import ImageModel
-from gensocket.producers._models.row_rng import RowGenerators
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stages.requests import (
-    Stage,
-    field_of,
-    fork,
-    opened,
-    served_places,
-    with_field,
-)
+from gensocket.producers._stages.common import field_of, with_field
 from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]
@@ -44,7 +32,7 @@ class Encode(Stage):
     def __init__(
         self,
         *,
-        source: Producer,
+        source: Any,
         model: str | os.PathLike[str] | Callable[[Any], torch.Tensor] = "facebook/dinov2-small",
         revision: str | None = None,
         output: str = "features",
@@ -76,8 +64,8 @@ class Encode(Stage):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self._device, self._precision = device, dtype_for(self._dtype, device)
-        self._seed = derive_seed(seed, "encode", self._key, self._field)
-        self._splitter = Splitter()
+        self.transform_seed = derive_seed(seed, "encode", self._key, self._field)
+        self._splitter = splitter_for(self.source)
         if callable(self._model):
             self._run = module = self._model
             self._about = {"model": getattr(module, "__name__", type(module).__name__)}
@@ -92,42 +80,19 @@ class Encode(Stage):
         if isinstance(module, torch.nn.Module):
             module.to(device).eval()
 
-    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        ours, theirs = fork(requests, 2)
-        return self._encoded(self.source.make_many(theirs, epoch), epoch, ours)
-
-    def batches(self, epoch: int) -> Iterator[Any]:
-        return self._encoded(self.source.batches(epoch), epoch, itertools.repeat(None))
-
-    def _encoded(
-        self, source: Iterable[Any], epoch: int, requests: Iterator[list[int] | None]
-    ) -> Iterator[Any]:
-        with opened(source) as batches:
-            for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
-                seed = derive_seed(self._seed, epoch, "batch", str(indices or number))
-                generators = RowGenerators(seed, partial(self._seeds, batch, indices, epoch))
-                result = self._encode(field_of(batch, self._field), generators)
-                if not self._keep_field:
-                    batch = _without(batch, self._field)
-                if isinstance(batch, Mapping) and self._key in batch:
-                    raise UsageError(f"The source already has {self._key!r}. Choose another key.")
-                yield with_field(batch, self._key, result)
-
-    def _seeds(self, batch: Any, indices: list[int] | None, epoch: int) -> list[int]:
-        """A seed for each sample of `batch`, or none if their indices are not known."""
-        if indices is None:
-            return []
-        try:
-            places = served_places(Splitter().split(batch, len(indices)), indices) or []
-        except UsageError:  # A batch that cannot be cut into samples can still be served whole.
-            return []
-        return [derive_seed(self._seed, epoch, indices[place]) for place in places]
+    def transform(self, batch: Any) -> Any:
+        result = self._encode(field_of(batch, self._field))
+        if not self._keep_field:
+            batch = _without(batch, self._field)
+        if isinstance(batch, Mapping) and self._key in batch:
+            raise UsageError(f"The source already has {self._key!r}. Choose another key.")
+        return with_field(batch, self._key, result)
 
     def _moved(self, tensor: torch.Tensor, own: bool) -> torch.Tensor:
         moved = upload(tensor, self._device)
         return moved.clone() if own and moved is tensor else moved
 
-    def _encode(self, inputs: Any, generators: RowGenerators) -> torch.Tensor:
+    def _encode(self, inputs: Any) -> torch.Tensor:
         # A model of the user's may work in place, so it gets a copy.
         shared = callable(self._model)
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
@@ -135,7 +100,7 @@ class Encode(Stage):
         rows = None
         if isinstance(inputs, torch.Tensor):
             if not len(inputs):  # The source skipped them all, and few models take no rows.
-                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]), generators)[:0]
+                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
             inputs, rows = self._moved(inputs, own=shared), len(inputs)
             if callable(self._model) and are_byte_pixels(inputs, self._field, self.source):
                 inputs = inputs / 255
@@ -153,7 +118,7 @@ class Encode(Stage):
             if callable(self._model) and self._precision != torch.float32
             else contextlib.nullcontext()
         )
-        with torch.no_grad(), precision, generators:
+        with torch.no_grad(), precision:
             result = self._run(inputs)
         if not isinstance(result, torch.Tensor):
             raise UsageError(f"The model must return a tensor, not a {type(result).__name__}.")

@@ -10,19 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.samples import Samples, Splitter, Unjoinable, map_leaves
-from gensocket._source.order import Order
-from gensocket.kit import UsageError, checks, derive_seed
+from gensocket import kit
+from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
+from gensocket.producers._stages.common import with_field
 from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
-from gensocket.producers._stages.requests import (
-    check_source,
-    configure,
-    fork,
-    opened,
-    with_field,
-)
 from gensocket.producers._tensors import upload
 
 __all__ = ["Mix"]
@@ -30,7 +23,7 @@ __all__ = ["Mix"]
 logger = logging.getLogger(__name__)
 
 
-class Mix(Producer):
+class Mix(kit.Composable):
     """An endless stream that draws on each source in proportion to its weight (1 if not given).
 
     Each source runs through its own epochs, with a seed of its own. Batches keep the fields that
@@ -43,13 +36,13 @@ class Mix(Producer):
     def __init__(
         self,
         *,
-        sources: Mapping[str, Producer],
+        sources: Mapping[str, Any],
         weights: Mapping[str, float] | None = None,
         batch_size: int = 64,
     ) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError("sources must map names to producers, such as {'real': Mine()}.")
-        self.sources = {name: check_source(f"sources.{name}", p) for name, p in sources.items()}
+        self.sources = {name: kit.as_producer(p, f"sources.{name}") for name, p in sources.items()}
         self.batch_size = checks.whole("batch_size", batch_size)
         if not isinstance(weights, Mapping | None):
             raise UsageError(f"weights must map the names {list(sources)} to numbers.")
@@ -59,14 +52,13 @@ class Mix(Producer):
         self._used = {name: p for name, p in self.sources.items() if self._ratio.shares[name]}
         self._feeds: dict[str, Feed] = {}
 
-    def _configured(self, config: dict[str, Any] | None) -> None:
-        for source in self._used.values():
-            configure(source, config)
+    def wrapped(self) -> Iterable[Producer]:
+        return self._used.values()
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._seed = seed
         for name, source in self._used.items():
-            own_seed = derive_seed(seed, "mix", name)
+            own_seed = kit.derive_seed(seed, "mix", name)
             source.setup(device, own_seed)
             self._feeds[name] = Feed(name, source, own_seed)
         examples = {name: feed.example() for name, feed in self._feeds.items()}
@@ -77,7 +69,7 @@ class Mix(Producer):
             for column in example.columns.values()
         )
         self._device = device if on_device else torch.device("cpu")
-        self._splitter = Splitter()
+        self._splitter = kit.splitter_for(self)
         self._join(list(examples.items()))
         infos = {name: source.info() for name, source in self._used.items()}
         self._classes = _shared_classes(infos, labelled="label" in (self._fields or ()))
@@ -87,18 +79,18 @@ class Mix(Producer):
         return all(source.indexed for source in self._used.values())
 
     def make(self, indices: list[int], epoch: int) -> Any:
-        with opened(self.make_many([indices], epoch)) as batches:
+        with kit.opened(self.make_many([indices], epoch)) as batches:
             return next(batches)
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        return self.make_many(Order(self, self._seed).requests(epoch), epoch)
+        return self.make_many(kit.epoch_requests(self, self._seed, epoch), epoch)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         located = (self._ratio.locate(indices, self._seed) for indices in requests)
-        plans, *copies = fork(located, len(self._feeds) + 1)
+        plans, *copies = kit.tee(located, len(self._feeds) + 1)
         with contextlib.ExitStack() as stack:
             readers = {
-                name: stack.enter_context(opened(feed.read(_numbers(copy, name))))
+                name: stack.enter_context(kit.opened(feed.read(_numbers(copy, name))))
                 for (name, feed), copy in zip(self._feeds.items(), copies, strict=True)
             }
             for plan in plans:
@@ -131,10 +123,10 @@ class Mix(Producer):
             batch = samples.batch()
             if self._fields is not None:
                 batch = {key: batch[key] for key in self._fields}
-            ready.append(self._splitter.split(map_leaves(self._move, batch), samples.count))
+            ready.append(self._splitter.split(kit.map_leaves(self._move, batch), samples.count))
             try:
                 ready[0].check_joins(ready[-1])
-            except Unjoinable as error:
+            except kit.Unjoinable as error:
                 raise UsageError(
                     f"Cannot mix {parts[0][0]!r} with {name!r}: {error}. "
                     "Give the sources the same resolution, length, pixels and dtype."

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.samples import Samples, Splitter, map_leaves
-from gensocket.kit import UsageError, checks, derive_seed
+from gensocket.kit import Samples, Splitter, UsageError, checks, derive_seed, map_leaves
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader

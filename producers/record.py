@@ -2,26 +2,17 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from gensocket._batch.samples import Splitter
-from gensocket._source.order import Order
-from gensocket.kit import UsageError, checks
-from gensocket.producer import Producer
+from gensocket.kit import Stage, UsageError, checks, epoch_size, opened, splitter_for, tee
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
-from gensocket.producers._stages.requests import (
-    Stage,
-    fork,
-    is_endless,
-    opened,
-    probing,
-    served_places,
-)
+from gensocket.producers._stages.common import is_endless, probing
 
 __all__ = ["Record"]
 
@@ -37,33 +28,36 @@ class Record(Stage):
     `max_samples`, or on `close`; the stream itself goes on. `Playback` serves the result.
     """
 
+    not_replicable = (
+        "A recorder cannot be split over replicas, which would all write to one folder."
+    )
+
     def __init__(
         self,
         *,
-        source: Producer,
+        source: Any,
         path: str | os.PathLike[str],
         max_samples: int | None = None,
         shard_mb: float = 128,
         batch_size: int | None = None,
     ) -> None:
         super().__init__(source, batch_size)
-        if not isinstance(shard_mb, int | float) or not shard_mb > 0:
-            raise UsageError(f"shard_mb must be above 0, not {shard_mb!r}.")
+        if shard_mb != math.inf:
+            checks.number("shard_mb", shard_mb, above=0)
         self._folder, self._shard_bytes = as_folder(path), shard_mb * 2**20
         self._limit = None if max_samples is None else checks.whole("max_samples", max_samples)
         self._config: dict[str, Any] | None = None
         self._writer: Writer | None = None
 
-    def _configured(self, config: dict[str, Any] | None) -> None:
+    def set_config(self, config: dict[str, Any] | None) -> None:
         self._config = config
-        super()._configured(config)
 
     def setup(self, device: torch.device, seed: int) -> None:
         check_unused(self._folder)  # Before the source spends minutes loading a model.
         super().setup(device, seed)
-        self._splitter = Splitter()
+        self._splitter = splitter_for(self.source)
         self._seen = _Seen()
-        self._epoch_samples = Order(self.source, seed).samples  # Below `size` with drop_last.
+        self._epoch_samples = epoch_size(self.source)  # Below `size` with drop_last.
         self._epoch: int | None = None
         self._batches = 0
         info = self.source.info()
@@ -71,7 +65,7 @@ class Record(Stage):
         self._writer = Writer(self._folder, {**about, "config": self._config}, self._shard_bytes)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        ours, theirs = fork(requests, 2)
+        ours, theirs = tee(requests)
         with opened(self.source.make_many(theirs, epoch)) as batches:
             for batch, indices in zip(batches, ours, strict=False):
                 if self._writer is not None and not probing.get():
@@ -87,7 +81,7 @@ class Record(Stage):
                 samples = self._splitter.split(batch, len(indices))
             except UsageError:
                 return  # They stay unseen, so the recording does not call itself complete.
-            if (places := served_places(samples, indices)) is None:
+            if (places := samples.places(indices)) is None:
                 return
             rows = [row for row, place in enumerate(places) if new[place]]
             self._add(samples.take(rows).batch(), len(rows))

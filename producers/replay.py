@@ -8,20 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.samples import Samples, Unjoinable, rebuild
-from gensocket._source.order import Order
-from gensocket.kit import UsageError, checks, derive_seed
-from gensocket.producer import Producer
-from gensocket.producers._models.rng import OwnGenerators
+from gensocket import kit
+from gensocket.kit import Samples, UsageError, checks
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.augment import shifted, transformed, transformed_bytes
-from gensocket.producers._stages.requests import (
-    check_source,
-    configure,
-    field_of,
-    is_endless,
-    opened,
-)
+from gensocket.producers._stages.common import field_of, is_endless
 from gensocket.producers._stages.thread import Background
 
 __all__ = ["Replay"]
@@ -29,7 +20,7 @@ __all__ = ["Replay"]
 logger = logging.getLogger(__name__)
 
 
-class Replay(Producer):
+class Replay(kit.Composable):
     """Serves each of the source's samples exactly `reuse` times, augmented afresh each time.
 
     Batches are drawn at random from a buffer of at most `capacity` samples, while the source makes
@@ -40,7 +31,7 @@ class Replay(Producer):
     def __init__(
         self,
         *,
-        source: Producer,
+        source: Any,
         reuse: int = 4,
         capacity: int = 4096,
         batch_size: int | None = None,
@@ -49,21 +40,17 @@ class Replay(Producer):
         transform: Callable[[torch.Tensor], torch.Tensor] | None = None,
         field: str | int | None = None,
     ) -> None:
-        self.source = check_source("source", source)
+        self.source = kit.as_producer(source, "source")
         self.reuse = checks.whole("reuse", reuse)
         self.capacity = checks.whole("capacity", capacity)
         self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
         self._check_capacity()
-        if not isinstance(shift, int | float) or not 0 <= shift < 1:
-            raise UsageError(f"shift is a fraction of the image, from 0 to under 1, not {shift!r}.")
+        checks.number("shift", shift, least=0, below=1)
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, not {transform!r}. Give it a _target_.")
         self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform
         self._field = field
         self._background: Background | None = None
-
-    def _configured(self, config: dict[str, Any] | None) -> None:
-        configure(self.source, config)
 
     def setup(self, device: torch.device, seed: int) -> None:
         source, self._seed = self.source, seed
@@ -72,16 +59,16 @@ class Replay(Producer):
         self.batch_size = self.batch_size or source.batch_size
         self._check_capacity()
         self.endless = is_endless(source)
-        size = Order(source, seed).samples if source.indexed else source.size
+        size = kit.epoch_size(source)
         self.size = None if size is None else size * self.reuse
 
     def batches(self, epoch: int) -> Iterator[Any]:
         assert self._background is not None
-        random = np.random.default_rng(derive_seed(self._seed, "replay", epoch))
+        random = np.random.default_rng(kit.derive_seed(self._seed, "replay", epoch))
         buffer = _Buffer(self.reuse, random)
         # Twice the rate at which samples wear out, so that the buffer fills while it is in use.
         intake = math.ceil(2 * self.batch_size / self.reuse)
-        with opened(self._background.epoch(epoch)) as made:
+        with kit.opened(self._background.epoch(epoch)) as made:
             samples = (batch.take(slice(n, n + 1)) for batch in made for n in range(batch.count))
             while True:
                 goal = min(max(len(buffer) + intake, self.batch_size), self.capacity)
@@ -90,7 +77,7 @@ class Replay(Producer):
                 if not buffer:
                     return
                 batch = buffer.draw(self.batch_size).batch()
-                with OwnGenerators(int(random.integers(2**63))):
+                with kit.OwnGenerators(int(random.integers(2**63))):
                     batch = self._augment(batch)
                 yield batch
 
@@ -114,10 +101,13 @@ class Replay(Producer):
         if self._transform is not None:
             apply = transformed_bytes if are_byte_pixels(values, field, self) else transformed
             values = apply(values, self._transform)
-        if not isinstance(batch, Mapping | list | tuple):
+        if isinstance(batch, tuple):
+            items = [values if key == field else value for key, value in enumerate(batch)]
+            return getattr(batch, "_make", tuple)(items)
+        if not isinstance(batch, dict | list):
             return values
-        items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-        return rebuild(batch, [values if key == field else value for key, value in items])
+        batch[field] = values  # type: ignore[index]
+        return batch
 
     def _check_capacity(self) -> None:
         if self.capacity < self.batch_size:
@@ -166,7 +156,7 @@ class _Buffer:
                     del self._samples[-1], self._left[-1]
         try:
             return Samples.join(drawn)
-        except Unjoinable as error:
+        except kit.Unjoinable as error:
             raise UsageError(
                 f"Replay joins samples of different batches, but {error}. "
                 "Make the source's batches alike, such as by padding to a fixed length."

@@ -3,10 +3,15 @@
 A fork copies each lock as it is, so a child could never seed a generator that was in use.
 """
 
+import gc
 import multiprocessing.context
 import os
+import signal
 import threading
+import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -56,6 +61,42 @@ class CarefulProcess(multiprocessing.context.ForkProcess):
 
 class CarefulContext(multiprocessing.context.ForkContext):
     Process = CarefulProcess  # type: ignore[assignment]
+
+
+def fork_worker(work: Callable[[], None]) -> BaseProcess:
+    """Run `work` in a child, forked safely from any thread, that ends when this process does.
+
+    It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0.
+    """
+    process = CarefulProcess(target=_child, args=(work, os.getpid()), daemon=True)
+    # A daemon may have no children lest it orphan them, but this one ends with its parent.
+    parent = multiprocessing.current_process()
+    was_daemon, parent.daemon = parent.daemon, False
+    try:
+        process.start()
+    finally:
+        parent.daemon = was_daemon
+    return process
+
+
+def _child(work: Callable[[], None], parent: int) -> None:
+    try:
+        signal.set_wakeup_fd(-1)
+        # Both may be sent to the whole process group. The parent decides what they mean.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        gc.freeze()  # Collecting the parent's objects would copy their pages, and finalize them.
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        torch.set_num_threads(1)
+        work()
+    finally:
+        os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)
 
 
 def _wait_out_a_draw() -> None:

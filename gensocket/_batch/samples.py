@@ -86,6 +86,17 @@ class Samples:
         """The samples in the structure of the batch that they came from."""
         return self._build(self._template, ())
 
+    def places(self, indices: list[int]) -> list[int] | None:
+        """Where in the request each row belongs, or `None` if skipped samples hide that."""
+        if self.count in (0, len(indices)):
+            return list(range(self.count))
+        served = self.columns.get(("index",))
+        if not isinstance(served, torch.Tensor) or served.ndim != 1:
+            return None
+        kept = set(served.tolist())
+        places = [place for place, index in enumerate(indices) if index in kept]
+        return places if len(places) == self.count else None
+
     def _build(self, node: Any, path: Path) -> Any:
         if path in self.columns:
             return self.columns[path]
@@ -205,7 +216,9 @@ class Splitter:
         if len(items) != count:
             return False
         if all(isinstance(item, Mapping) for item in items):
-            return not (self._default_collate and items)
+            # A stage may have made per-sample dicts from collated ones.
+            is_collated = all(not item or count in _lengths(item) for item in items)
+            return not (self._default_collate and items and is_collated)
         if not all(_could_be_batched(item, count) for item in items):
             return True
         # It has `count` items of `count` rows each. Samples, unlike fields, resemble each other.

@@ -17,6 +17,7 @@ from gensocket._base.errors import UsageError
 from gensocket._batch import fields
 from gensocket._memory.flat import Parcel, wrap
 from gensocket._server.produce import explain
+from gensocket._source.composable import configure
 from gensocket.producer import Producer
 
 
@@ -108,8 +109,7 @@ class Replica:
         with contextlib.ExitStack() as stack:
             try:
                 producer = stack.enter_context(contextlib.closing(_load(recipe)))
-                if configured := getattr(producer, "_configured", None):
-                    configured(recipe.config)
+                configure(producer, recipe.config)
                 producer.setup(device, recipe.seed)
                 check_indexed(producer)
                 outline = Outline(

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gensocket._base.errors import GensocketError, ProducerError, UsageError
@@ -16,6 +16,7 @@ from gensocket._cluster.relay import Station
 from gensocket._cluster.replica import Recipe, check_indexed
 from gensocket._cluster.settings import Settings
 from gensocket._server.stream import Options
+from gensocket._source.composable import Composable, chain
 from gensocket.producer import Producer
 
 
@@ -32,7 +33,7 @@ def serve_on_ray(
     ray = ray_setup.load_ray(private=settings.address is None)
     producer = build()
     check_indexed(producer)
-    _check_unrecorded(producer, settings.replicas or 1)
+    _check_replicable(producer, settings.replicas or 1)
     recipe = Recipe(_pickle(ray, producer), os.getcwd(), sys.path, options.seed, options.config)
     if settings.address is not None:
         # Each machine would cut the order for its own late trainers, and share no batch.
@@ -46,7 +47,7 @@ def serve_on_ray(
         use_gpus = str(options.device) != "cpu"
         try:
             shares = stack.enter_context(ray_setup.connected(ray, settings, use_gpus))
-            _check_unrecorded(producer, shares.count)
+            _check_replicable(producer, shares.count)
         except GensocketError as error:
             station.close(str(error))  # Waiting trainers must not take this for a clean stop.
             raise
@@ -112,21 +113,7 @@ def _pickle(ray: Any, producer: Producer) -> bytes:
         ) from None
 
 
-def _check_unrecorded(producer: Producer, replicas: int) -> None:
-    from gensocket.producers.record import Record
-
-    if replicas > 1 and any(isinstance(part, Record) for part in _parts(producer)):
-        raise UsageError(
-            "A recorder cannot be split over replicas, which would all write to one folder. "
-            "Use cluster.replicas=1."
-        )
-
-
-def _parts(producer: Any) -> Iterator[Producer]:
-    """A producer, and those that it wraps."""
-    if isinstance(producer, Producer):
-        yield producer
-        sources = getattr(producer, "sources", None)
-        for source in sources.values() if isinstance(sources, Mapping) else ():
-            yield from _parts(source)
-        yield from _parts(getattr(producer, "source", None))
+def _check_replicable(producer: Producer, replicas: int) -> None:
+    for part in chain(producer):
+        if replicas > 1 and isinstance(part, Composable) and part.not_replicable:
+            raise UsageError(f"{part.not_replicable} Use cluster.replicas=1.")

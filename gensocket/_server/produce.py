@@ -18,6 +18,7 @@ from gensocket._memory.recycle import keep_freed_batches
 from gensocket._schedule.window import Task
 from gensocket._server.source import Source
 from gensocket._server.stream import Stream
+from gensocket._source.composable import configure
 from gensocket._wire.protocol import Description, Record
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,7 @@ class Maker:
         stream, options = self._stream, self._stream.options
         keep_freed_batches()
         device = self._choose_device()
-        if configured := getattr(self._source.producer, "_configured", None):
-            configured(options.config)
+        configure(self._source.producer, options.config)
         self._source.setup(device)
         stream.epoch_size = self._source.size
         self._describe()

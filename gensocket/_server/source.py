@@ -1,75 +1,33 @@
 """Anything that can be served, behind one face."""
 
-import contextlib
 import hashlib
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._batch.samples import Splitter
 from gensocket._schedule.window import Task, Traits
-from gensocket._source.adapters import IndexedLoader, OrderedLoader, is_indexable, is_plain_loader
-from gensocket._source.local import sets_batch_size
+from gensocket._source import stage
+from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.order import Order
-from gensocket.producer import Producer
-
-
-class _Plain(Producer):
-    """An iterable of batches."""
-
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches = batches
-        if isinstance(batches, (list, tuple)) and batches:
-            splitter = Splitter()
-            counts = [splitter.count(batch) for batch in batches]
-            self.size, self.batch_size = sum(counts), max(counts)
-
-    def batches(self, epoch: int) -> Iterable[Any]:
-        return self._batches
-
-
-def _as_producer(source: Any) -> Producer:
-    if isinstance(source, Producer):
-        if not source.indexed and type(source).batches is Producer.batches:
-            try:
-                source.batches(0)
-            except NotImplementedError as error:
-                raise UsageError(str(error)) from None
-        return source
-    if is_plain_loader(source):
-        return IndexedLoader(source) if is_indexable(source) else OrderedLoader(source)
-    kind = type(source).__name__
-    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        raise UsageError(f"A {kind} holds samples, not batches. Wrap it in a DataLoader.")
-    if not isinstance(source, Iterable) or isinstance(source, (str, bytes, Mapping)):
-        hint = " Call it, and serve what it returns." if callable(source) else ""
-        raise UsageError(
-            f"Cannot serve a {kind}. Pass a Producer, a DataLoader or an iterable of batches.{hint}"
-        )
-    return _Plain(source)
 
 
 class Source:
     """Makes the batch that a task asks for. After `setup`, the attributes describe it."""
 
     def __init__(self, source: Any, seed: int, late_join: bool) -> None:
-        self.producer = _as_producer(source)
+        self.producer = as_producer(source)
         self.traits = Traits()
         self.size: int | None = None
         self.batches: int | None = None
         self.batch_size: int | None = None
         self.identity = ""
-        self._given = source
         self._seed = seed
         self._late_join = late_join
-        self.splitter = Splitter(
-            default_collate=getattr(source, "collate_fn", None) is default_collate
-        )
+        self.splitter = stage.splitter_for(self.producer)
         self._iterator: Generator[Any, None, None] | None = None
         self._ahead: list[Any] = []
         self._generation: int | None = None
@@ -78,14 +36,13 @@ class Source:
     def setup(self, device: torch.device) -> None:
         producer = self.producer
         producer.setup(device, self._seed)
-        name = type(producer).__qualname__
+        name = producer.saved_name if isinstance(producer, Adapter) else type(producer).__qualname__
         checks.whole(f"{name}.batch_size", producer.batch_size)
         if producer.size is not None:
             checks.whole(f"{name}.size", producer.size, least=0)
         order = b""
         if producer.indexed:
-            shuffle = producer.shuffled if isinstance(producer, IndexedLoader) else None
-            self._order = Order(producer, self._seed, shuffle)
+            self._order = Order(producer, self._seed)
             self.size, self.batch_size = self._order.samples, producer.batch_size
             if self.size is not None:
                 self.batches = -(-self.size // producer.batch_size)
@@ -103,14 +60,12 @@ class Source:
         self.identity = hashlib.blake2b(facts, digest_size=8).hexdigest()
 
     def _describe_sequential(self) -> None:
-        producer, given = self.producer, self._given
-        one_shot = isinstance(given, Iterator)
+        producer, one_shot = self.producer, stage.is_one_shot(self.producer)
         self.traits = Traits(endless=producer.endless, one_shot=one_shot and not producer.endless)
         self.size = None if producer.endless else producer.size
-        if sets_batch_size(producer):
+        if stage.sets_batch_size(producer):
             self.batch_size = producer.batch_size
-        with contextlib.suppress(TypeError):
-            self.batches = len(given)
+        self.batches = stage.batch_count(producer)
         if self.batches is None and self.size and self.batch_size:
             self.batches = -(-self.size // self.batch_size)
 
@@ -136,7 +91,8 @@ class Source:
             hint = min(hint, self.size - task.mark[1] * hint)
         count = self.splitter.count(batch, hint)
         # More rows than were asked for are not samples: they are crops, say, or time steps.
-        is_loader = isinstance(self.producer, OrderedLoader) and sets_batch_size(self.producer)
+        inner = stage.innermost(self.producer)
+        is_loader = isinstance(inner, OrderedLoader) and stage.sets_batch_size(inner)
         return min(count, hint) if hint and (self.traits.indexed or is_loader) else count
 
     def is_last(self, task: Task, count: int) -> bool:

@@ -1,8 +1,8 @@
-"""Serving a user's own DataLoader with its workers, collate function, order and seeding."""
+"""Any source as a producer. A DataLoader keeps its workers, collate, order and seeding."""
 
 import copy
 import multiprocessing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,52 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
 )
 
 from gensocket._base.careful_fork import CarefulContext
+from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Splitter
 from gensocket._source import collate
+from gensocket._source.composable import Composable
 from gensocket.producer import Producer
 
 
-def is_plain_loader(source: object) -> bool:
+def as_producer(source: Any, name: str | None = None) -> Producer:
+    """A producer as it is, or a DataLoader or an iterable of batches as one.
+
+    `name` is the argument that `source` came in, for the error if it is none of these.
+    """
+    if isinstance(source, Producer):
+        if type(source).batches is Producer.batches and not source.indexed:
+            try:
+                source.batches(0)
+            except NotImplementedError as error:
+                raise UsageError(str(error)) from None
+        return source
+    if _is_plain_loader(source):
+        return IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
+    kind = type(source).__name__
+    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
+        raise UsageError(f"A {kind} holds samples, not batches. Wrap it in a DataLoader.")
+    if isinstance(source, Iterable) and not isinstance(source, (str, bytes, Mapping)):
+        return Batches(source)
+    kinds = "Producer, a DataLoader or an iterable of batches"
+    if name is None:
+        hint = " Call it, and serve what it returns." if callable(source) else ""
+        raise UsageError(f"Cannot serve a {kind}. Pass a {kinds}.{hint}")
+    choice = source if isinstance(source, str) and source.isidentifier() else "NAME"
+    raise UsageError(
+        f"{name} must be a gensocket.{kinds}, not {source!r}. "
+        f"On the command line, choose one with: producer@producer.{name}={choice}"
+    )
+
+
+def _is_plain_loader(source: object) -> bool:
     """Whether `source` is a DataLoader that iterates as torch's own does."""
     return isinstance(source, DataLoader) and all(
         getattr(type(source), method) is getattr(DataLoader, method)
@@ -29,7 +63,7 @@ def is_plain_loader(source: object) -> bool:
     )
 
 
-def is_indexable(loader: DataLoader) -> bool:
+def _is_indexable(loader: DataLoader) -> bool:
     """Whether it visits each sample once per epoch, in order or shuffled."""
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler or not getattr(loader, "in_order", True):
@@ -66,9 +100,33 @@ def _generator(seed: int, purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, purpose))
 
 
-def _dataset_info(loader: DataLoader) -> dict[str, Any]:
-    classes = getattr(loader.dataset, "classes", None)
-    return {"classes": [str(name) for name in classes]} if isinstance(classes, list) else {}
+class Adapter(Composable):
+    """A producer around `given`, which is not one."""
+
+    given: Any
+    saved_name: str
+    """Saved states hash it, so it never changes."""
+
+    def info(self) -> dict[str, Any]:
+        is_loader = _is_plain_loader(self.given)
+        classes = getattr(self.given.dataset, "classes", None) if is_loader else None
+        return {"classes": [str(name) for name in classes]} if isinstance(classes, list) else {}
+
+
+class Batches(Adapter):
+    """An iterable of batches."""
+
+    saved_name = "_Plain"
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.given = batches
+        if isinstance(batches, (list, tuple)) and batches:
+            splitter = Splitter()
+            counts = [splitter.count(batch) for batch in batches]
+            self.size, self.batch_size = sum(counts), max(counts)
+
+    def batches(self, epoch: int) -> Iterable[Any]:
+        return self.given
 
 
 class _Feed:
@@ -80,16 +138,18 @@ class _Feed:
         return iter(self.requests)
 
 
-class IndexedLoader(Producer):
+class IndexedLoader(Adapter):
     """A DataLoader whose order the server can cut and resume.
 
     It replays the draws that iterating the DataLoader would make, on copies of its generators,
     so any epoch has the shuffle and the worker seeds that it would have had.
     """
 
+    saved_name = "IndexedLoader"
+
     def __init__(self, loader: DataLoader) -> None:
         batches: Any = loader.batch_sampler
-        self._original = loader
+        self.given = loader
         self._sampler = batches.sampler
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
         self.size = len(self._sampler)
@@ -97,14 +157,14 @@ class IndexedLoader(Producer):
         self._feed = _Feed()
 
     def setup(self, device: torch.device, seed: int) -> None:
-        seeder = self._original.generator or _generator(seed, "workers")
+        seeder = self.given.generator or _generator(seed, "workers")
         shuffler = getattr(self._sampler, "generator", None) or _generator(seed, "order")
         self._shared = seeder is shuffler
         self._initial = seeder.get_state(), shuffler.get_state()
         self._rewind()
-        self._loader = _own(self._original, batch_sampler=self._feed, generator=torch.Generator())
+        self._loader = _own(self.given, batch_sampler=self._feed, generator=torch.Generator())
 
-    def shuffled(self, epoch: int) -> np.ndarray:
+    def epoch_order(self, epoch: int) -> np.ndarray:
         """The order that the DataLoader would have in `epoch`."""
         self._draw_to(epoch)
         return self._order
@@ -114,9 +174,6 @@ class IndexedLoader(Producer):
         self._loader.generator.set_state(self._worker_state)
         self._feed.requests = requests
         yield from collate.batches(self._loader)
-
-    def info(self) -> dict[str, Any]:
-        return _dataset_info(self._original)
 
     def close(self) -> None:
         self._loader = None
@@ -132,7 +189,7 @@ class IndexedLoader(Producer):
             self._rewind()
         while self._epoch < epoch:
             self._epoch += 1
-            if self._epoch == 0 or not self._original.persistent_workers:
+            if self._epoch == 0 or not self.given.persistent_workers:
                 self._worker_state = self._seeder.get_state()
                 torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
             if self.shuffle:
@@ -140,11 +197,13 @@ class IndexedLoader(Producer):
                 self._order = np.fromiter(sampler, np.min_scalar_type(len(sampler)))
 
 
-class OrderedLoader(Producer):
+class OrderedLoader(Adapter):
     """A DataLoader with a sampler of its own, or an iterable dataset."""
 
+    saved_name = "OrderedLoader"
+
     def __init__(self, loader: DataLoader) -> None:
-        self._loader = loader
+        self.given = loader
         batches: Any = loader.batch_sampler
         if type(batches) is BatchSampler:
             self.batch_size = batches.batch_size
@@ -164,7 +223,7 @@ class OrderedLoader(Producer):
                 return _with(sampler, generator=_generator(seed, "order"))
             return sampler
 
-        loader = self._loader
+        loader = self.given
         self._loader = _own(
             loader,
             generator=loader.generator or _generator(seed, "workers"),
@@ -175,8 +234,6 @@ class OrderedLoader(Producer):
     def batches(self, epoch: int) -> Iterable[Any]:
         return collate.batches(self._loader)
 
-    def info(self) -> dict[str, Any]:
-        return _dataset_info(self._loader)
-
     def close(self) -> None:
-        self._loader._iterator = None
+        if hasattr(self, "_loader"):
+            self._loader._iterator = None

@@ -1,11 +1,14 @@
-"""Which samples an indexed source makes, and in what order."""
+"""Which samples a source makes, and in what order."""
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
+from gensocket._source.composable import Composable
 from gensocket.producer import Producer
 
 Lineage = tuple[tuple[int, tuple[int, ...]], ...]
@@ -28,16 +31,12 @@ class Order:
     ) -> None:
         self._producer = producer
         self._seed = seed
-        self._shuffle = shuffle or self._seeded_shuffle
+        self._shuffle = shuffle or self._own_shuffle
         self._latest: tuple[int, np.ndarray] | None = None
 
     @property
     def samples(self) -> int | None:
-        """Samples served per epoch, or `None` if there is no end."""
-        size = self._producer.size
-        if size is not None and self._producer.drop_last:
-            return size - size % self._producer.batch_size
-        return size
+        return epoch_size(self._producer)
 
     def requests(self, epoch: int, first: int = 0, lineage: Lineage = ()) -> Iterator[list[int]]:
         """The epoch's index lists, from batch number `first` on."""
@@ -75,10 +74,39 @@ class Order:
         shuffled = self._shuffle(epoch)
         return shuffled[np.argsort(segment[shuffled], kind="stable")]
 
-    def _seeded_shuffle(self, epoch: int) -> np.ndarray:
+    def _own_shuffle(self, epoch: int) -> np.ndarray:
+        producer, size = self._producer, self._producer.size or 0
+        own = (
+            type(producer).epoch_order(producer, epoch)
+            if isinstance(producer, Composable)
+            else None
+        )
+        if own is not None:
+            if not np.array_equal(np.sort(own), np.arange(size)):
+                raise UsageError(f"epoch_order must hold each index below {size} exactly once.")
+            return np.asarray(own)
         # RandomState's stream is frozen across NumPy releases, which saved states rely on.
         bits = np.random.MT19937(derive_seed(self._seed, "order", epoch))
-        size = self._producer.size or 0
         order = np.arange(size, dtype=np.min_scalar_type(size))
         np.random.RandomState(bits).shuffle(order)
         return order
+
+
+def epoch_size(producer: Producer) -> int | None:
+    """The samples that a server gives in an epoch: `size`, less what `drop_last` leaves out."""
+    if producer.size is not None and producer.drop_last and producer.indexed:
+        return producer.size - producer.size % producer.batch_size
+    return producer.size
+
+
+def epoch_requests(producer: Producer, seed: int, epoch: int) -> Iterator[list[int]]:
+    """The index lists that a server asks of an indexed producer, once that is set up."""
+    return Order(producer, seed).requests(epoch)
+
+
+def epoch_batches(producer: Producer, seed: int, epoch: int) -> Iterator[Any]:
+    """One epoch of a producer that has been set up, in the order that a server gives it."""
+    if producer.indexed:
+        yield from producer.make_many(epoch_requests(producer, seed, epoch), epoch)
+    else:
+        yield from producer.batches(epoch)

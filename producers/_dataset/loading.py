@@ -9,8 +9,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from gensocket._batch.samples import leaves
-from gensocket.kit import UsageError
+from gensocket.kit import UsageError, leaves
 from gensocket.producers._dataset.seeding import seed_globals
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._memory.recycle import Recycler
+from gensocket.kit import Recycler
 
 
 class Mailbox:

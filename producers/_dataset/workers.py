@@ -19,13 +19,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Any
 
-from gensocket._memory.recycle import Recycler
-from gensocket.kit import GensocketError
-from gensocket.producers._dataset.forking import POLL, fork
+from gensocket import GensocketError
+from gensocket.kit import Recycler, fork_worker, read_ahead
 from gensocket.producers._dataset.results import Mailbox, dumps
 from gensocket.producers._dataset.seeding import globals_restored
 
 _AHEAD = 2  # Calls in flight per worker.
+_POLL = 0.25  # Seconds between looks at whether a worker still lives.
 
 
 def on_main_thread() -> bool:
@@ -74,24 +74,9 @@ class Workers:
 
     def map(self, method: str, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """Results and errors in the order of `calls`, which is read only a little ahead."""
-        results: deque[Callable[[], Any]] = deque()
-        source, failure, turn = iter(calls), None, 0
-        while True:
-            try:
-                arguments = next(source)
-            except StopIteration:
-                break
-            except Exception as error:
-                failure = error
-                break
-            results.append(self._workers[turn].submit(method, arguments))
-            turn = (turn + 1) % len(self._workers)
-            if len(results) == _AHEAD * len(self._workers):
-                yield results.popleft()()
-        while results:
-            yield results.popleft()()
-        if failure is not None:
-            raise failure
+        turns, depth = itertools.cycle(self._workers), _AHEAD * len(self._workers)
+        for result in read_ahead(lambda call: next(turns).submit(method, call), calls, depth):
+            yield result()
 
     def close(self) -> None:
         while self._workers:
@@ -105,7 +90,7 @@ class _Worker:
         self._waiting: deque[list[Any]] = deque()
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = fork(partial(_work, target, theirs, self._boxes))
+            self._process = fork_worker(partial(_work, target, theirs, self._boxes))
         # Also runs if the worker is forgotten: at exit, multiprocessing would wait for it.
         self.close = Finalize(self, _stop, (self._process, self._pipe, self._boxes), exitpriority=0)
 
@@ -141,7 +126,7 @@ class _Worker:
 
     def _receive(self) -> Any:
         # Another fork of this process may hold the worker's end of the pipe open.
-        while not self._pipe.poll(POLL):
+        while not self._pipe.poll(_POLL):
             if not self._process.is_alive():
                 raise self._died()
         try:

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gensocket.kit import UsageError, require
+from gensocket.kit import OwnGenerators, UsageError, require
 from gensocket.producers._diffusion import hub
-from gensocket.producers._models.rng import OwnGenerators
 
 
 def check_lora(lora: str | os.PathLike[str] | None, scale: float) -> tuple[str | None, float]:

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,9 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from gensocket._base import waits
-from gensocket._memory.recycle import Recycler
-from gensocket.kit import checks, derive_seed
+from gensocket.kit import Recycler, checks, derive_seed, opened, read_ahead, wait
 from gensocket.producer import Producer
 from gensocket.producers._files.files import BrokenFiles, Labelled, label_by_folder, list_files
 
@@ -29,6 +26,10 @@ class _Batch:
     columns: dict[str, np.ndarray]
     errors: dict[int, Exception] = field(default_factory=dict)
     tasks: list[Future[None]] = field(default_factory=list)
+
+    def cancel(self) -> None:
+        for task in self.tasks:
+            task.cancel()
 
 
 class Folder(Producer):
@@ -87,19 +88,10 @@ class Folder(Producer):
         self, requests: Iterable[list[int]], epoch: int
     ) -> Iterator[dict[str, torch.Tensor]]:
         # Enough to keep every thread busy while the caller handles a batch.
-        ahead = math.ceil(self._threads / self.batch_size)
-        begun: deque[_Batch] = deque()
-        try:
-            for indices in requests:
-                begun.append(self._begin(indices, epoch))
-                if len(begun) > ahead:
-                    yield self._finish(begun.popleft())
-            while begun:
-                yield self._finish(begun.popleft())
-        finally:
-            for batch in begun:
-                for task in batch.tasks:
-                    task.cancel()
+        depth = 1 + math.ceil(self._threads / self.batch_size)
+        begin = partial(self._begin, epoch=epoch)
+        with opened(read_ahead(begin, requests, depth, _Batch.cancel)) as begun:
+            yield from map(self._finish, begun)
 
     def info(self) -> dict[str, Any]:
         classes = self._files.classes
@@ -149,7 +141,7 @@ class Folder(Producer):
 
     def _finish(self, batch: _Batch) -> dict[str, torch.Tensor]:
         for task in batch.tasks:
-            waits.result(task)
+            wait(task)
         indices, columns = batch.indices, batch.columns
         if batch.errors:
             for row in sorted(batch.errors):

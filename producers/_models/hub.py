@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import UsageError, require
-from gensocket.producers._models.rng import OwnGenerators
+from gensocket.kit import OwnGenerators, UsageError, require
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")

@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from gensocket._batch.samples import Path
-
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
@@ -24,7 +22,7 @@ class Packer:
         self.tensors: dict[str, torch.Tensor] = {}
         self._prefix = prefix
 
-    def pack(self, value: Any, path: Path = ()) -> Any:
+    def pack(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         """`value` as JSON data. Each JSON object in it has a `type`."""
         if isinstance(value, Mapping):
             kind = "OrderedDict" if isinstance(value, collections.OrderedDict) else "dict"
@@ -48,7 +46,7 @@ class Packer:
             return {"type": "float", "bits": struct.pack(">d", value).hex()}
         return value
 
-    def _tensor(self, value: torch.Tensor, path: Path) -> dict[str, Any]:
+    def _tensor(self, value: torch.Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
         dtype = str(value.dtype).removeprefix("torch.")
         stored = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
         if dtype not in _NATIVE and dtype != "bfloat16":
@@ -56,7 +54,7 @@ class Packer:
         data = self._store(stored, path)
         return {"type": "tensor", "dtype": dtype, "shape": list(value.shape), "data": data}
 
-    def _array(self, value: Any, path: Path) -> dict[str, Any]:
+    def _array(self, value: Any, path: tuple[Any, ...]) -> dict[str, Any]:
         array = np.array(value, order="C")
         native = array.dtype.name in _NATIVE and array.dtype.isnative
         stored = torch.from_numpy(array) if native else _as_tensor(array.tobytes())
@@ -67,7 +65,7 @@ class Packer:
             "data": self._store(stored, path),
         }
 
-    def _store(self, tensor: torch.Tensor, path: Path) -> str:
+    def _store(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> str:
         name = "/".join([self._prefix, *map(str, path)]).encode(errors="replace").decode()
         if name in self.tensors:
             name += f"#{len(self.tensors)}"

@@ -14,9 +14,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from gensocket._batch.compare import check_sendable
-from gensocket._batch.samples import Samples, Splitter
-from gensocket.kit import UsageError
+from gensocket.kit import Samples, Splitter, UsageError, check_sendable
 from gensocket.producers._recording.codec import Packer
 from gensocket.producers._recording.folder import (
     FORMAT,

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._batch.samples import Samples, Splitter
-from gensocket._source.order import Order
-from gensocket.kit import UsageError
+from gensocket.kit import Samples, UsageError, epoch_requests, epoch_size, opened, splitter_for, tee
 from gensocket.producer import Producer
-from gensocket.producers._stages.requests import fork, opened, probing, served_places
+from gensocket.producers._stages.common import probing
 
 Part = tuple[list[int], Samples]
 """Some samples, and the place of each in the request that they answer."""
@@ -24,9 +22,9 @@ class Feed:
     def __init__(self, name: str, source: Producer, seed: int) -> None:
         self._name = name
         self._source = source
-        self._order = Order(source, seed)
+        self._seed = seed
         self._shuffled: tuple[int, np.ndarray] | None = None
-        self._splitter = Splitter()
+        self._splitter = splitter_for(source)
         self._unread: tuple[Samples, Iterator[Samples]] | None = None
 
     def example(self) -> Samples:
@@ -36,7 +34,7 @@ class Feed:
             batches = self._batches()
             self._unread = next(batches), batches
             return self._unread[0].take([0])
-        for number in range(_PROBES if self._order.samples != 0 else 0):
+        for number in range(_PROBES if epoch_size(self._source) != 0 else 0):
             before = probing.set(True)
             try:
                 [[(_, samples)]] = self.read([[number]])
@@ -56,7 +54,7 @@ class Feed:
                 self._unread = None
 
     def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
-        plans, ahead = fork(map(self._plan, requests), 2)
+        plans, ahead = tee(map(self._plan, requests))
         with opened(self._make(itertools.chain.from_iterable(ahead))) as batches:
             for plan in plans:
                 parts: list[Part] = []
@@ -64,7 +62,7 @@ class Feed:
                 for _, indices in plan:
                     _keep_last(parts)
                     samples = self._splitter.split(next(batches), len(indices))
-                    places = served_places(samples, indices) or range(samples.count)
+                    places = samples.places(indices) or range(samples.count)
                     parts.append(([start + place for place in places], samples))
                     start += len(indices)
                 yield parts
@@ -76,7 +74,7 @@ class Feed:
 
     def _plan(self, numbers: list[int]) -> list[tuple[int, list[int]]]:
         """The producer's own (epoch, indices) requests that cover these samples."""
-        size, step = self._order.samples, self._source.batch_size
+        size, step = epoch_size(self._source), self._source.batch_size
         plan = []
         for epoch, run in itertools.groupby(numbers, key=lambda n: n // size if size else 0):
             indices = [number % size if size else number for number in run]
@@ -87,7 +85,7 @@ class Feed:
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
         if self._shuffled is None or self._shuffled[0] != epoch:
-            order = itertools.chain.from_iterable(self._order.requests(epoch))
+            order = itertools.chain.from_iterable(epoch_requests(self._source, self._seed, epoch))
             self._shuffled = epoch, np.fromiter(order, np.int64)
         return self._shuffled[1]
 
@@ -120,7 +118,8 @@ class Feed:
             if empty:
                 raise UsageError(
                     f"The source {self._name!r} has no samples in its epoch {epoch}. A mix starts "
-                    "each source again when it ends, so batches() must work more than once."
+                    "each source again when it ends, so it must work more than once. "
+                    "An iterator does not."
                 )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gensocket.kit import UsageError, derive_seed
+from gensocket.kit import UsageError, checks, derive_seed
 
 _LONGEST_ROUND = 100_000
 
@@ -55,8 +55,7 @@ class Ratio:
 
 def _whole_numbers(weights: Mapping[str, float]) -> list[int]:
     for name, weight in weights.items():
-        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-            raise UsageError(f"weights.{name} must be a number of at least 0, not {weight!r}.")
+        checks.number(f"weights.{name}", weight, least=0)
     total = sum(weights.values())
     if not total:
         raise UsageError("At least one source needs a weight above 0.")

@@ -1,5 +1,6 @@
 """Running a producer on a thread of its own, one batch ahead of its reader."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -8,9 +9,7 @@ from typing import Any
 
 import torch
 
-from gensocket._base import waits
-from gensocket._batch.samples import Samples, Splitter, leaves
-from gensocket._source.local import epoch_batches
+from gensocket.kit import Samples, epoch_batches, leaves, splitter_for, wait
 from gensocket.producer import Producer
 
 
@@ -25,7 +24,7 @@ class Background:
         self.info: dict[str, Any] = {}
         """The producer's `info()` after its latest batch."""
         self._source = source
-        self._splitter = Splitter()
+        self._splitter = splitter_for(source)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._reading: list[Any] = []
@@ -48,7 +47,7 @@ class Background:
             self.info = self._source.info()
 
         self._seed = seed
-        waits.result(self._submit(job))
+        wait(self._submit(job))
 
     def epoch(self, epoch: int) -> Iterator[Samples]:
         """One epoch's batches, each in memory of its own."""
@@ -64,7 +63,7 @@ class Background:
 
         try:
             coming = self._submit(job)
-            while (made := waits.result(coming)) is not None:
+            while (made := wait(coming)) is not None:
                 coming = self._submit(job)
                 yield self._receive(*made)
         finally:
@@ -77,7 +76,9 @@ class Background:
             self._submit(batches.close)
         closed = self._submit(self._close_source)
         self._jobs.put(None)
-        waits.join(self._thread)
+        with contextlib.suppress(Exception):
+            wait(closed)
+        self._thread.join()
         closed.result()
 
     def _receive(self, samples: Samples, written: Any) -> Samples:

@@ -9,7 +9,7 @@ import torch
 
 from gensocket import Consumer
 from gensocket._base.errors import UsageError
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers.audio_folder import AudioFolder
 from gensocket.producers.video_folder import VideoFolder
 from gensocket.testing import check_producer

@@ -21,7 +21,7 @@ from gensocket import GensocketError
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import difference
 from gensocket._cli.hydra_app import build
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers._dataset import seeding
 from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.digits import Digits

@@ -19,7 +19,7 @@ from processes import ROOT, eventually, is_running, parent
 from toy_datasets import Noisy, Pids, draws
 
 import gensocket
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers.dataset import DatasetProducer
 
 PAGE = (ROOT / "docs/datasets.md").read_text("utf-8")

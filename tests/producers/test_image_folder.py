@@ -15,7 +15,7 @@ from gensocket import Consumer
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import difference
 from gensocket._memory.recycle import Recycler
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers._files.images import Decoder
 from gensocket.producers._files.pixels import Resampler, choose_crop
 from gensocket.producers.image_folder import ImageFolder

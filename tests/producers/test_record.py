@@ -13,7 +13,7 @@ from toy_producers import CPU, Counting, Numbers, ReadsAhead, Skipping, column, 
 
 from gensocket import Consumer, Producer, Server
 from gensocket._base.errors import UsageError
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers._recording import writer
 from gensocket.producers.mix import Mix
 from gensocket.producers.playback import Playback
@@ -196,7 +196,7 @@ def test_the_manifest_of_a_nested_recorder(tmp_path):
             return {"revision": "abc", "classes": ["x"]}
 
     stream = Mix(sources={"a": Replay(source=Record(source=Model(), path=tmp_path))})
-    stream._configured({"seed": 3})
+    stream.set_config({"seed": 3})
     first(stream, 1)
     assert (manifest(tmp_path)["config"], manifest(tmp_path)["revision"]) == ({"seed": 3}, "abc")
     playback = Playback(path=tmp_path)

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from gensocket import Consumer
 from gensocket._base.errors import UsageError
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 from gensocket.producers._files import documents
 from gensocket.producers.text import Text
 from gensocket.testing import check_producer

@@ -11,7 +11,7 @@ import torch
 
 from gensocket import Producer
 from gensocket._base.seeds import derive_seed
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 
 
 class Noise(Producer):

@@ -8,7 +8,7 @@ import threading
 import torch
 
 from gensocket import Producer
-from gensocket._source.local import epoch_batches
+from gensocket.kit import epoch_batches
 
 CPU = torch.device("cpu")
 

@@ -1,6 +1,6 @@
-"""Random numbers for library code that takes no generator."""
+"""Random numbers for code that takes no generator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _LIKE = {torch.rand_like: Tensor.uniform_, torch.randn_like: Tensor.normal_}
 
 
 class OwnGenerators(TorchFunctionMode):
-    """Inside it, this thread's torch draws come from private generators.
+    """Inside it, this thread's torch draws come from private generators that start at `seed`.
 
     Seeding the global one instead would race with a trainer or a source on another thread.
     """
@@ -64,3 +64,43 @@ class OwnGenerators(TorchFunctionMode):
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return func(*args, **{**kwargs, "generator": self._generators[device]})
+
+
+class RowGenerators(OwnGenerators):
+    """A draw that has a row for each sample takes each row from a generator of that sample's.
+
+    `seeds` gives one seed per sample. It is not called unless something is drawn.
+    """
+
+    def __init__(self, seed: int, seeds: Callable[[], list[int]]) -> None:
+        super().__init__(seed)
+        self._seeds = seeds
+        self._rows: dict[torch.device, list[torch.Generator]] = {}
+
+    def _draw(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
+    ) -> Any:
+        # Drawn whole first, which checks the arguments and shows the shape.
+        whole = super()._draw(func, args, kwargs, device)
+        if device not in self._rows:
+            self._rows[device] = [torch.Generator(device).manual_seed(n) for n in self._seeds()]
+        generators = self._rows[device]
+        if not isinstance(whole, Tensor) or whole.shape[:1] != (len(generators),):
+            return whole
+        without_replacement = func in (torch.randperm, torch.multinomial, Tensor.multinomial)
+        if (without_replacement and whole.ndim == 1) or kwargs.get("out") is not None:
+            return whole
+        if func in (torch.rand, torch.randn) and args:
+            args = (whole.shape,)
+
+        def cut(value: Any, row: int) -> Any:
+            if isinstance(value, Tensor) and value.ndim == whole.ndim and len(value) > 1:
+                return value[row : row + 1]
+            return (1, *value[1:]) if isinstance(value, (tuple, list)) else value
+
+        with torch.no_grad():
+            for row, generator in enumerate(generators):
+                options = {name: cut(value, row) for name, value in kwargs.items()}
+                options["generator"] = generator
+                whole[row : row + 1] = func(*(cut(value, row) for value in args), **options)
+        return whole

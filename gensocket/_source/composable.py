@@ -1,0 +1,42 @@
+"""What a server asks of the producers in a chain of stages."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gensocket.producer import Producer
+
+
+class Composable(Producer):
+    """A `Producer` with optional hooks, which the server calls at any depth of a chain.
+
+    They are not on `Producer`, whose subclasses are free to use these names for other things.
+    """
+
+    not_replicable: str | None = None
+    """Why copies cannot share its work under `cluster=ray`, as a sentence for the error."""
+
+    def wrapped(self) -> Iterable[Producer]:
+        """The producers that this one runs. By default, its `source` or its `sources`."""
+        sources = getattr(self, "sources", None)
+        found = [*sources.values()] if isinstance(sources, Mapping) else []
+        return [one for one in (*found, getattr(self, "source", None)) if isinstance(one, Producer)]
+
+    def set_config(self, config: dict[str, Any] | None) -> None:
+        """Called before `setup` with the command's resolved config, or `None` without Hydra."""
+
+    def epoch_order(self, epoch: int) -> Any:
+        """Indexed and shuffled: an array of every index once, or `None` for the server's order."""
+
+
+def chain(producer: Producer) -> Iterator[Producer]:
+    """A producer, and those that it wraps at any depth."""
+    yield producer
+    kind: Any = type(producer) if isinstance(producer, Composable) else Composable
+    for source in kind.wrapped(producer):
+        yield from chain(source)
+
+
+def configure(producer: Producer, config: dict[str, Any] | None) -> None:
+    for part in chain(producer):
+        if isinstance(part, Composable):
+            type(part).set_config(part, config)

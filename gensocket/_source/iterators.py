@@ -1,0 +1,68 @@
+"""Reading requests and batches: ahead, twice, and so that they are closed."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from gensocket.producer import Producer
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def opened(batches: Iterable[T]) -> Iterator[Iterator[T]]:
+    """An iterator that is closed on leaving the `with`, so that its read-ahead stops then."""
+    iterator = iter(batches)
+    try:
+        yield iterator
+    finally:
+        # A producer that is its own iterator is closed by whoever set it up.
+        if not isinstance(iterator, Producer):
+            getattr(iterator, "close", lambda: None)()
+
+
+def tee(requests: Iterable[T], ways: int = 2) -> list[Iterator[T]]:
+    """Like `itertools.tee`, for sources that may read their requests on a thread of their own."""
+    lock = threading.Lock()
+
+    def branch(copy: Iterator[T]) -> Iterator[T]:
+        while True:
+            with lock:
+                found = list(itertools.islice(copy, 1))
+            if not found:
+                return
+            yield found[0]
+
+    return [branch(copy) for copy in itertools.tee(requests, ways)]
+
+
+def read_ahead(
+    submit: Callable[[Any], T],
+    requests: Iterable[Any],
+    depth: int,
+    cancel: Callable[[T], object] | None = None,
+) -> Iterator[T]:
+    """What `submit` returns for each request, such as a future, in order, with `depth` under way.
+
+    An error in `requests` or `submit` comes after the work before it. If the iterator is closed
+    early, `cancel` is given the work that was not yielded.
+    """
+    begun: deque[T] = deque()
+    try:
+        try:
+            for request in requests:
+                begun.append(submit(request))
+                if len(begun) >= depth:
+                    yield begun.popleft()
+        except Exception:
+            while begun:
+                yield begun.popleft()
+            raise
+        while begun:
+            yield begun.popleft()
+    finally:
+        while cancel and begun:
+            cancel(begun.popleft())

@@ -1,0 +1,166 @@
+"""The base of producers that change another's batches, and what a server sees through them."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._base.seeds import derive_seed
+from gensocket._batch.samples import Splitter
+from gensocket._source.adapters import Adapter, as_producer
+from gensocket._source.composable import Composable, chain
+from gensocket._source.generators import RowGenerators
+from gensocket._source.iterators import opened, tee
+from gensocket.producer import Producer
+
+
+class Stage(Composable):
+    """Serves `transform(batch)` for each batch of `source`, which is anything that `serve` takes.
+
+    It is indexed if the source is, has its size, order and info, and closes it. `batch_size`
+    replaces the source's. A subclass that overrides `setup` or `close` calls this class's too.
+    """
+
+    transform_seed: int
+    """What the random numbers of `transform` follow from. `setup` derives it from the seed."""
+
+    def __init__(self, source: Any, batch_size: int | None = None) -> None:
+        self.source = as_producer(source, "source")
+        if batch_size is not None:
+            self.batch_size = checks.whole("batch_size", batch_size)
+
+    def transform(self, batch: Any) -> Any:
+        """Return the batch to serve, with the same samples in the same order.
+
+        Items of `batch` may be replaced, but what they hold is the source's: leave it unchanged,
+        and copy what must outlast the next batch.
+
+        Torch's draws come from private generators, and follow from the seed and the epoch. With
+        an indexed source, a draw with one row per sample also follows from each sample's index.
+        Any other follows from the batch. Python's and NumPy's global draws are not seeded.
+        """
+        raise UsageError(f"{type(self).__name__} needs a method transform(self, batch).")
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        source, wanted = self.source, vars(self).get("batch_size")
+        if wanted:
+            _check_resizable(source, wanted)
+            source.batch_size = wanted
+        source.setup(device, seed)
+        if wanted:  # Again, because a source may choose its own in setup.
+            source.batch_size = wanted
+        for name in ("batch_size", "size", "shuffle", "drop_last", "endless"):
+            setattr(self, name, getattr(source, name))
+        if_even = -(-self.size // self.batch_size) if self.size and self.batch_size else None
+        if if_even and not source.indexed and batch_count(source) not in (None, if_even):
+            self.size = None  # Saved states hash it so.
+        if not sets_batch_size(source):
+            del self.batch_size  # A server would count an epoch's batches by it.
+        # By depth, so that nested stages do not draw alike.
+        self.transform_seed = derive_seed(seed, "stage", len(list(chain(source))))
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        with opened(self.make_many([indices], epoch)) as batches:
+            return next(batches)
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        ours, theirs = tee(requests)
+        return self._transformed(self.source.make_many(theirs, epoch), epoch, ours)
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        return self._transformed(self.source.batches(epoch), epoch, itertools.repeat([]))
+
+    def epoch_order(self, epoch: int) -> Any:
+        source = self.source
+        return type(source).epoch_order(source, epoch) if isinstance(source, Composable) else None
+
+    def info(self) -> dict[str, Any]:
+        return self.source.info()
+
+    def close(self) -> None:
+        self.source.close()
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def _transformed(
+        self, source: Iterable[Any], epoch: int, requests: Iterator[list[int]]
+    ) -> Iterator[Any]:
+        with opened(source) as batches:
+            for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
+                seed = derive_seed(self.transform_seed, epoch, "batch", str(indices or number))
+                own = copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
+                with RowGenerators(seed, partial(self._row_seeds, batch, indices, epoch)):
+                    # The class's, since `self.transform` is a usual name for an argument.
+                    result = type(self).transform(self, own)
+                if result is None:
+                    raise UsageError(f"{type(self).__name__} got None back. Return the batch.")
+                yield result
+
+    def _row_seeds(self, batch: Any, indices: list[int], epoch: int) -> list[int]:
+        """A seed for each sample of `batch`, or none if their indices are not known."""
+        places = None
+        if indices:
+            with contextlib.suppress(UsageError):  # What cannot be cut can be served whole.
+                places = splitter_for(self.source).split(batch, len(indices)).places(indices)
+        return [derive_seed(self.transform_seed, epoch, indices[place]) for place in places or ()]
+
+
+def _check_resizable(source: Producer, wanted: int) -> None:
+    if source.indexed or isinstance(source, Stage):
+        return
+    if not sets_batch_size(source) or (isinstance(source, Adapter) and source.batch_size != wanted):
+        raise UsageError(
+            f"{type(_given(source)).__name__} has no batch_size to change. If it is a producer "
+            "whose batches() reads self.batch_size, set one in the class: batch_size = 32. "
+            "Otherwise leave batch_size null, or give each trainer its own: "
+            "Consumer(batch_size=...)."
+        )
+
+
+def _given(producer: Producer) -> Any:
+    return producer.given if isinstance(producer, Adapter) else producer
+
+
+def innermost(producer: Producer) -> Producer:
+    """The producer whose batches these are, one for one."""
+    return innermost(producer.source) if isinstance(producer, Stage) else producer
+
+
+def sets_batch_size(producer: Producer) -> bool:
+    """Whether `batch_size` is the producer's own word, rather than the base class's default."""
+    owners = (producer, *(cls for cls in type(producer).__mro__ if cls is not Producer))
+    return any("batch_size" in vars(owner) for owner in owners)
+
+
+def batch_count(producer: Producer) -> int | None:
+    """The `len` of a sequential producer, or of what it passes on."""
+    try:
+        return len(_given(producer))
+    except TypeError:
+        return batch_count(producer.source) if isinstance(producer, Stage) else None
+
+
+def is_one_shot(producer: Producer) -> bool:
+    """Whether it is an iterator or wraps one, and so has no second epoch."""
+    given = (part.given for part in chain(producer) if isinstance(part, Adapter))
+    return any(isinstance(source, Iterator) for source in (producer, *given))
+
+
+def splitter_for(producer: Producer) -> Splitter:
+    """A `Splitter` that knows whether the producer's batches come from torch's default collate."""
+
+    def is_collated(part: Producer) -> bool:
+        if isinstance(part, Composable) and (sources := list(type(part).wrapped(part))):
+            return all(map(is_collated, sources))
+        return getattr(_given(part), "collate_fn", None) is default_collate
+
+    return Splitter(default_collate=is_collated(producer))

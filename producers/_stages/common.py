@@ -1,0 +1,36 @@
+"""What the built-in stages share."""
+
+import contextvars
+from collections.abc import Mapping
+from typing import Any
+
+from gensocket.kit import UsageError
+from gensocket.producer import Producer
+
+probing = contextvars.ContextVar("probing", default=False)
+"""True while a sample is made only to be looked at, so a recorder at any depth lets it pass."""
+
+
+def is_endless(source: Producer) -> bool:
+    return source.size is None if source.indexed else source.endless
+
+
+def field_of(batch: Any, field: str | int) -> Any:
+    """One item of a dict, list or tuple. A batch that is a single tensor is its own item 0."""
+    if isinstance(batch, Mapping):
+        known: list[Any] = list(batch)
+    else:
+        batch = batch if isinstance(batch, (list, tuple)) else (batch,)
+        known = list(range(len(batch)))
+    if field not in known:
+        raise UsageError(f"The source's batches have no {field!r}. Set field to one of {known}.")
+    return batch[field]
+
+
+def with_field(batch: Any, key: str, value: Any) -> Any:
+    """`batch` with one more item: under `key` in a dict, and otherwise at the end."""
+    if isinstance(batch, Mapping):
+        return {**batch, key: value}
+    if isinstance(batch, list):
+        return [*batch, value]
+    return (*batch, value) if isinstance(batch, tuple) else (batch, value)
