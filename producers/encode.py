@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gensocket.kit import Stage, UsageError, checks, derive_seed, leaves, splitter_for
-from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._models.image import ImageModel
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.common import field_of, with_field

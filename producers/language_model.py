@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]

@@ -15,7 +15,7 @@ from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._files.documents import Piece, read_pieces
 from gensocket.producers._files.files import BrokenFiles, list_files
-from gensocket.producers._models.hub import Checkpoint
+from gensocket.producers._models.checkpoint import Checkpoint
 
 __all__ = ["Text"]
 

@@ -71,7 +71,7 @@ def _replays(contender: Callable[[], float]) -> bool:
 def language_model(bench: Bench) -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
-    from gensocket.producers._models.hub import dtype_for
+    from gensocket.producers._models.checkpoint import dtype_for
     from gensocket.producers.language_model import LanguageModel
 
     device, folder = torch.device(bench.device), models.gpt2(bench)

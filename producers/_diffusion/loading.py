@@ -14,8 +14,9 @@ import torch
 from safetensors import SafetensorError
 
 from gensocket.kit import UsageError
-from gensocket.producers._diffusion import hub, single_file
-from gensocket.producers._diffusion.hub import INDEX
+from gensocket.producers._diffusion import single_file
+from gensocket.producers._models import hub
+from gensocket.producers._models.hub import INDEX
 
 log = logging.getLogger(__name__)
 

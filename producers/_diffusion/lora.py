@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gensocket.kit import OwnGenerators, UsageError, require
-from gensocket.producers._diffusion import hub
+from gensocket.producers._models import hub
 
 
 def check_lora(lora: str | os.PathLike[str] | None, scale: float) -> tuple[str | None, float]:

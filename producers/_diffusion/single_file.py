@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gensocket.kit import UsageError
-from gensocket.producers._diffusion import hub
+from gensocket.producers._models import hub
 
 log = logging.getLogger(__name__)
 

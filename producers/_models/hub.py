@@ -1,136 +1,84 @@
-"""Loading a transformers checkpoint, and saying briefly why it cannot be had."""
+"""Asking the hub for a model's files, and saying briefly why a model cannot be had."""
 
-import os
-from collections.abc import Callable
+import logging
+import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import torch
+from safetensors import SafetensorError
 
-from gensocket.kit import OwnGenerators, UsageError, require
+from gensocket.kit import UsageError
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
-_HUB_SECONDS = 10
+log = logging.getLogger(__name__)
 
-
-def check_dtype(name: str) -> str:
-    if name not in ("auto", *_DTYPES):
-        raise UsageError(f"dtype must be one of {['auto', *_DTYPES]}, not {name!r}.")
-    return name
+INDEX = "model_index.json"
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SECONDS = 10
+_UNREADABLE = OSError, ValueError, KeyError, AttributeError, SafetensorError, pickle.UnpicklingError
 
 
-def dtype_for(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is half precision on a GPU: bfloat16, which cannot overflow, where it is native."""
-    if name != "auto":
-        return _DTYPES[name]
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+def cached(name: str, file: str, revision: str | None = None) -> Path | None:
+    """A repository's file, if it was downloaded before."""
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(name, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
 
 
-class Checkpoint:
-    """A folder or a hub name. The cache comes first, so a second run needs no network."""
+def list_files(name: str, revision: str | None = None) -> set[str]:
+    """A repository's files. Ask first: this fails at once and says why, where downloads retry."""
+    from huggingface_hub import model_info
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None, extra: str) -> None:
-        self._library = require("transformers", extra)
-        self._extra = extra
-        self._name = os.path.expanduser(model)
-        self._revision = revision
-
-    @property
-    def commit(self) -> str | None:
-        """The hub commit that was loaded. A folder has none."""
-        config = None if os.path.isdir(self._name) else self._cached("config.json")
-        return Path(config).parent.name if isinstance(config, str) else None
-
-    def model(self, auto_class: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
-        """The model in `dtype`, and the names of the weights that the checkpoint lacks."""
-        # Casting it afterwards would also round what must stay float32, such as rotary angles.
-        with OwnGenerators(0):
-            model, report = self.load(auto_class, dtype=dtype, output_loading_info=True)
-        self._revision = self.commit or self._revision  # What is fetched later must match it.
-        return model.eval(), sorted(report["missing_keys"])
-
-    def tokenizer(self) -> Any:
-        """The whole tokenizer. transformers would build one from whichever files it finds."""
-        fetch = False
-        if not os.path.isdir(self._name) and not all(map(self._cached, _TOKENIZER_FILES)):
-            try:
-                self._check_hub()
-                fetch = True
-            except UsageError:
-                # `hf download` fills a cache without noting which files do not exist.
-                if not self._cached("tokenizer_config.json"):
-                    raise
-        return self.load("AutoTokenizer", fetch=fetch, check=_check_vocabulary)
-
-    def load(
-        self,
-        auto_class: str,
-        *,
-        fetch: bool = False,
-        check: Callable[[Any], Any] = lambda loaded: loaded,
-        **options: Any,
-    ) -> Any:
-        """`fetch` goes straight to the hub. `check` raises `ValueError` if files were missing."""
-        load = getattr(self._library, auto_class).from_pretrained
-        # Left unset, transformers would stop to ask on the terminal.
-        options.update(revision=self._revision, trust_remote_code=False)
-        try:
-            if not fetch:
-                try:
-                    return check(load(self._name, local_files_only=True, **options))
-                except (OSError, ValueError):
-                    if os.path.isdir(self._name):
-                        raise
-                self._check_hub()
-            return check(load(self._name, **options))
-        except UsageError:
-            raise
-        except ImportError as error:
-            raise UsageError(
-                f"{self._name!r} needs a library that is missing: {_brief(error)} "
-                f'In your gensocket checkout, run: pip install ".[{self._extra}]"'
-            ) from error
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"Cannot load {self._name!r} with {auto_class}: {_brief(error)}"
-            ) from error
-
-    def _cached(self, file: str) -> Any:
-        """The file's path, another true value if it is known not to exist, or `None`."""
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            return try_to_load_from_cache(self._name, file, revision=self._revision)
-        except ValueError:  # Not a hub name, which asking the hub will report.
-            return None
-
-    def _check_hub(self) -> None:
-        """Asking fails at once, where a download would retry for a minute."""
-        from huggingface_hub import model_info
-
-        try:
-            model_info(self._name, revision=self._revision, timeout=_HUB_SECONDS)
-        except Exception as error:  # The HTTP library, and so its errors, varies with the release.
-            raise UsageError(
-                f"No model {self._name!r}: it is not a folder or wholly in the cache, and asking "
-                f"the hub failed ({_brief(error)}). Check the name and the network; a private or "
-                "gated model needs `hf auth login`."
-            ) from error
+    try:
+        found = model_info(name, revision=revision, timeout=_SECONDS)
+        return {file.rfilename for file in found.siblings or ()}
+    except Exception as error:  # The HTTP library, and so its errors, varies with the release.
+        raise UsageError(_failure(name, revision, error)) from error
 
 
-def _check_vocabulary(tokenizer: Any) -> Any:
-    # With no files, a tokenizer has its special tokens, and perhaps SentencePiece's space.
-    built_in = {*tokenizer.all_special_tokens, *getattr(tokenizer, "added_tokens_encoder", ()), "▁"}
-    if tokenizer.get_vocab().keys() <= built_in:
-        raise ValueError(
-            "its tokenizer has no vocabulary. Save the tokenizer's files beside the model, with "
-            "tokenizer.save_pretrained."
-        )
-    return tokenizer
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    log.info("Downloading %s", name)
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(
+            f"Downloading {name!r} failed: {first_line(error)} Check the network and the free "
+            "disk space; a gated model needs `hf auth login`."
+        ) from error
 
 
-def _brief(error: Exception) -> str:
+@contextmanager
+def explained(name: str, what: str, extra: str) -> Iterator[None]:
+    """Report in one line why a library cannot load `what` from `name`."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except ImportError as error:
+        raise UsageError(
+            f"{name!r} needs a library that is missing: {first_line(error)} "
+            f'In your gensocket checkout, run: pip install ".[{extra}]"'
+        ) from error
+    except _UNREADABLE as error:
+        raise UsageError(f"Cannot load {what} {name!r}: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def _failure(name: str, revision: str | None, error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        at = f" at revision {revision!r}" if revision else ""
+        return (
+            f"No model {name!r}{at}: it is not a folder here, and the hub answered {status}. "
+            "Check the name; a private or gated model needs `hf auth login`."
+        )
+    return (
+        f"No model {name!r}: it is not a folder or wholly in the cache, and the hub cannot be "
+        f"reached ({first_line(error)}). Check the name, and connect once to download it."
+    )

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from gensocket.kit import UsageError
-from gensocket.producers._models.hub import Checkpoint
+from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers._pixel_option import outside_unit_range
 from gensocket.producers._tensors import upload
 

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from tiny_pipelines import CPU, ready
 
 from gensocket._base.errors import UsageError
-from gensocket.producers._diffusion import hub
 from gensocket.producers._diffusion.loading import dtypes_for, load_pipeline
+from gensocket.producers._models import hub
 from gensocket.producers.diffusion import Diffusion
 from gensocket.producers.text_to_image import TextToImage
 

@@ -6,7 +6,7 @@ from tiny_transformers import gpt2, llama, save_with_words
 from toy_producers import first
 
 from gensocket._base.errors import UsageError
-from gensocket.producers._models.hub import Checkpoint
+from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers.language_model import LanguageModel
 from gensocket.testing import check_producer
 

@@ -1,0 +1,106 @@
+"""Loading a transformers checkpoint, and saying briefly why it cannot be had."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gensocket.kit import OwnGenerators, UsageError, require
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_HUB_SECONDS = 10
+
+
+def check_dtype(name: str) -> str:
+    return checks.one_of("dtype", name, "auto", *DTYPES)
+
+
+def dtype_for(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is half precision on a GPU: bfloat16, which cannot overflow, where it is native."""
+    if name != "auto":
+        return _DTYPES[name]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+class Checkpoint:
+    """A folder or a hub name. The cache comes first, so a second run needs no network."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, extra: str) -> None:
+        self._library = require("transformers", extra)
+        self._extra = extra
+        self._name = os.path.expanduser(model)
+        self._revision = revision
+
+    @property
+    def commit(self) -> str | None:
+        """The hub commit that was loaded. A folder has none."""
+        config = None if os.path.isdir(self._name) else self._cached("config.json")
+        return Path(config).parent.name if isinstance(config, str) else None
+
+    def model(self, auto_class: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        """The model in `dtype`, and the names of the weights that the checkpoint lacks."""
+        # Casting it afterwards would also round what must stay float32, such as rotary angles.
+        with OwnGenerators(0):
+            model, report = self.load(auto_class, dtype=dtype, output_loading_info=True)
+        self._revision = self.commit or self._revision  # What is fetched later must match it.
+        return model.eval(), sorted(report["missing_keys"])
+
+    def tokenizer(self) -> Any:
+        """The whole tokenizer. transformers would build one from whichever files it finds."""
+        fetch = False
+        if not os.path.isdir(self._name) and not all(map(self._cached, _TOKENIZER_FILES)):
+            try:
+                self._check_hub()
+                fetch = True
+            except UsageError:
+                # `hf download` fills a cache without noting which files do not exist.
+                if not self._cached("tokenizer_config.json"):
+                    raise
+        return self.load("AutoTokenizer", fetch=fetch, check=_check_vocabulary)
+
+    def load(
+        self,
+        auto_class: str,
+        *,
+        fetch: bool = False,
+        check: Callable[[Any], Any] = lambda loaded: loaded,
+        **options: Any,
+    ) -> Any:
+        """`fetch` goes straight to the hub. `check` raises `ValueError` if files were missing."""
+        load = getattr(self._library, auto_class).from_pretrained
+        # Left unset, transformers would stop to ask on the terminal.
+        options.update(revision=self._revision, trust_remote_code=False)
+        with hub.explained(self._name, f"the {auto_class} of", self._extra):
+            if not fetch:
+                try:
+                    return check(load(self._name, local_files_only=True, **options))
+                except (OSError, ValueError):
+                    if os.path.isdir(self._name):
+                        raise
+                hub.list_files(self._name, self._revision)
+            return check(load(self._name, **options))
+
+    def _cached(self, file: str) -> Any:
+        """The file's path, another true value if it is known not to exist, or `None`."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            return try_to_load_from_cache(self._name, file, revision=self._revision)
+        except ValueError:  # Not a hub name, which asking the hub will report.
+            return None
+
+
+def _check_vocabulary(tokenizer: Any) -> Any:
+    # With no files, a tokenizer has its special tokens, and perhaps SentencePiece's space.
+    built_in = {*tokenizer.all_special_tokens, *getattr(tokenizer, "added_tokens_encoder", ()), "▁"}
+    if tokenizer.get_vocab().keys() <= built_in:
+        raise ValueError(
+            "its tokenizer has no vocabulary. Save the tokenizer's files beside the model, with "
+            "tokenizer.save_pretrained."
+        )
+    return tokenizer
