@@ -40,10 +40,6 @@ class LanguageModel(Producer):
         size: int | None = None,
         split: str = "train",
     ) -> None:
-        if not isinstance(temperature, int | float) or not temperature >= 0:
-            raise UsageError(f"temperature must be 0 or more, not {temperature!r}.")
-        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
-            raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
         prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
         if not isinstance(prompts, Sequence) or not all(isinstance(one, str) for one in prompts):
             raise UsageError(f"prompts must be a list of strings, not {prompts!r}. Quote each one.")
@@ -51,12 +47,10 @@ class LanguageModel(Producer):
         self.size = None if size is None else checks.whole("size", size)
         self.shuffle = size is not None
         self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
-        self._length, self._prompts, self._split = (
-            checks.whole("length", length),
-            list(prompts),
-            split,
-        )
-        self._temperature, self._top_p = temperature, top_p
+        self._length = checks.whole("length", length)
+        self._prompts, self._split = list(prompts), split
+        self._temperature = checks.number("temperature", temperature, least=0)
+        self._top_p = checks.number("top_p", top_p, above=0, most=1)
         self._top_k = None if top_k is None else checks.whole("top_k", top_k)
         self._text = checks.flag("text", text)
         self._model: Any = None

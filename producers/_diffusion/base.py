@@ -10,12 +10,13 @@ import torch
 
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._diffusion.loading import DTYPES, load_pipeline
+from gensocket.producers._diffusion.loading import load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
 from gensocket.producers._diffusion.sampler import Sampler
 from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler, fitted_table
 from gensocket.producers._diffusion.table import SHIPPED
+from gensocket.producers._models.checkpoint import check_dtype
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import as_pixels, check_pixels, upload
 
@@ -29,9 +30,7 @@ def memory_format(device: torch.device) -> torch.memory_format:
 
 def check_guidance(value: float | None) -> float | None:
     """`value`, if it is `None` or can be a guidance scale."""
-    if value is not None and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
-        raise UsageError(f"guidance must be a number from 0 up (1 is none), not {value!r}.")
-    return None if value is None else float(value)
+    return None if value is None else float(checks.number("guidance", value, least=0))
 
 
 class DiffusionBase(Producer):
@@ -64,7 +63,7 @@ class DiffusionBase(Producer):
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = check_scheduler(scheduler)
-        self._dtype = checks.one_of("dtype", dtype, "auto", *DTYPES)
+        self._dtype = check_dtype(dtype)
         self._compile = checks.flag("compile", compile)
         self._split = str(split)
         self._variant = None if variant is None else str(variant)

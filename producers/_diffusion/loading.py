@@ -2,25 +2,22 @@
 
 import json
 import logging
-import pickle
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from gensocket.kit import UsageError
 from gensocket.producers._diffusion import single_file
 from gensocket.producers._models import hub
+from gensocket.producers._models.checkpoint import DTYPES
 from gensocket.producers._models.hub import INDEX
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WEIGHTS = re.compile(
     r"(?P<part>[^/]+)/(?:diffusion_pytorch_model|pytorch_model|model)(?:-\d+-of-\d+)?"
     r"(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
@@ -137,7 +134,7 @@ def _read_folder(
     from diffusers.utils import is_accelerate_available
 
     variant = _choose_variant(_files(folder), model, variant)
-    with _explained(model):
+    with hub.explained(model, "the pipeline", "text"):
         index = json.loads((folder / INDEX).read_bytes())
         dtypes = dtypes_for(index, precision, device)
         if "IFSafetyChecker" in str(index.get("safety_checker")):
@@ -157,7 +154,7 @@ def _read_folder(
 def _read_file(file: Path, model: str, precision: str, device: torch.device) -> Any:
     import diffusers
 
-    with _explained(model):
+    with hub.explained(model, "the pipeline", "text"):
         folder = single_file.configs_for(file, model)
         index = json.loads((folder / INDEX).read_bytes())
         dtype, *others = dtypes_for(index, precision, device).values()
@@ -166,28 +163,6 @@ def _read_file(file: Path, model: str, precision: str, device: torch.device) -> 
         cls = getattr(diffusers, index["_class_name"])
         pipeline = single_file.read_file(cls, file, folder, model, dtype=dtype)
     return _finish(pipeline, folder, model)
-
-
-@contextmanager
-def _explained(model: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except ImportError as error:
-        raise UsageError(
-            f"{model!r} needs a library that is missing: {hub.first_line(error)} "
-            'For text encoders, run in your gensocket checkout: pip install ".[text]"'
-        ) from error
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        AttributeError,
-        SafetensorError,
-        pickle.UnpicklingError,
-    ) as error:
-        raise UsageError(f"Cannot load the pipeline {model!r}: {hub.first_line(error)}") from error
 
 
 def _finish(pipeline: Any, folder: Path, model: str) -> Any:

@@ -1,19 +1,17 @@
 """Finding a LoRA, and merging it into a pipeline's weights."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
 
-from gensocket.kit import OwnGenerators, UsageError, require
+from gensocket.kit import OwnGenerators, UsageError, checks, require
 from gensocket.producers._models import hub
 
 
 def check_lora(lora: str | os.PathLike[str] | None, scale: float) -> tuple[str | None, float]:
     if lora is not None and not (isinstance(lora, (str, os.PathLike)) and str(lora)):
         raise UsageError(f"lora must be one file, folder or hub name, not {lora!r}.")
-    if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
-        raise UsageError(f"lora_scale must be a number, not {scale!r}.")
+    scale = checks.number("lora_scale", scale)
     if lora is None and scale != 1:
         raise UsageError("lora_scale does nothing without a LoRA. Set lora too.")
     return None if lora is None else os.fspath(lora), float(scale)

@@ -1,4 +1,4 @@
-"""Loading a transformers checkpoint, and saying briefly why it cannot be had."""
+"""Loading a transformers checkpoint, and choosing its precision."""
 
 import os
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import OwnGenerators, UsageError, require
+from gensocket.kit import OwnGenerators, UsageError, checks, require
+from gensocket.producers._models import hub
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
-_HUB_SECONDS = 10
 
 
 def check_dtype(name: str) -> str:
@@ -21,7 +21,7 @@ def check_dtype(name: str) -> str:
 def dtype_for(name: str, device: torch.device) -> torch.dtype:
     """`auto` is half precision on a GPU: bfloat16, which cannot overflow, where it is native."""
     if name != "auto":
-        return _DTYPES[name]
+        return DTYPES[name]
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
@@ -55,7 +55,7 @@ class Checkpoint:
         fetch = False
         if not os.path.isdir(self._name) and not all(map(self._cached, _TOKENIZER_FILES)):
             try:
-                self._check_hub()
+                hub.list_files(self._name, self._revision)
                 fetch = True
             except UsageError:
                 # `hf download` fills a cache without noting which files do not exist.
