@@ -42,7 +42,7 @@ class Consumer:
         job: The name that the ranks of one job share.
     """
 
-    # Set by `share` before `__init__`, for jobs that start together.
+    # A subclass in `share` sets these, for jobs that start together.
     _cohort: Cohort | None = None
     _label: str | None = None
 

@@ -12,7 +12,7 @@ from importlib import metadata
 import torch
 
 import gensocket
-from gensocket._cli.summary import table
+from gensocket._cli.terminal import table
 from gensocket._memory import runtime
 from gensocket._memory.shm import available_bytes
 from gensocket._wire.address import stream_dir

@@ -2,8 +2,7 @@
 
 from gensocket._base import checks as _checks
 from gensocket._base.careful_fork import fork_worker
-from gensocket._base.errors import UsageError
-from gensocket._base.extras import require
+from gensocket._base.errors import UsageError, require
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
 from gensocket._batch.compare import check_sendable

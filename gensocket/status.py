@@ -10,10 +10,10 @@ from typing import Any
 
 from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError
-from gensocket._cli.summary import headline, table
+from gensocket._cli.terminal import headline, table
 from gensocket._wire import protocol
 from gensocket._wire.address import is_live, live_streams, stream_dir
-from gensocket._wire.connection import Link
+from gensocket._wire.connection import Connection
 
 __all__ = ["streams"]
 
@@ -30,8 +30,8 @@ def streams() -> list[dict[str, Any]]:
 
 def _ask(name: str) -> dict[str, Any] | None:
     try:
-        with contextlib.closing(Link(name, timeout=0)) as link:
-            return link.request(protocol.Query(), protocol.Report, _TIMEOUT).status
+        with contextlib.closing(Connection(name, timeout=0)) as connection:
+            return connection.request(protocol.Query(), protocol.Report, _TIMEOUT).status
     except GensocketError as error:
         return (
             {"name": name, "state": "unreachable", "error": str(error)} if is_live(name) else None

@@ -1,4 +1,7 @@
-"""The errors that gensocket raises."""
+"""The errors that gensocket raises, and that for a missing optional library."""
+
+import importlib
+from typing import Any
 
 
 class GensocketError(Exception):
@@ -27,3 +30,14 @@ class ConsumerDropped(GensocketError):
 
 class UsageError(GensocketError, ValueError):
     """A bad option, file or batch. Commands print it without a traceback."""
+
+
+def require(module: str, extra: str) -> Any:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f'In your gensocket checkout, run: pip install ".[{extra}]"'
+        ) from error

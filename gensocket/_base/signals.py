@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 _DEFAULTS: dict[int, Any] = {
@@ -36,15 +36,38 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
 
     is_main = threading.current_thread() is threading.main_thread()
     ours = [n for n, default in _DEFAULTS.items() if is_main and signal.getsignal(n) == default]
-    try:
+    with handlers_restored(ours):
         for number in ours:
             signal.signal(number, handle)
         yield
-    finally:
-        for number in ours:
-            signal.signal(number, _DEFAULTS[number])
     if caught:
         _raise(caught[0])
+
+
+@contextlib.contextmanager
+def first_signal_deferred(note: Callable[[], None]) -> Iterator[None]:
+    """Call `note` for the first signal, and handle it after the block. A second is not put off."""
+    ours, caught = [n for n in _DEFAULTS if callable(signal.getsignal(n))], []
+
+    def catch(number: int, frame: object) -> None:
+        note()
+        caught.append(number)
+        handlers.close()
+
+    with handlers_restored(ours) as handlers:
+        for number in ours:
+            signal.signal(number, catch)
+        yield
+    if caught:
+        signal.raise_signal(caught[0])
+
+
+def handlers_restored(numbers: Iterable[int]) -> contextlib.ExitStack:
+    """Closing it puts back the handlers that those signals have now."""
+    stack = contextlib.ExitStack()
+    for number in numbers:
+        stack.callback(signal.signal, number, signal.getsignal(number))
+    return stack
 
 
 def _raise(number: int) -> NoReturn:

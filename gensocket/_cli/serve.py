@@ -12,7 +12,11 @@ from gensocket._cluster.serve import serve_on_ray
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
 
-_KEYS = {field.name for field in dataclasses.fields(Options)} - {"config", "idle_exit"}
+_KEYS = {field.name for field in dataclasses.fields(Options)} - {
+    "config",
+    "idle_exit",
+    "saved_name",
+}
 _SWITCH_INTERVAL = 0.001
 
 

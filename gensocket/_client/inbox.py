@@ -5,11 +5,12 @@ import time
 from collections import deque
 
 from gensocket._base.errors import ProducerError
+from gensocket._base.waits import Wait
 from gensocket._schedule.members import Position, Resume
 from gensocket._schedule.window import Mark
 from gensocket._source.order import Lineage
 from gensocket._wire import protocol
-from gensocket._wire.connection import Link
+from gensocket._wire.connection import Connection
 
 log = logging.getLogger("gensocket")
 _CHECK_INTERVAL = 0.05
@@ -20,15 +21,14 @@ _SILENCE = 30.0
 class Inbox:
     """Everything that a server sends one trainer."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self.description: protocol.Description | None = None
         self.number = 0
         self.started: protocol.Started | None = None
         self.records: deque[protocol.Record] = deque()
         self.lineages: dict[int, Lineage] = {}
-        self._quiet_since: float | None = None
-        self._patience = _SILENCE
+        self._silence: Wait | None = None
 
     def describe(self, *, fields: bool = False) -> protocol.Description:
         """Wait until the source is set up, or with `fields` until it has made a batch."""
@@ -43,17 +43,17 @@ class Inbox:
         self.started = None
         self.records.clear()
         self.lineages = {}
-        self.link.tell(protocol.Ask(self.number, resume))
+        self.connection.tell(protocol.Ask(self.number, resume))
 
     def read(self, wait: bool = True) -> bool:
         """File the next message, if one comes soon."""
-        message = self.link.receive(wait)
+        message = self.connection.receive(wait)
         if message is None:
             if wait:
                 self._note_silence()
             return False
-        if self._quiet_since is not None and not isinstance(message, protocol.Warn):
-            self._quiet_since, self._patience = None, _SILENCE
+        if not isinstance(message, protocol.Warn):
+            self._silence = None
         match message:
             case protocol.Ready(self.number, records, lineages):
                 self.records.extend(records)
@@ -65,22 +65,21 @@ class Inbox:
                 self.started = message
             case protocol.Description():
                 self.description = message
-            case protocol.Warn() if self._quiet_since is not None:
-                self._patience = 4 * (time.monotonic() - self._quiet_since)
+            case protocol.Warn() if self._silence:
+                self._silence.report_at = 4 * self._silence.seconds
         return True
 
     def _note_silence(self) -> None:
         """The server explains long waits, but not before its set-up, nor while it is suspended."""
-        now = time.monotonic()
-        self._quiet_since = self._quiet_since or now
-        if now - self._quiet_since > self._patience:
-            self._patience *= 3
-            waited = now - self._quiet_since
+        silence = self._silence = self._silence or Wait(_SILENCE)
+        if silence.is_due():
             cause = "its server to answer" if self.description else "its producer to set up"
-            log.warning("Stream %r: waited %.0f s for %s.", self.link.name, waited, cause)
+            log.warning(
+                "Stream %r: waited %.0f s for %s.", self.connection.name, silence.seconds, cause
+            )
 
 
-class Feed:
+class PassReader:
     """The records of one pass, in order."""
 
     def __init__(self, inbox: Inbox, resume: Resume | None, *, pull: bool) -> None:
@@ -88,7 +87,7 @@ class Feed:
         inbox.begin(resume)
         self.number = inbox.number
         self._inbox = inbox
-        self._link = inbox.link
+        self._connection = inbox.connection
         self._pull = pull
         self._done: Mark = (0, 0)
         self._unsent = 0
@@ -138,15 +137,15 @@ class Feed:
         if now - self._checked >= _CHECK_INTERVAL:
             self._checked = now
             try:
-                self._link.check()
+                self._connection.check()
             except ProducerError:  # It is raised in its turn, after the batches before it.
                 return
 
     def stop(self, position: Position | None, finished: bool, borrowed: Mark | None) -> None:
-        if not self._stopped and self._link.is_ours:
+        if not self._stopped and self._connection.is_ours:
             self._stopped = True
-            self._link.tell(protocol.Stop(position, finished, borrowed))
+            self._connection.tell(protocol.Stop(position, finished, borrowed))
 
     def _flush(self, waiting: bool) -> None:
         self._unsent = 0
-        self._link.send(protocol.Release(self.number, self._done, waiting))
+        self._connection.send(protocol.Release(self.number, self._done, waiting))

@@ -8,7 +8,7 @@ from typing import Any
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.samples import Samples, Splitter, Unjoinable, key_name
 from gensocket._client.collector import Collector
-from gensocket._client.inbox import Feed
+from gensocket._client.inbox import PassReader
 from gensocket._client.slots import Slots
 from gensocket._schedule.members import Position
 from gensocket._schedule.scheduler import ONE_SHOT
@@ -48,10 +48,15 @@ class Reading:
     """One pass. After it, `position` is where it ended."""
 
     def __init__(
-        self, feed: Feed, slots: Slots, started: Started, stream: Description, losses: Losses | None
+        self,
+        reader: PassReader,
+        slots: Slots,
+        started: Started,
+        stream: Description,
+        losses: Losses | None,
     ) -> None:
         self.position = started.position
-        self._feed = feed
+        self._reader = reader
         self._slots = slots
         self._started = started
         self._stream = stream
@@ -66,18 +71,18 @@ class Reading:
         for record, after, final in self._records():
             short = drop_last and record.last and record.count < full
             if record.slot is None or short or (record.count == 0 and self._stream.traits.indexed):
-                self._feed.release(after)
+                self._reader.release(after)
                 continue
             views = slots.views(record)
             batch = slots.own(views) if copy else slots.borrow(views)
             slots.copier.wait()
             slots.copier.recycler.end_batch()
             if copy:
-                self._feed.release(after)
+                self._reader.release(after)
             yield Step(batch, (after, 0), after, final, None if copy else record.mark)
             if not copy:
                 slots.settle()
-                self._feed.release(after)
+                self._reader.release(after)
 
     def cut(
         self, splitter: Splitter, rows: int, rank: int, world_size: int, drop_last: bool
@@ -105,7 +110,7 @@ class Reading:
             at = self._started.position[1] if record.mark == self._started.position[0] else 0
             samples = self._split(splitter, record) if record.count > at else None
             if samples is None or self._losses is not None:
-                self._feed.release(after)
+                self._reader.release(after)
             while samples is not None and at < samples.count:
                 stop = min(samples.count, at + wanted - collector.seen)
                 try:
@@ -117,7 +122,7 @@ class Reading:
                     continue
                 at = stop
                 if at == samples.count and self._losses is None:
-                    self._feed.release(after)
+                    self._reader.release(after)
                 if collector.seen == wanted:
                     used_up = at == samples.count
                     position = (after, 0) if used_up else (record.mark, at)
@@ -128,11 +133,11 @@ class Reading:
         """Each record, the mark after it, and whether it ends the pass."""
         until, final = self._started.until, False
         while not final:
-            record = self._feed.next()
+            record = self._reader.next()
             after = following(record.mark, record.last)
             final = until is not None and after >= until
             if final and self._started.partial:
-                self._feed.release(after)
+                self._reader.release(after)
                 raise StreamEnded(f"Stream {self._stream.info['name']!r} has ended. {ONE_SHOT}")
             if self._losses is not None:
                 self._losses.see(record, self._stream.size)

@@ -8,10 +8,10 @@ import torch
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._batch.layout import unpack
 from gensocket._batch.samples import Samples, Splitter, map_leaves
+from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
-from gensocket._wire.connection import Link
+from gensocket._wire.connection import Connection
 
 
 class _Drawn:
@@ -52,14 +52,16 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     is a dict, list or tuple draws itself in a notebook.
     """
     request = protocol.Peek(checks.whole("n", n, most=2**31))
-    with contextlib.closing(Link(name, checks.seconds("connect_timeout", connect_timeout))) as link:
-        glimpse = link.request(request, protocol.Glimpse)
-    batch = _joined([(_unpack(data, span), count) for data, span, count in glimpse.parts])
+    with contextlib.closing(
+        Connection(name, checks.seconds("connect_timeout", connect_timeout))
+    ) as connection:
+        peeked = connection.request(request, protocol.Peeked)
+    batch = _joined([(_unpack(data, span), count) for data, span, count in peeked.parts])
     kind = _DRAWN.get(type(batch))
     if kind is None:
         return batch
     drawn = kind(batch)
-    drawn._info = glimpse.info
+    drawn._info = peeked.info
     return drawn
 
 
@@ -69,8 +71,7 @@ def _unpack(data: bytes, skeleton: tuple[int, int]) -> Any:
             return leaf.copy()
         return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
-    memory = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    return map_leaves(own, unpack(data[slice(*skeleton)], [memory]))
+    return map_leaves(own, unflatten((np.frombuffer(data, np.uint8), skeleton[0])))
 
 
 def _joined(newest_first: list[tuple[Any, int]]) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 from gensocket._base.errors import GensocketError, ProducerError, StreamEnded, UsageError
 from gensocket._batch.samples import Splitter
 from gensocket._client import state as saved
-from gensocket._client.inbox import Feed, Inbox
+from gensocket._client.inbox import Inbox, PassReader
 from gensocket._client.passes import Losses, Reading, Step
 from gensocket._client.shard import Seat, Shard
 from gensocket._client.slots import Slots, Target
 from gensocket._schedule.members import Position, Resume, Terms
 from gensocket._wire import protocol
-from gensocket._wire.connection import Link
+from gensocket._wire.connection import Connection
 
 log = logging.getLogger("gensocket")
 _ATTACH_TIMEOUT = 30.0
@@ -47,7 +47,7 @@ class Session:
         self._copy = copy
         self._timeout = timeout
         self._splitter = Splitter()
-        self._feed: Feed | None = None
+        self._reader: PassReader | None = None
         self._step: Step | None = None
         self._closed = False
         self._attach(shard.seat())
@@ -87,13 +87,13 @@ class Session:
         stream = self.describe()
         length = self.length()
         resume = self._resume(stream)
-        feed = self._feed = Feed(self._inbox, resume, pull=self._terms.skip)
+        reader = self._reader = PassReader(self._inbox, resume, pull=self._terms.skip)
         try:
-            started = feed.start()
+            started = reader.start()
             stream = self.describe()  # By now it knows the size of a batch.
             count = self._steps_done(started, resume)
             losses = self.losses if self._terms.skip else None
-            reading = Reading(feed, self._slots, started, stream, losses)
+            reading = Reading(reader, self._slots, started, stream, losses)
             steps = self._steps(reading, stream)
             step = next(steps, None)
             if step is None and not (started.resumed and count):
@@ -118,11 +118,11 @@ class Session:
                     yield step.batch
                     return
                 yield step.batch
-                self._check_current(feed)
+                self._check_current(reader)
                 step = ahead or next(steps, None)
             self._finish(stream, started, reading.position)
         finally:
-            if self._feed is feed:
+            if self._reader is reader:
                 self._abandon()
 
     def load(self, state: saved.State) -> None:
@@ -133,49 +133,55 @@ class Session:
         if not self._closed:
             self._closed = True
             self._abandon()
-            self._inbox.link.close()
+            self._inbox.connection.close()
             self._slots.close()
 
     def _attach(self, seat: Seat) -> None:
         terms = dataclasses.replace(self._terms, job=seat.job, world_size=seat.world_size)
         deadline = time.monotonic() + self._timeout
         while True:
-            link = Link(self.name, self._timeout)
+            connection = Connection(self.name, self._timeout)
             try:
                 # A failed source is reported where a DataLoader would report it: on first use.
                 with contextlib.suppress(ProducerError):
                     attach = protocol.Attach(self._label, terms, seat.rank)
-                    link.request(attach, protocol.Attached, max(self._timeout, _ATTACH_TIMEOUT))
+                    connection.request(
+                        attach, protocol.Attached, max(self._timeout, _ATTACH_TIMEOUT)
+                    )
                 break
             except BaseException as error:
-                link.close()
+                connection.close()
                 # That server was on its way out, and another may follow.
                 if not isinstance(error, StreamEnded) or time.monotonic() > deadline:
                     raise
-        self._seat, self._inbox, self._slots = seat, Inbox(link), Slots(link, self._target)
+        self._seat, self._inbox, self._slots = (
+            seat,
+            Inbox(connection),
+            Slots(connection, self._target),
+        )
 
     def _check_usable(self) -> None:
         if self._closed:
             raise self._closed_error()
-        if not self._inbox.link.is_ours:
+        if not self._inbox.connection.is_ours:
             raise GensocketError(
                 "This Consumer belongs to the process that made it. Make a new one in the forked "
                 "process, and do not put a Consumer inside a DataLoader."
             )
         if (seat := self._shard.seat()) != self._seat:
-            old = self._inbox.link
+            old = self._inbox.connection
             self._abandon()
             self._attach(seat)
             old.close()
 
-    def _check_current(self, feed: Feed) -> None:
-        if self._feed is not feed or not self._inbox.link.is_ours:
+    def _check_current(self, reader: PassReader) -> None:
+        if self._reader is not reader or not self._inbox.connection.is_ours:
             self._check_usable()
             raise GensocketError(
                 "A newer pass over this Consumer has begun, which ended this one. "
                 "Use a second Consumer for a second loop."
             )
-        feed.check()
+        reader.check()
 
     def _closed_error(self) -> GensocketError:
         return GensocketError(f"This Consumer of stream {self.name!r} is closed. Make a new one.")
@@ -235,21 +241,21 @@ class Session:
         self._remember(stream, started, position, 0)
         self.state.until = None
         self.state.passes += 1
-        if self._feed is not None:
-            self._feed.stop(position, True, self._step.borrowed if self._step else None)
+        if self._reader is not None:
+            self._reader.stop(position, True, self._step.borrowed if self._step else None)
 
     def _abandon(self) -> None:
         """End the pass under way, if any, where it is."""
-        feed, step, stream = self._feed, self._step, self._inbox.description
-        self._feed = self._step = None
-        if feed is None:
+        reader, step, stream = self._reader, self._step, self._inbox.description
+        self._reader = self._step = None
+        if reader is None:
             return
         if step is None or stream is None:
-            feed.stop(None, False, None)
+            reader.stop(None, False, None)
             return
         # The rest of a half-used batch is kept only where passes follow on from each other.
         flows = stream.traits.endless or stream.traits.one_shot or self._terms.steps is not None
-        feed.stop(step.position if flows else (step.resting, 0), False, step.borrowed)
+        reader.stop(step.position if flows else (step.resting, 0), False, step.borrowed)
 
 
 def _label() -> str:

@@ -12,13 +12,13 @@ from gensocket._base.forks import close_in_children
 from gensocket._batch.layout import unpack
 from gensocket._batch.samples import map_leaves
 from gensocket._memory import runtime
-from gensocket._memory.block import Block, Transport
+from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory
-from gensocket._wire.connection import Link
-from gensocket._wire.protocol import Record, Region
+from gensocket._wire.connection import Connection
+from gensocket._wire.protocol import Record
 
 log = logging.getLogger("gensocket")
 _HOST = SharedMemory()
@@ -37,9 +37,9 @@ class _Slot:
 
 
 class Slots:
-    def __init__(self, link: Link, target: Target) -> None:
+    def __init__(self, connection: Connection, target: Target) -> None:
         self.copier = Copier(side_streams=True)
-        self._link = link
+        self._connection = connection
         self._target = target
         self._slots: dict[int | None, _Slot] = {}
         self._importers: dict[str, Transport | None] = {}
@@ -131,7 +131,7 @@ class Slots:
         mapped: tuple[int, Block] | None,
         host_copy: bool = False,
     ) -> tuple[int, Block]:
-        handover, fd = self._link.fetch(region.block, host_copy)
+        handover, fd = self._connection.fetch(region.block, host_copy)
         try:
             if mapped is not None and mapped[0] == handover.block:
                 return mapped
@@ -159,6 +159,6 @@ class Slots:
         self._importers[gpu] = None
         log.warning(
             "Stream %r is on a GPU that cannot be mapped here (%s), so this reads a host copy.",
-            self._link.name,
+            self._connection.name,
             error,
         )

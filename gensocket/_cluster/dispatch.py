@@ -10,32 +10,34 @@ from typing import Any
 
 import ray
 
+from gensocket._base.waits import Wait
 from gensocket._cluster.losses import MAX_TRIES, Lost, unless
 from gensocket._cluster.machine import Machine
-from gensocket._cluster.recent_batches import Item, Shelf
+from gensocket._cluster.recent_batches import Item, RecentBatches
 from gensocket._cluster.relay import PULSE, Orders
 from gensocket._cluster.remote_source import Want
-from gensocket._cluster.replica_pool import Fleet
+from gensocket._cluster.replica_pool import ReplicaPool
 from gensocket._cluster.settings import Settings
 from gensocket._server.stream import Options
 
 log = logging.getLogger(__name__)
-_FIRST_REPORT = 10.0
 
 
-class Hub:
+class Dispatcher:
     """Lives in one event loop."""
 
-    def __init__(self, fleet: Fleet, settings: Settings, options: Options) -> None:
+    def __init__(self, pool: ReplicaPool, settings: Settings, options: Options) -> None:
         self.machines: dict[str, Machine] = {}
         self.status: dict[str, Any] | None = None
         self.failures: set[str] = set()
         """The producer's errors that have been passed on."""
         # One more than the replicas hold, so that none idles while a batch is on its way.
-        self._ahead = len(fleet.seats) * (settings.prefetch + 1)
+        self._ahead = len(pool.seats) * (settings.prefetch + 1)
         alone = settings.address is None
-        self.shelf = Shelf(fleet, 0 if alone else settings.max_lead + self._ahead + options.slots)
-        self._fleet = fleet
+        self.recent = RecentBatches(
+            pool, 0 if alone else settings.max_lead + self._ahead + options.slots
+        )
+        self._pool = pool
         self._options = options
         self._timeout = settings.timeout
         self._started = False
@@ -43,7 +45,7 @@ class Hub:
         self._info: tuple[int, Any] = (0, None)
 
     async def serve(self, machine: Machine) -> None:
-        """Feed a station for as long as it answers."""
+        """Answer a machine's server for as long as it answers."""
         wants: asyncio.Queue[Want] = asyncio.Queue()
         tasks: set[asyncio.Task[None]] = set()
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -71,19 +73,19 @@ class Hub:
                 task.cancel()
 
     async def _converse(self, machine: Machine, wants: asyncio.Queue[Want]) -> None:
-        fleet, told = self._fleet, None
-        patience = None if machine.station else self._timeout
+        pool, told = self._pool, None
+        patience = None if machine.server else self._timeout
         while True:
-            if machine.state == "starting" and fleet.outline is not None:
+            if machine.state == "starting" and pool.outline is not None:
                 at = self._skip_to(machine)
-                opening = machine.call("open", fleet.outline, self._ahead, fleet.info, at)
+                opening = machine.call("open", pool.outline, self._ahead, pool.info, at)
                 await asyncio.wait_for(opening, patience)
                 machine.state = "serving"
             news, told = None if told is self.status else self.status, self.status
-            orders = Orders(self._may_start(), self._skip_to(machine), fleet.failure, news)
+            orders = Orders(self._may_start(), self._skip_to(machine), pool.failure, news)
             machine.report = await asyncio.wait_for(machine.call("exchange", orders), patience)
             machine.heard_at = time.monotonic()
-            fleet.silent.discard(machine.node)
+            pool.silent.discard(machine.node)
             for want in machine.report.wants:
                 wants.put_nowait(want)
 
@@ -94,23 +96,22 @@ class Hub:
         return self._started
 
     def _skip_to(self, machine: Machine) -> tuple[int, int] | None:
-        """Where the stream is, if the shelf no longer has what `machine` would ask for next."""
-        if len(self.machines) == 1 or self.shelf.room_after(machine.serial) >= 0:
+        """Where the stream is, if what `machine` would ask for next is no longer kept."""
+        if len(self.machines) == 1 or self.recent.room_after(machine.serial) >= 0:
             return None
         return max(other.report.frontier for other in self.machines.values())
 
     async def _find(self, machine: Machine, indices: list[int], epoch: int) -> Item:
         """The batch's item, once making it would take nothing from a slower machine."""
-        began, say_after = time.monotonic(), _FIRST_REPORT
+        wait = Wait()
         try:
-            while (item := self.shelf.find(indices, epoch)) is None:
+            while (item := self.recent.find(indices, epoch)) is None:
                 if not (slow := self.slowest(machine)):
-                    item = self.shelf.add(indices, epoch)
+                    item = self.recent.add(indices, epoch)
                     break
-                if (waited := time.monotonic() - began) >= say_after and machine.report.reading:
-                    say_after = 2 * waited
+                if machine.report.reading and wait.is_due():
                     names = ", ".join(other.name for other in slow)
-                    log.warning("%s has waited %.0f s for %s.", machine.name, waited, names)
+                    log.warning("%s has waited %.0f s for %s.", machine.name, wait.seconds, names)
                 machine.held_up = True
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._moved.wait(), PULSE)
@@ -122,16 +123,16 @@ class Hub:
         return item
 
     def slowest(self, but: Machine | None = None) -> list[Machine]:
-        """The machines that still need the shelf's oldest batch, and are worth waiting for."""
+        """The machines that still need the oldest batch kept, and are worth waiting for."""
         max_stall = self._options.max_stall
         since = time.monotonic() - (math.inf if max_stall is None else max_stall)
         return [
             machine
             for machine in self.machines.values()
             if machine is not but
-            and self.shelf.room_after(machine.serial) == 0
+            and self.recent.room_after(machine.serial) == 0
             and machine.report.holding
-            and machine.node not in self._fleet.silent
+            and machine.node not in self._pool.silent
             and not machine.held_up  # Two machines must never wait for each other.
             and machine.asked_at > since
         ]
@@ -145,13 +146,13 @@ class Hub:
                 break
             try:
                 news = self._news(machine)
-                await unless(made.lost, machine.call("give", ticket, made.parcel, news))
+                await unless(made.lost, machine.call("give", ticket, made.flat, news))
                 return
             except ray.exceptions.RayActorError:
                 raise
             except (ray.exceptions.RayError, Lost) as error:
                 machine.info = None
-                self.shelf.replace(item, making)
+                self.recent.replace(item, making)
                 tries += not isinstance(error, Lost)
                 if tries == MAX_TRIES:
                     failure = f"A batch was lost {tries} times on its way from a replica: {error}"
@@ -160,8 +161,8 @@ class Hub:
 
     def _news(self, machine: Machine) -> tuple[int, Any] | None:
         """The producer's `info`, unless the machine has it."""
-        if self._info[1] is not self._fleet.info:
-            self._info = self._info[0] + 1, self._fleet.info
+        if self._info[1] is not self._pool.info:
+            self._info = self._info[0] + 1, self._pool.info
         if machine.info is self._info:
             return None
         machine.info = self._info

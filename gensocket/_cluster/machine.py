@@ -1,4 +1,4 @@
-"""The hub's end of the line to one station."""
+"""The dispatcher's end of the connection to one machine's server."""
 
 import asyncio
 import math
@@ -9,18 +9,18 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gensocket._cluster.relay import Relay, Report, Station
+from gensocket._cluster.relay import MachineServer, Relay, Report
 
 _Actor = ray.remote(Relay)
 
 
 @dataclass(eq=False)
 class Machine:
-    """`station` is set for the command's own machine, and `relay` for any other."""
+    """`server` is set for the command's own machine, and `relay` for any other."""
 
     node: str
     name: str
-    station: Station | None = None
+    server: MachineServer | None = None
     relay: Any = None
     pid: int | None = None
     state: str = "starting"
@@ -29,7 +29,7 @@ class Machine:
     """Of the last batch that it asked for."""
     asked_at: float = field(default_factory=time.monotonic)
     heard_at: float = math.inf
-    """When its station last reported. Infinite while it has none."""
+    """When its server last reported. Infinite while it has none."""
     held_up: bool = False
     """It is waiting for a slower machine."""
     info: tuple[int, Any] | None = None
@@ -43,11 +43,11 @@ class Machine:
         ).remote()
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Call the station. An object reference arrives as its value, fetched to that machine."""
-        if self.station is None:
+        """Call the server. An object reference arrives as its value, fetched to that machine."""
+        if self.server is None:
             return await self.relay.call.remote(method, *arguments)
         values = [await a if isinstance(a, ray.ObjectRef) else a for a in arguments]
-        function = getattr(self.station, method)
+        function = getattr(self.server, method)
         if method == "exchange":  # The only one that waits.
             return await asyncio.to_thread(function, *values)
         return function(*values)

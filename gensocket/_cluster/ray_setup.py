@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from gensocket._base.errors import GensocketError, UsageError
-from gensocket._base.extras import require
+from gensocket._base.errors import GensocketError, UsageError, require
+from gensocket._base.signals import handlers_restored
 from gensocket._cluster.settings import Settings
 from gensocket._memory.probe import usable_gpus
 
@@ -62,8 +62,8 @@ def without_extras() -> Iterator[None]:
 @contextlib.contextmanager
 def connected(ray: Any, settings: Settings, use_gpus: bool) -> Iterator[Shares]:
     """Be Ray's driver. A Ray that this starts is gone afterwards, with its files."""
-    with contextlib.ExitStack() as stack:
-        on_sigterm = signal.getsignal(signal.SIGTERM)
+    # Ray puts in a handler of its own as it starts.
+    with contextlib.ExitStack() as stack, handlers_restored([signal.SIGTERM]) as handlers:
         if settings.address is None:
             # Not TMPDIR: Ray's sockets go in here, and their paths must be short.
             folder = tempfile.TemporaryDirectory("", "gensocket-ray-", "/tmp", True)
@@ -73,7 +73,7 @@ def connected(ray: Any, settings: Settings, use_gpus: bool) -> Iterator[Shares]:
         else:
             stack.callback(ray.shutdown)
             shares = _join(ray, settings, use_gpus)
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there.
+        handlers.close()
         yield shares
 
 

@@ -6,7 +6,7 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from gensocket._cluster.replica_pool import Fleet, Made
+from gensocket._cluster.replica_pool import Made, ReplicaPool
 
 _REMEMBERED = 2**16
 
@@ -19,15 +19,15 @@ class Item:
     made: asyncio.Future[Made]
 
 
-class Shelf:
+class RecentBatches:
     """Items are numbered in the order that they were first asked for, and leave in that order."""
 
-    def __init__(self, fleet: Fleet, size: int) -> None:
+    def __init__(self, pool: ReplicaPool, size: int) -> None:
         self.size = size
         self.newest = -1
         self.made_again = 0
         """Batches that a machine asked for after they had left."""
-        self._fleet = fleet
+        self._pool = pool
         self._items: OrderedDict[bytes, Item] = OrderedDict()
         self._gone: OrderedDict[bytes, None] = OrderedDict()
 
@@ -38,9 +38,7 @@ class Shelf:
         key = _key(indices, epoch)
         self.newest += 1
         self.made_again += key in self._gone
-        self._items[key] = item = Item(
-            self.newest, indices, epoch, self._fleet.make(indices, epoch)
-        )
+        self._items[key] = item = Item(self.newest, indices, epoch, self._pool.make(indices, epoch))
         if len(self._items) > self.size:
             self._gone[self._items.popitem(last=False)[0]] = None
         if len(self._gone) > _REMEMBERED:
@@ -50,7 +48,7 @@ class Shelf:
     def replace(self, item: Item, lost: asyncio.Future[Made]) -> None:
         """Make an item again, unless another machine has already found it lost."""
         if item.made is lost:
-            item.made = self._fleet.make(item.indices, item.epoch, urgent=True)
+            item.made = self._pool.make(item.indices, item.epoch, urgent=True)
 
     def room_after(self, serial: int) -> int:
         """How many more items fit before one leaves that follows `serial`. Negative if one has."""

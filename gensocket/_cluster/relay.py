@@ -1,4 +1,4 @@
-"""One machine's server, steered by the hub."""
+"""One machine's server, steered by the dispatcher."""
 
 import atexit
 import os
@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from gensocket._base.errors import GensocketError
-from gensocket._cluster.remote_source import Tap, Want
+from gensocket._cluster.remote_source import RemoteSource, Want
 from gensocket._cluster.replica import Outline
-from gensocket._memory.flat import Parcel
-from gensocket._schedule.members import Member, Terms
+from gensocket._memory.flat import Flat
+from gensocket._schedule.members import Member
 from gensocket._schedule.window import START, Mark
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
 
 PULSE = 0.25
-"""Seconds after which a station reports, even with nothing to ask for."""
-_ELSEWHERE = -1
+"""Seconds after which a server reports, even with nothing to ask for."""
 
 
 @dataclass(frozen=True)
@@ -49,20 +48,18 @@ class Report:
     failure: str | None = None
 
 
-class Station:
+class MachineServer:
     """Safe to call from any thread."""
 
-    def __init__(self, options: Options, producer_name: str) -> None:
-        self._tap = Tap.standing_for(producer_name)
-        self.engine = Engine(self._tap, options, background=True)
+    def __init__(self, options: Options) -> None:
+        self._source = RemoteSource()
+        self.engine = Engine(self._source, options, background=True)
         self._stream = self.engine.stream
         self._scheduler = self._stream.scheduler
         self._last_read: dict[Member, float] = {}
         self._info_version = -1
         with self._stream.lock:
-            # The other machines' trainers, as one that never reads: it keeps the server from
-            # exiting when those here have had their epochs.
-            self._scheduler.attach(_ELSEWHERE, "the other machines", Terms(skip=True))
+            self._scheduler.keep_open(True)
 
     def open(self, outline: Outline, ahead: int, info: dict[str, Any], at: Mark | None) -> None:
         """Start asking for batches: from `at`, if the stream has left its start behind."""
@@ -70,59 +67,46 @@ class Station:
             # A server reads no further ahead than its last epoch, and `info` needs a batch.
             epoch = min(at[0], (self._stream.options.epochs or at[0] + 1) - 1)
             with self._stream.lock:
-                self._scheduler.window.seek(at if outline.size is None else (epoch, 0))
-        self._tap.update(info)
-        self._tap.open(outline, ahead)
+                self._scheduler.skip_to(at if outline.size is None else (epoch, 0))
+        self._source.update(info)
+        self._source.open(outline, ahead)
 
-    def give(self, ticket: int, answer: Parcel | str, info: tuple[int, Any] | None) -> None:
+    def give(self, ticket: int, answer: Flat | str, info: tuple[int, Any] | None) -> None:
         if info is not None and info[0] > self._info_version:
             self._info_version = info[0]
-            self._tap.update(info[1])
-        self._tap.give(ticket, answer)
+            self._source.update(info[1])
+        self._source.give(ticket, answer)
 
     def exchange(self, orders: Orders) -> Report:
         """Obey, wait up to a pulse for the server to want a batch, and report."""
         if orders.failure is not None:
-            self._tap.fail(orders.failure)
+            self._source.fail(orders.failure)
         if orders.cluster is not None:
             self._stream.cluster = orders.cluster
         with self._stream.lock:
             self._obey(orders)
-        wants = tuple(self._tap.wants(PULSE))
+        wants = tuple(self._source.wants(PULSE))
         with self._stream.lock:
             return self._report(wants, time.monotonic())
 
     def close(self, failure: str | None = None) -> None:
         with self._stream.lock:
-            if _ELSEWHERE in self._scheduler.readers:
-                self._scheduler.detach(_ELSEWHERE)
+            self._scheduler.keep_open(False)
             if failure is not None and self._scheduler.failure is None:
                 self._scheduler.fail(failure)
         self._stream.stop()
-        self._tap.fail("The stream was stopped.")
+        self._source.fail("The stream was stopped.")
         self.engine.close()
 
-    def _members(self) -> list[Member]:
-        readers = self._scheduler.readers.values()
-        return list(dict.fromkeys(reader.member for reader in readers if reader.id != _ELSEWHERE))
-
     def _obey(self, orders: Orders) -> None:
-        scheduler, members = self._scheduler, self._members()
-        for member in members if orders.start else ():
-            if not member.terms.cohort and (gate := scheduler.gate_of(member)):
-                gate.is_open = True
-        window = scheduler.window
-        described = self._stream.description and "fields" in self._stream.description.info
-        if orders.skip_to and described and not members:
-            # As on one machine, whoever comes next starts where the stream is now. Until then
-            # nothing is fetched.
-            mark = orders.skip_to if window.traits.endless else (orders.skip_to[0], 0)
-            if mark > window.oldest:
-                window.seek(mark)
-                scheduler.paused = True
+        if orders.start:
+            self._scheduler.open_gate()
+        stream, mark = self._stream.description, orders.skip_to
+        if mark and stream and "fields" in stream.info:
+            self._scheduler.skip_to(mark if stream.traits.endless else (mark[0], 0))
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
-        scheduler, members = self._scheduler, self._members()
+        scheduler, members = self._scheduler, self._scheduler.members
         # One that has only asked counts, because gates open a pulse apart on different machines.
         active = [m for m in members if m.reading or m.asking]
         self._last_read = {m: now if m in active else self._last_read.get(m, now) for m in members}
@@ -143,27 +127,27 @@ class Station:
 
 
 class Relay:
-    """The actor that holds a station. It exits if the hub goes silent, so trainers never hang."""
+    """The actor that holds a server. It exits if the command goes silent, so no one hangs."""
 
     def __init__(self) -> None:
-        self._station: Station | None = None
+        self._server: MachineServer | None = None
         self._heard = time.monotonic()
 
-    def start(self, options: Options, producer_name: str, timeout: float) -> int | str:
+    def start(self, options: Options, timeout: float) -> int | str:
         """Its process id, or why it cannot serve."""
         try:
-            self._station = Station(options, producer_name)
+            self._server = MachineServer(options)
         except GensocketError as error:
             return str(error)
         # If Ray ends this process, the stream was not stopped but lost.
-        atexit.unregister(self._station.engine.close)
+        atexit.unregister(self._server.engine.close)
         self._heard = time.monotonic()
         threading.Thread(target=self._listen, args=(timeout,), daemon=True).start()
         return os.getpid()
 
     def call(self, method: str, *arguments: Any) -> Any:
         self._heard = time.monotonic()
-        return getattr(self._station, method)(*arguments)
+        return getattr(self._server, method)(*arguments)
 
     def _listen(self, timeout: float) -> None:
         while (left := self._heard + timeout - time.monotonic()) > 0:

@@ -1,8 +1,7 @@
-"""The producer of a station: it makes nothing, and asks the hub."""
+"""The producer of a machine's server: it makes nothing, and asks the dispatcher."""
 
 import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,14 +9,15 @@ import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._cluster.replica import Outline
-from gensocket._memory.flat import Parcel, unwrap
+from gensocket._memory.flat import Flat, unflatten
+from gensocket._source.iterators import read_ahead
 from gensocket.producer import Producer
 
 Want = tuple[int, int, list[int]]
 """A ticket, an epoch and the samples of one batch."""
 
 
-class Tap(Producer):
+class RemoteSource(Producer):
     """The server's thread calls the `Producer` methods. Any thread may call the others."""
 
     def __init__(self) -> None:
@@ -27,13 +27,8 @@ class Tap(Producer):
         self._info: dict[str, Any] = {}
         self._tickets = itertools.count()
         self._unsent: list[Want] = []
-        self._answers: dict[int, Parcel | str | None] = {}
+        self._answers: dict[int, Flat | str | None] = {}
         self._failure: str | None = None
-
-    @classmethod
-    def standing_for(cls, name: str) -> "Tap":
-        """A server tells sources apart by their class's name, when a trainer resumes."""
-        return type(cls.__name__, (cls,), {"__qualname__": name})()
 
     def open(self, outline: Outline, ahead: int) -> None:
         """Let `setup` return. Up to `ahead` batches are then on their way at a time."""
@@ -51,7 +46,7 @@ class Tap(Producer):
             wants, self._unsent = self._unsent, []
         return wants
 
-    def give(self, ticket: int, answer: Parcel | str) -> None:
+    def give(self, ticket: int, answer: Flat | str) -> None:
         """A batch, or why it could not be made."""
         with self._changed:
             if ticket in self._answers:
@@ -68,20 +63,15 @@ class Tap(Producer):
         vars(self).update(vars(self._wait_for(lambda: self._outline)))
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        requests = iter(requests)
-        asked: deque[int] = deque()
+        def ask(indices: list[int]) -> int:
+            with self._changed:
+                self._answers[ticket := next(self._tickets)] = None
+                self._unsent.append((ticket, epoch, indices))
+                self._changed.notify_all()
+            return ticket
+
         try:
-            while True:
-                with self._changed:
-                    for indices in itertools.islice(requests, self._ahead - len(asked)):
-                        asked.append(ticket := next(self._tickets))
-                        self._answers[ticket] = None
-                        self._unsent.append((ticket, epoch, indices))
-                    self._changed.notify_all()
-                if not asked:
-                    return
-                self._wait_for(lambda: self._answers[asked[0]])
-                yield self._take(asked.popleft())
+            yield from map(self._take, read_ahead(ask, requests, self._ahead))
         finally:
             with self._changed:
                 self._answers.clear()
@@ -91,11 +81,12 @@ class Tap(Producer):
         return self._info
 
     def _take(self, ticket: int) -> Any:
+        self._wait_for(lambda: self._answers[ticket])
         with self._changed:
             answer = self._answers.pop(ticket)
         if not isinstance(answer, tuple):
             raise UsageError(answer)  # Passed on as it is: it has the replica's traceback.
-        return unwrap(answer)
+        return unflatten(answer)
 
     def _wait_for(self, look: Callable[[], Any]) -> Any:
         with self._changed:

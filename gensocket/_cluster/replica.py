@@ -15,7 +15,7 @@ import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch import fields
-from gensocket._memory.flat import Parcel, wrap
+from gensocket._memory.flat import Flat, flatten
 from gensocket._server.produce import explain
 from gensocket._source.composable import configure
 from gensocket.producer import Producer
@@ -56,7 +56,7 @@ class Receipt:
 class _Job:
     indices: list[int]
     epoch: int
-    answer: Future[tuple[Parcel | None, Receipt]] = field(default_factory=Future)
+    answer: Future[tuple[Flat | None, Receipt]] = field(default_factory=Future)
 
 
 def check_indexed(producer: Any) -> None:
@@ -91,7 +91,7 @@ class Replica:
         self._thread.start()
         return ready.result()
 
-    def make(self, indices: list[int], epoch: int) -> tuple[Parcel | None, Receipt]:
+    def make(self, indices: list[int], epoch: int) -> tuple[Flat | None, Receipt]:
         job = _Job(indices, epoch)
         with self._changed:
             self._jobs.append(job)
@@ -146,7 +146,7 @@ class Replica:
             for batch in producer.make_many(requests(), epoch):
                 if not taken:
                     raise UsageError("The producer's make_many gave more batches than requests.")
-                answer = wrap(batch), Receipt(info=self._new_info(producer))
+                answer = flatten(batch), Receipt(info=self._new_info(producer))
                 taken.popleft().answer.set_result(answer)
                 answered += 1
             if taken or not (answered or self._closing):

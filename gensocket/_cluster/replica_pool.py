@@ -10,21 +10,22 @@ from typing import Any
 
 import ray
 
+from gensocket._base.waits import Wait
 from gensocket._cluster.losses import MAX_TRIES, Lost, unless
 from gensocket._cluster.ray_setup import Shares
 from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
 
 log = logging.getLogger(__name__)
-_SAY_AFTER = 30.0
+_START_SILENCE = 30.0
 _OVERDUE = 10.0
 _REST = 0.25
 
 
 @dataclass(frozen=True)
 class Made:
-    """A parcel in Ray's object store, or why there is none."""
+    """A flat batch in Ray's object store, or why there is none."""
 
-    parcel: Any
+    flat: Any
     failure: str | None
     lost: asyncio.Event
     """Set if the machine that holds it is lost."""
@@ -55,8 +56,8 @@ class Seat:
     cut_off: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Fleet:
-    """Lives in the hub's event loop. `failure` is set once the replicas cannot go on."""
+class ReplicaPool:
+    """Lives in the dispatcher's event loop. `failure` is set once the replicas cannot go on."""
 
     def __init__(self, recipe: Recipe, shares: Shares, prefetch: int) -> None:
         self.seats = [Seat(number) for number in range(shares.count)]
@@ -120,13 +121,13 @@ class Fleet:
                 log.warning("Replica %d was lost. Starting another.", seat.number)
 
     async def _set_up(self, seat: Seat) -> bool:
-        placed, began = asyncio.ensure_future(seat.actor.whereabouts.remote()), time.monotonic()
-        while not (await asyncio.wait([placed], timeout=_SAY_AFTER))[0]:
-            if all(other.state == "pending" for other in self.seats) and seat.number == 0:
+        placed, wait = asyncio.ensure_future(seat.actor.whereabouts.remote()), Wait(_START_SILENCE)
+        while not (await asyncio.wait([placed], timeout=_REST))[0]:
+            if seat.number == 0 and wait.is_due() and all(s.state == "pending" for s in self.seats):
                 log.warning(
                     "No replica has started after %.0f s. Each needs %g CPUs and %g GPUs that "
                     "Ray has free (cluster.cpus, cluster.gpus).",
-                    *(time.monotonic() - began, self._shares.cpus, self._shares.gpus),
+                    *(wait.seconds, self._shares.cpus, self._shares.gpus),
                 )
         (seat.node, seat.pid), seat.state = placed.result(), "starting"
         setup = seat.actor.setup.remote(self._recipe, self._shares.gpus > 0)
@@ -164,7 +165,7 @@ class Fleet:
             overdue = loop.call_later(patience, self._say_overdue, seat, patience)
             try:
                 make = seat.actor.make.options(num_returns=2)
-                parcel, receipt = make.remote(job.indices, job.epoch)
+                flat, receipt = make.remote(job.indices, job.epoch)
                 receipt = await unless(store, receipt)
             except Lost:
                 self._jobs.put_nowait(job)
@@ -178,7 +179,7 @@ class Fleet:
             self._slowest = max(self._slowest, time.monotonic() - began)
             seat.batches += 1
             self._note(seat, receipt)
-            job.answer.set_result(Made(parcel, receipt.failure, store))
+            job.answer.set_result(Made(flat, receipt.failure, store))
 
     def _say_overdue(self, seat: Seat, seconds: float) -> None:
         if self._slowest:  # Until some batch has been made, there is nothing to compare with.

@@ -11,10 +11,10 @@ from typing import Any
 
 import ray
 
-from gensocket._cluster.dispatch import Hub
+from gensocket._cluster.dispatch import Dispatcher
 from gensocket._cluster.machine import Machine
-from gensocket._cluster.relay import PULSE, Report, Station
-from gensocket._cluster.replica_pool import Fleet
+from gensocket._cluster.relay import PULSE, MachineServer, Report
+from gensocket._cluster.replica_pool import ReplicaPool
 from gensocket._cluster.settings import Settings
 from gensocket._server.stream import Options
 
@@ -25,39 +25,41 @@ _LINGER = 2.0
 _PATIENCE = 5.0
 
 
-class Overseer:
+class Supervisor:
     def __init__(
-        self, fleet: Fleet, settings: Settings, options: Options, station: Station, name: str
+        self, pool: ReplicaPool, settings: Settings, options: Options, server: MachineServer
     ) -> None:
         self.failure: str | None = None
-        self.interrupted = False
-        self._fleet = fleet
-        self._hub = Hub(fleet, settings, options)
-        self._relay_arguments = options, name, settings.timeout
+        self._interrupted = False
+        self._pool = pool
+        self._dispatcher = Dispatcher(pool, settings, options)
+        self._relay_arguments = options, settings.timeout
         self._nodes = _nodes()
         self._done = threading.Event()
         self._served = False
         self._hush = settings.timeout / 4
         here = ray.get_runtime_context().get_node_id()
-        self._here = Machine(here, self._nodes[here], station, pid=os.getpid())
-        self._hub.machines[here] = self._here
+        self._here = Machine(here, self._nodes[here], server, pid=os.getpid())
+        self._dispatcher.machines[here] = self._here
         if settings.address is not None:
             # In a thread, because the question blocks for as long as the head is away.
             threading.Thread(target=self._look_for_nodes, daemon=True).start()
 
     async def run(self) -> None:
         """Serve until the epochs are served, or until trainers have heard of a failure."""
-        machines = self._hub.machines
-        tasks = {asyncio.ensure_future(x) for x in (self._fleet.run(), self._hub.serve(self._here))}
+        machines = self._dispatcher.machines
+        tasks = {
+            asyncio.ensure_future(x) for x in (self._pool.run(), self._dispatcher.serve(self._here))
+        }
         failed_at, warned = None, False
-        while not self.interrupted:
+        while not self._interrupted:
             for node, name in self._nodes.items():
                 if node not in machines:
                     machines[node] = Machine(node, name)
                     tasks.add(asyncio.create_task(self._keep_relay(machines[node])))
-            if (status := self._status()) != self._hub.status:
-                self._hub.status = status
-            if self._hub.shelf.made_again and self._hub.shelf.size and not warned:
+            if (status := self._status()) != self._dispatcher.status:
+                self._dispatcher.status = status
+            if self._dispatcher.recent.made_again and self._dispatcher.recent.size and not warned:
                 warned = True
                 log.warning(
                     "A machine is over cluster.max_lead batches behind another, so batches are "
@@ -78,15 +80,20 @@ class Overseer:
                 if time.monotonic() - failed_at >= _LINGER and not any(r.reading for r in reports):
                     return
 
+    def interrupt(self) -> None:
+        self._interrupted = True
+
     def close(self) -> None:
         """Tell the trainers, give the producers a moment to close, and end every actor."""
         self._done.set()
-        relays = [m.relay for m in self._hub.machines.values() if m.relay is not None]
-        replicas = [seat.actor for seat in self._fleet.seats if seat.actor is not None]
+        relays = [m.relay for m in self._dispatcher.machines.values() if m.relay is not None]
+        replicas = [seat.actor for seat in self._pool.seats if seat.actor is not None]
         try:
-            serving = [m for m in self._hub.machines.values() if m.relay is not None and m.pid]
+            serving = [
+                m for m in self._dispatcher.machines.values() if m.relay is not None and m.pid
+            ]
             closing = [machine.relay.call.remote("close", self.failure) for machine in serving]
-            closing += [seat.actor.close.remote() for seat in self._fleet.seats if seat.pid]
+            closing += [seat.actor.close.remote() for seat in self._pool.seats if seat.pid]
             if closing:
                 ray.wait(closing, num_returns=len(closing), timeout=_PATIENCE)
         finally:
@@ -95,19 +102,19 @@ class Overseer:
 
     def _go_on_without_the_silent(self) -> None:
         """Long before a machine counts as lost, the others stop waiting for it."""
-        for machine in self._hub.machines.values():
-            # Against this machine's own station, so that a pause of the command blames no one.
+        for machine in self._dispatcher.machines.values():
+            # Against this machine's own server, so that a pause of the command blames no one.
             is_silent = machine.heard_at + self._hush < self._here.heard_at < math.inf
-            if is_silent and machine.node not in self._fleet.silent:
-                self._fleet.silent.add(machine.node)
-                self._fleet.lose(machine.node, replicas=False)
+            if is_silent and machine.node not in self._pool.silent:
+                self._pool.silent.add(machine.node)
+                self._pool.lose(machine.node, replicas=False)
 
     def _has_failed(self) -> bool:
         """Whether the stream has. One other machine's own trouble is not the stream's."""
-        self.failure = self.failure or self._fleet.failure or self._here.report.failure
-        for machine in self._hub.machines.values():
+        self.failure = self.failure or self._pool.failure or self._here.report.failure
+        for machine in self._dispatcher.machines.values():
             failure = machine.report.failure
-            if failure in self._hub.failures:
+            if failure in self._dispatcher.failures:
                 self.failure = self.failure or failure
             elif failure and machine.state != "failed" and self.failure is None:
                 machine.state = "failed"
@@ -118,26 +125,26 @@ class Overseer:
         while machine.node in self._nodes:
             machine.start_relay()
             try:
-                await self._start_station(machine)
+                await self._start_server(machine)
                 log.info("Relaying to %s.", machine.name)
-                await self._hub.serve(machine)
+                await self._dispatcher.serve(machine)
             except (ray.exceptions.RayError, asyncio.TimeoutError) as error:
                 silent = isinstance(error, asyncio.TimeoutError)
                 if machine.state != "lost":
                     cause = "it does not answer" if silent else f"Ray gave {type(error).__name__}"
                     log.warning("Lost the relay on %s: %s.", machine.name, cause)
-                self._fleet.lose(machine.node, replicas=silent)
+                self._pool.lose(machine.node, replicas=silent)
             ray.kill(machine.relay)
             machine.state, machine.report, machine.heard_at = "lost", Report(), math.inf
             machine.relay = machine.pid = machine.info = None
             await asyncio.sleep(_RETRY_AFTER)
 
-    async def _start_station(self, machine: Machine) -> None:
+    async def _start_server(self, machine: Machine) -> None:
         while isinstance(answer := await machine.relay.start.remote(*self._relay_arguments), str):
             if machine.state != "failed":
                 log.warning("Cannot serve on %s, and will keep trying: %s", machine.name, answer)
             machine.state = "failed"
-            self._fleet.silent.discard(machine.node)
+            self._pool.silent.discard(machine.node)
             await asyncio.sleep(_RETRY_AFTER)
         machine.state, machine.pid, machine.serial = "starting", answer, -1
 
@@ -147,10 +154,12 @@ class Overseer:
                 self._nodes = _nodes()
 
     def _status(self) -> dict[str, Any]:
-        machines = self._hub.machines
-        slowest = self._hub.slowest() if any(m.held_up for m in machines.values()) else []
+        machines = self._dispatcher.machines
+        slowest = self._dispatcher.slowest() if any(m.held_up for m in machines.values()) else []
         return {
-            "batches_made_again": self._hub.shelf.made_again if self._hub.shelf.size else 0,
+            "batches_made_again": self._dispatcher.recent.made_again
+            if self._dispatcher.recent.size
+            else 0,
             "replicas": [
                 {
                     "number": seat.number,
@@ -160,7 +169,7 @@ class Overseer:
                     "batches": seat.batches,
                     "restarts": seat.restarts,
                 }
-                for seat in self._fleet.seats
+                for seat in self._pool.seats
             ],
             "machines": [
                 {

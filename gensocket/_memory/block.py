@@ -6,12 +6,23 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import msgspec
 import torch
 
 from gensocket._base.forks import close_in_children
 
 _ids = itertools.count()
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+class Region(msgspec.Struct, array_like=True, frozen=True):
+    """The part of a batch that belongs on one device."""
+
+    block: int
+    gpu: str | None
+    """The UUID of the GPU that it belongs on."""
+    on_gpu: bool
+    """False if the server's driver could not share GPU memory."""
 
 
 class Block:

@@ -3,6 +3,7 @@
 Ordering needs no IPC events: a batch is announced, and a slot released, only after `wait`.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,18 @@ import torch
 
 from gensocket._batch.layout import is_dense
 from gensocket._memory import runtime
-from gensocket._memory.move import move_bytes
 from gensocket._memory.pinning import staging_for
 from gensocket._memory.recycle import LARGE, Recycler
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
+
+
+def move_bytes(target: int, source: int | bytes, size: int) -> None:
+    """Copy on one thread. Torch's threads would spin on cores that trainers need."""
+    # For a small copy, letting go of the GIL would cost more than the copy.
+    (_memmove_with_gil if size < LARGE else ctypes.memmove)(target, source, size)
 
 
 def same_bytes(source: torch.Tensor, strides: tuple[int, ...]) -> bool:

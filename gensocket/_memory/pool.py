@@ -12,13 +12,11 @@ import torch
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.layout import Packing, unpack, view
 from gensocket._memory import runtime
-from gensocket._memory.block import Block, Transport
-from gensocket._memory.copy import Copier, same_bytes
+from gensocket._memory.block import Block, Region, Transport
+from gensocket._memory.copy import Copier, move_bytes, same_bytes
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
-from gensocket._memory.move import move_bytes
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory, available_bytes
-from gensocket._wire.protocol import Region
 
 log = logging.getLogger(__name__)
 _HOST = SharedMemory()

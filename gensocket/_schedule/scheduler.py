@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from gensocket._schedule import joining
-from gensocket._schedule.gate import Gate
 from gensocket._schedule.members import (
     Action,
     Deliver,
     Dismiss,
     Ending,
+    Gate,
     Member,
     Notice,
     Phase,
@@ -48,9 +48,10 @@ class Scheduler:
         self.failure: str | None = None
         self.making = False
         self._ready = False
-        self.paused = False
+        self._paused = False
         """Nothing is made until the next trainer attaches."""
         self.someone_done = False
+        self._kept_open = False
         self._gate = Gate(rules.min_consumers, rules.start_timeout)
         self._cohorts: dict[str, Gate] = {}
         self._holder: Member | None = None
@@ -66,7 +67,7 @@ class Scheduler:
 
     def has_task(self) -> bool:
         """Whether the producer should make a batch now."""
-        if not self._ready or self.making or self.paused or self.failure or self.window.exhausted:
+        if not self._ready or self.making or self._paused or self.failure or self.window.exhausted:
             return False
         return self._has_room() and self._is_wanted(self.window.head)
 
@@ -105,7 +106,7 @@ class Scheduler:
                 "Consumer options, and give each job its own job= name."
             )
         member.readers[rank] = self.readers[id] = Reader(id, rank, member)
-        self.paused = False
+        self._paused = False
         self._changed = True
         return None
 
@@ -193,7 +194,24 @@ class Scheduler:
             self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
             if self.window.frontier != START and not self.window.traits.one_shot:
                 self.window.seek(START)
-                self.paused = True
+                self._paused = True
+
+    # The cluster's events
+
+    def open_gate(self) -> None:
+        """Enough trainers have asked, if those on other machines are counted."""
+        self._changed |= not self._gate.is_open
+        self._gate.is_open = True
+
+    def skip_to(self, mark: Mark) -> None:
+        """Whoever comes next starts at `mark`. It is ignored once a trainer may have a place."""
+        if mark > self.window.oldest and not (self._ready and self.members):
+            self.window.seek(mark)
+            self._paused = self._ready  # A new server makes a batch, which `info` needs.
+
+    def keep_open(self, keep: bool) -> None:
+        """While other machines read on, the stream is not `finished` here."""
+        self._kept_open = keep
 
     # What follows from them
 
@@ -258,8 +276,10 @@ class Scheduler:
     def finished(self) -> bool:
         """Whether someone has had all the passes, and no one attached has any left."""
         drained = self.window.exhausted and self.window.frontier >= self.window.head
-        return (self.someone_done or drained) and not any(
-            member.reading or self._has_pass(member) for member in self.members
+        return (
+            not self._kept_open
+            and (self.someone_done or drained)
+            and not any(member.reading or self._has_pass(member) for member in self.members)
         )
 
     def _has_pass(self, member: Member) -> bool:

@@ -9,13 +9,11 @@ from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
 from gensocket._server import peek
-from gensocket._server.meter import Meter
 from gensocket._server.produce import explain
-from gensocket._server.status import Reporter
-from gensocket._server.stream import Stream
-from gensocket._server.trainer import Trainer
+from gensocket._server.status import Reporter, Trainer
+from gensocket._server.stream import Meter, Stream
 from gensocket._wire import protocol
-from gensocket._wire.listener import Line, Switchboard
+from gensocket._wire.listener import Client, Listener
 
 log = logging.getLogger("gensocket")
 _TICK = 0.1
@@ -29,10 +27,10 @@ class Control:
         self._stream = stream
         self._scheduler = stream.scheduler
         self._exit_on_failure = exit_on_failure
-        self._board = Switchboard(stream.options.name, stream.fileno())
+        self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
-        self._by_line: dict[Line, Trainer] = {}
-        self._peeks: dict[Line, int] = {}
+        self._by_client: dict[Client, Trainer] = {}
+        self._peeks: dict[Client, int] = {}
         self._ids = itertools.count()
         self._reporter = Reporter(stream, self._trainers)
         self._described: protocol.Description | None = None
@@ -54,9 +52,9 @@ class Control:
             ending = ("failed", explain(error))
         finally:
             self._stream.stop()
-            self._board.close(*ending)
+            self._listener.close(*ending)
             self._trainers.clear()
-            self._by_line.clear()
+            self._by_client.clear()
 
     def status(self) -> dict[str, Any]:
         """Safe to call from any thread."""
@@ -66,20 +64,20 @@ class Control:
     def _step(self) -> bool:
         """Handle what has come in. Returns whether the server's work is over."""
         stream = self._stream
-        timed = self._board.lines or self._failed or stream.options.idle_exit is not None
-        for line, message in self._board.poll(_TICK if timed else None):
-            self._handle(line, message)
+        timed = self._listener.clients or self._failed or stream.options.idle_exit is not None
+        for client, message in self._listener.poll(_TICK if timed else None):
+            self._handle(client, message)
         now = time.monotonic()
         notices: list[Action] = []
         if ticks := now - self._ticked >= _TICK:
-            for line, message in self._board.reap():
-                self._handle(line, message)
+            for client, message in self._listener.reap():
+                self._handle(client, message)
         with stream.lock:
             stream.answer()
             if ticks:
                 elapsed, self._ticked = min(now - self._ticked, 1.0), now
                 self._scheduler.tick(elapsed)
-                notices += self._reporter.tick(elapsed, now)
+                notices += self._reporter.tick(elapsed)
             actions = self._scheduler.advance(now)
             if self._scheduler.has_task():
                 stream.nudge()
@@ -87,7 +85,7 @@ class Control:
         if stream.description is not self._described:
             self._described = stream.description
             for trainer in self._trainers.values():
-                self._board.send(trainer.line, self._described)
+                self._listener.send(trainer.client, self._described)
         for action in actions + notices:
             self._act(action, now)
         if self._peeks:
@@ -114,8 +112,8 @@ class Control:
         all_told = self._told >= options.min_consumers and not scheduler.members
         return (all_told and options.idle_exit is None) or now - self._failed >= linger
 
-    def _handle(self, line: Line, message: Any) -> None:
-        trainer, now = self._by_line.get(line), time.monotonic()
+    def _handle(self, client: Client, message: Any) -> None:
+        trainer, now = self._by_client.get(client), time.monotonic()
         match message:
             case protocol.Release(number, mark, waiting) if trainer:
                 if number == trainer.number:
@@ -131,14 +129,16 @@ class Control:
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
             case protocol.Attach() if not trainer:
-                self._attach(line, message, now)
+                self._attach(client, message, now)
             case protocol.Peek(samples):
-                self._peeks[line] = samples
+                self._peeks[client] = samples
             case protocol.Query():
-                self._board.send(line, protocol.Report(self.status()))
+                self._listener.send(client, protocol.Report(self.status()))
             case _:
-                self._board.hang_up(line, "refused" if message else None, "Unexpected message.")
-                self._peeks.pop(line, None)
+                self._listener.disconnect(
+                    client, "refused" if message else None, "Unexpected message."
+                )
+                self._peeks.pop(client, None)
                 if trainer:
                     self._forget(trainer)
                     self._detach(trainer)
@@ -149,23 +149,23 @@ class Control:
             return resume is None
         return not stream.traits.indexed or resume.fits(stream.batches)
 
-    def _attach(self, line: Line, message: protocol.Attach, now: float) -> None:
+    def _attach(self, client: Client, message: protocol.Attach, now: float) -> None:
         if len(self._trainers) >= MAX_TRAINERS:
             text = f"It has {MAX_TRAINERS} trainers, which is the limit. Serve a second stream."
-            self._board.hang_up(line, "refused", text)
+            self._listener.disconnect(client, "refused", text)
             return
-        id, terms, pid = next(self._ids), message.terms, line.peer.pid
+        id, terms, pid = next(self._ids), message.terms, client.peer.pid
         label = f"{printable(message.label)} (pid {pid})"
         member = label if terms.job is None else f"job {printable(terms.job)}"
         with self._stream.lock:
             refusal = self._scheduler.attach(id, member, terms, message.rank)
         if refusal is not None:
-            self._board.hang_up(line, "refused", refusal)
+            self._listener.disconnect(client, "refused", refusal)
             return
-        self._trainers[id] = self._by_line[line] = Trainer(id, label, line, pid, Meter(now))
-        self._board.send(line, protocol.Attached())
+        self._trainers[id] = self._by_client[client] = Trainer(id, label, client, pid, Meter(now))
+        self._listener.send(client, protocol.Attached())
         if self._described is not None:
-            self._board.send(line, self._described)
+            self._listener.send(client, self._described)
         log.info("%s joined; %d attached.", label, len(self._trainers))
 
     def _detach(self, trainer: Trainer) -> None:
@@ -174,7 +174,7 @@ class Control:
                 self._scheduler.detach(trainer.id)
 
     def _forget(self, trainer: Trainer) -> None:
-        del self._trainers[trainer.id], self._by_line[trainer.line]
+        del self._trainers[trainer.id], self._by_client[trainer.client]
         if all(other.transport != "host-copy" for other in self._trainers.values()):
             self._stream.pool.drop_host_copies()
         log.info("%s left; %d attached.", trainer.label, len(self._trainers))
@@ -186,7 +186,7 @@ class Control:
         found = ((s, b, r) for s in batches for b, r in zip(s.blocks, s.regions, strict=True))
         match = next((match for match in found if match[1].id == message.block), None)
         if match is None:
-            self._handle(trainer.line, "a block that it was not told of")
+            self._handle(trainer.client, "a block that it was not told of")
             return
         stored, block, region = match
         transport = "cuda-ipc" if region.on_gpu else trainer.transport or "shm"
@@ -199,14 +199,16 @@ class Control:
             elif transport == "cuda-ipc":
                 log.info("%s reads by CUDA IPC.", trainer.label)
         if block.fd is not None:
-            self._board.hand_over(trainer.line, protocol.Handover(block.id, block.size), block.fd)
+            self._listener.hand_over(
+                trainer.client, protocol.Handover(block.id, block.size), block.fd
+            )
 
     def _act(self, action: Action, now: float) -> None:
         if isinstance(action, Notice):
             log.warning("%s", action.text)
             for id in action.readers:
                 if id in self._trainers:
-                    self._board.send(self._trainers[id].line, protocol.Warn(action.text))
+                    self._listener.send(self._trainers[id].client, protocol.Warn(action.text))
             return
         trainer = self._trainers.get(action.reader)
         match action:
@@ -214,10 +216,10 @@ class Control:
                 self._deliver(trainer, action, now)
             case Start(_, position, until, resumed, partial) if trainer:
                 started = protocol.Started(trainer.number, position, until, resumed, partial)
-                self._board.send(trainer.line, started)
+                self._listener.send(trainer.client, started)
             case Dismiss(_, ending, text) if trainer:
                 self._told += ending == "failed"
-                self._board.hang_up(trainer.line, ending, text)
+                self._listener.disconnect(trainer.client, ending, text)
                 self._forget(trainer)
 
     def _deliver(self, trainer: Trainer, action: Deliver, now: float) -> None:
@@ -231,15 +233,15 @@ class Control:
             if entry.mark[0] != trainer.epoch:
                 trainer.epoch = entry.mark[0]
                 lineages[trainer.epoch] = entry.lineage
-        self._board.send(trainer.line, protocol.Ready(trainer.number, records, lineages))
+        self._listener.send(trainer.client, protocol.Ready(trainer.number, records, lineages))
 
     def _answer_peeks(self) -> None:
         made = self._described is not None and "fields" in self._described.info
-        for line, samples in list(self._peeks.items()):
+        for client, samples in list(self._peeks.items()):
             if made and self._described and (parts := peek.newest(self._stream.pool, samples)):
-                self._board.send(line, protocol.Glimpse(parts, self._described.info))
+                self._listener.send(client, protocol.Peeked(parts, self._described.info))
             elif self._scheduler.failure is not None:
-                self._board.hang_up(line, "failed", self._scheduler.failure)
+                self._listener.disconnect(client, "failed", self._scheduler.failure)
             else:
                 continue
-            del self._peeks[line]
+            del self._peeks[client]

@@ -9,7 +9,7 @@ from gensocket._base import waits
 from gensocket._base.errors import ProducerError
 from gensocket._base.signals import signals_raise
 from gensocket._server.control import Control
-from gensocket._server.produce import Maker, explain
+from gensocket._server.produce import ProducerLoop, explain
 from gensocket._server.source import Source
 from gensocket._server.stream import Options, Stream
 
@@ -23,7 +23,8 @@ class Engine:
     def __init__(self, source: Any, options: Options, *, background: bool) -> None:
         self.stream = Stream(options)
         try:
-            self._maker = Maker(self.stream, Source(source, options.seed, options.late_join))
+            made_by = Source(source, options.seed, options.late_join, options.saved_name)
+            self._loop = ProducerLoop(self.stream, made_by)
             self.control = Control(self.stream, exit_on_failure=not background)
         except BaseException:
             self.stream.close()
@@ -50,7 +51,7 @@ class Engine:
     def wait_for_setup(self) -> None:
         """Until the producer's `setup` has returned or raised."""
         try:
-            waits.get(self._maker.set_up)
+            waits.get(self._loop.set_up)
         except BaseException:
             self.stream.stop()
             raise
@@ -72,14 +73,14 @@ class Engine:
         self.stream.close()
 
     def _work(self) -> None:
-        self._maker.run()
+        self._loop.run()
         if self.stream.stopping:
             self.stream.stop()  # A signal handler could only set the flag.
         waits.join(self._threads[0])
         self.stream.close()
 
     def _raise_failure(self) -> None:
-        if error := self._maker.error or self.control.error:
+        if error := self._loop.error or self.control.error:
             name = self.stream.options.name
             raise ProducerError(
                 f"The source of stream {name!r} failed:\n{explain(error)}"

@@ -2,13 +2,11 @@
 
 import contextlib
 
-import torch
-
 from gensocket._base.errors import UsageError
-from gensocket._batch.layout import Packing
 from gensocket._batch.samples import Splitter
 from gensocket._memory.copy import Copier
-from gensocket._memory.pool import Pool, write_packed
+from gensocket._memory.flat import flatten
+from gensocket._memory.pool import Pool
 
 
 def newest(pool: Pool, wanted: int) -> list[tuple[bytes, tuple[int, int], int]]:
@@ -24,9 +22,7 @@ def newest(pool: Pool, wanted: int) -> list[tuple[bytes, tuple[int, int], int]]:
                 with contextlib.suppress(UsageError):  # A batch that cannot be cut goes whole.
                     batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
                     count = wanted
-            packing = Packing(batch, lambda _: None)
-            memory = torch.zeros(packing.sizes[0], dtype=torch.uint8, device="cpu")
-            write_packed(packing, [memory], copier)
-            parts.append((memory.numpy().tobytes(), packing.skeleton_span, count))
+            data, start = flatten(batch, copier)
+            parts.append((data.tobytes(), (start, len(data)), count))
             wanted -= count
     return parts

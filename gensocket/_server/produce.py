@@ -27,7 +27,7 @@ _MAX_EMPTY = 1000
 _OUR_FOLDER = str(Path(__file__).parent)
 
 
-class Maker:
+class ProducerLoop:
     def __init__(self, stream: Stream, source: Source) -> None:
         self.error: BaseException | None = None
         self.set_up: queue.SimpleQueue[None] = queue.SimpleQueue()

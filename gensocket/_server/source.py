@@ -18,13 +18,14 @@ from gensocket._source.order import Order
 class Source:
     """Makes the batch that a task asks for. After `setup`, the attributes describe it."""
 
-    def __init__(self, source: Any, seed: int, late_join: bool) -> None:
+    def __init__(self, source: Any, seed: int, late_join: bool, name: str | None = None) -> None:
         self.producer = as_producer(source)
         self.traits = Traits()
         self.size: int | None = None
         self.batches: int | None = None
         self.batch_size: int | None = None
         self.identity = ""
+        self._name = name
         self._seed = seed
         self._late_join = late_join
         self.splitter = stage.splitter_for(self.producer)
@@ -56,7 +57,7 @@ class Source:
                 f"The source has {producer.size} samples, too few for one batch. "
                 "Check its data, or its batch_size and drop_last."
             )
-        facts = repr((name, self._seed, self.size)).encode() + order
+        facts = repr((self._name or name, self._seed, self.size)).encode() + order
         self.identity = hashlib.blake2b(facts, digest_size=8).hexdigest()
 
     def _describe_sequential(self) -> None:

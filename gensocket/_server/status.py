@@ -1,17 +1,37 @@
-"""Who waits for whom: the status of a stream, and the log lines for long waits."""
+"""Who waits for whom: the status of a stream and its trainers, and the log of long waits."""
 
 import os
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
+from gensocket._base.waits import Wait
+from gensocket._memory.pool import Stored
 from gensocket._schedule.members import Member, Notice, Phase, Reader
-from gensocket._server.stream import Stream
-from gensocket._server.trainer import Trainer
+from gensocket._server.stream import Meter, Stream
+from gensocket._wire.listener import Client
 
 _MEMORY = 3.0
 """Seconds over which the bottleneck is judged."""
-_FIRST_REPORT = 10.0
-_LONGEST_SILENCE = 600.0
+
+
+@dataclass(eq=False)
+class Trainer:
+    id: int
+    label: str
+    client: Client
+    pid: int
+    meter: Meter
+    number: int = 0
+    """Its current pass, as it counts them."""
+    epoch: int | None = None
+    """The latest epoch that it has been told of in this pass."""
+    lent: list[Stored] = field(default_factory=list)
+    """Its latest batch, if it skips. That keeps the memory even if the slot gets new memory."""
+    transport: str | None = None
+    held_up: float = 0.0
+    """The recent share of time that the producer stood still for it."""
+    wait: Wait | None = None
 
 
 class Reporter:
@@ -24,7 +44,7 @@ class Reporter:
         self._stood_still = 0.0
         self._started = time.monotonic()
 
-    def tick(self, elapsed: float, now: float) -> list[Notice]:
+    def tick(self, elapsed: float) -> list[Notice]:
         """Sample who holds the producer up, and name the cause of each long wait."""
         blockers = set(self._scheduler.blockers())
         weight = min(1.0, elapsed / _MEMORY)
@@ -36,15 +56,11 @@ class Reporter:
             trainer.held_up += weight * ((reader.member in blockers) - trainer.held_up)
             if reader.waiting_since is None:
                 continue
-            since, reported = trainer.reported
-            reported = reported if since == reader.waiting_since else 0.0
-            waited = now - reader.waiting_since
-            if waited >= reported + min(max(_FIRST_REPORT, 2 * reported), _LONGEST_SILENCE):
-                trainer.reported = reader.waiting_since, waited
-                cause = self._cause(reader, blockers)
-                notices.append(
-                    Notice([id], f"{trainer.label} has waited {waited:.0f} s for {cause}.")
-                )
+            if trainer.wait is None or trainer.wait.began != reader.waiting_since:
+                trainer.wait = Wait(began=reader.waiting_since)
+            if trainer.wait.is_due():
+                waited = f"{trainer.label} has waited {trainer.wait.seconds:.0f} s"
+                notices.append(Notice([id], f"{waited} for {self._cause(reader, blockers)}."))
         return notices
 
     def _cause(self, reader: Reader, blockers: set[Member]) -> str:

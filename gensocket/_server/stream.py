@@ -6,6 +6,7 @@ import queue
 import secrets
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +16,37 @@ from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.window import Task
-from gensocket._server.meter import Meter
 from gensocket._wire.address import check_name
 from gensocket._wire.protocol import Description
+
+_WINDOW = 3.0
+_SPACING = 0.25
+
+
+class Meter:
+    """Counts, and knows the rate over the last few seconds or the last two events if longer."""
+
+    def __init__(self, now: float) -> None:
+        self.total = 0
+        self._points = deque([(now, 0)])
+
+    def add(self, amount: int, now: float) -> None:
+        self.total += amount
+        if now - self._points[-1][0] >= _SPACING:
+            self._points.append((now, self.total))
+            while len(self._points) > 3 and now - self._points[1][0] > _WINDOW:
+                self._points.popleft()
+
+    def rate(self, now: float) -> float:
+        then, total = self._points[0]
+        for point in list(self._points)[1:-2]:
+            if now - point[0] > _WINDOW:
+                then, total = point
+        if len(self._points) > 1:
+            gap = self._points[-1][0] - self._points[-2][0]
+            if now - self._points[-1][0] > max(_WINDOW, 3 * gap):
+                return 0.0
+        return (self.total - total) / (now - then) if now > then else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +66,9 @@ class Options:
     """The resolved Hydra config, for `info`."""
     idle_exit: float | None = None
     """Rewind whenever the last trainer leaves, and exit after this many seconds without one."""
+
+    saved_name: str | None = None
+    """The class that saved states name, if the source only stands in for it."""
 
     def rules(self) -> Rules:
         """Check every option, and return the scheduler's."""

@@ -1,15 +1,91 @@
-"""`gensocket.share`."""
+"""`share`: attaching together with the jobs that should start on the same sample."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 
-from gensocket._share.attach import attach
+from gensocket._base import checks
+from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound
+from gensocket._base.limits import MAX_TRAINERS
+from gensocket._schedule.members import Cohort
+from gensocket._share import hydra_job
 from gensocket._share.launch import Recipe
 from gensocket.consumer import Consumer
+
+_MAX_STARTS = 3
+
+
+class _Shared(Consumer):
+    def __init__(self, name: str, cohort: Cohort | None, label: str | None, **options: Any) -> None:
+        self._cohort, self._label = cohort, label
+        super().__init__(name, **options)
+
+
+def attach(
+    stream: Recipe | str,
+    *,
+    min_consumers: int | None,
+    start_timeout: float,
+    connect_timeout: float,
+    **options: Any,
+) -> Consumer:
+    """A consumer of a running stream, or of a recipe's, once the producer is set up."""
+    start_timeout = checks.seconds("start_timeout", start_timeout)
+    connect_timeout = checks.seconds("connect_timeout", connect_timeout)
+    job = hydra_job.current()
+    label = job.label if job else None
+
+    def connect(cohort: Cohort | None, **changes: Any) -> Consumer:
+        return _connect(stream, connect_timeout, cohort, label, options | changes)
+
+    if job and job.roll_call and min_consumers != 1:
+        job.roll_call.wait_for_earlier()
+    if job and job.roll_call and min_consumers is None:
+        # Attached before the roll call, so that a job which answers it is sure to come.
+        with connect(None, shard=False, job=None) as early:
+            consumer = connect(job.roll_call.cohort(early._session.name, start_timeout))
+    else:
+        size = 1 if min_consumers is None else min_consumers
+        size = checks.whole("min_consumers", size, most=MAX_TRAINERS)
+        if job and job.side_by_side:  # Jobs that run later cannot come.
+            size = min(size, job.side_by_side)
+        name = f"{job.roll_call.name if job and job.roll_call else 'any'}/{size}"
+        consumer = connect(Cohort(name, size, start_timeout) if size > 1 else None)
+    if job:
+        job.close_at_end(consumer)
+    try:
+        consumer._session.describe()
+    except BaseException as error:
+        consumer.close()
+        if isinstance(error, ProducerLost) and isinstance(stream, Recipe):
+            raise stream.died() from None
+        raise
+    return consumer
+
+
+def _connect(
+    stream: Recipe | str,
+    timeout: float,
+    cohort: Cohort | None,
+    label: str | None,
+    options: dict[str, Any],
+) -> Consumer:
+    if not isinstance(stream, Recipe):
+        return _Shared(stream, cohort, label, connect_timeout=timeout, **options)
+    deadline, starts = time.monotonic() + timeout, 0
+    while True:
+        try:
+            return _Shared(stream.name, cohort, label, connect_timeout=0, **options)
+        except (StreamNotFound, StreamEnded, ProducerLost):  # Not there yet, or just leaving.
+            if starts == _MAX_STARTS:
+                raise stream.died() from None
+            if time.monotonic() > deadline:
+                raise stream.late() from None
+        starts += stream.start(deadline)
 
 
 def share(

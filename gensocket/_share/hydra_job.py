@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from gensocket._share.roll_call import Wave
+from gensocket._share.roll_call import RollCall
 from gensocket.consumer import Consumer
 
 _RUN_JOB = ("hydra.core.utils", "run_job")
@@ -25,8 +25,8 @@ class Job:
     def __init__(self, callbacks: list[Any], hydra: Any) -> None:
         in_sweep = "num" in hydra.job
         self.label = f"{hydra.job.name} #{hydra.job.num}" if in_sweep else None
-        self.wave = _wave(hydra)
-        self.side_by_side = len(self.wave.jobs) if self.wave else None
+        self.roll_call = _roll_call(hydra)
+        self.side_by_side = len(self.roll_call.jobs) if self.roll_call else None
         """How many jobs of its sweep run at once, if that is known."""
         if in_sweep and launcher_pid() is None and hydra.launcher._target_.endswith(_LOCAL):
             self.side_by_side = 1
@@ -42,8 +42,8 @@ class Job:
         self._callbacks.remove(self)
         for consumer in list(self._consumers):
             consumer.close()
-        if self.wave:
-            self.wave.leave()
+        if self.roll_call:
+            self.roll_call.leave()
 
 
 def current() -> Job | None:
@@ -86,7 +86,7 @@ def count_jobs(sweep: Any, config_loader: Any) -> int | None:
     return len(BasicSweeper.split_arguments(overrides, None)[0])
 
 
-def _wave(hydra: Any) -> Wave | None:
+def _roll_call(hydra: Any) -> RollCall | None:
     launch, launcher = _locals_of(*_JOBLIB_JOB), launcher_pid()
     if not launch or launcher is None:
         return None
@@ -104,7 +104,7 @@ def _wave(hydra: Any) -> Wave | None:
     # A sweep's folder may be used again, and in a container so is its pid.
     started = Path(f"/proc/{launcher}/stat").read_text().rpartition(")")[2].split()[19]
     folder = Path(hydra.runtime.cwd, hydra.sweep.dir, ".gensocket", f"{launcher}-{started}")
-    return Wave(folder, number, range(first, end))
+    return RollCall(folder, number, range(first, end))
 
 
 def _locals_of(module: str, function: str) -> dict[str, Any]:

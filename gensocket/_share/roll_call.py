@@ -14,14 +14,14 @@ import os
 import time
 from pathlib import Path
 
+from gensocket._base.waits import Wait
 from gensocket._schedule.members import Cohort
 
 log = logging.getLogger("gensocket")
 _POLL = 0.05
-_SAY_AFTER = 10.0
 
 
-class Wave:
+class RollCall:
     def __init__(self, folder: Path, number: int, jobs: range) -> None:
         self.name = f"{folder.name}/{jobs.start}"
         self._folder, self._number, self.jobs = folder, number, jobs
@@ -30,39 +30,36 @@ class Wave:
         self._say("began")
 
     def wait_for_earlier(self) -> None:
-        """Let the wave before finish, so that its streams empty and rewind."""
-        say_at = time.monotonic() + _SAY_AFTER
+        """Let the jobs before these finish, so that their streams empty and rewind."""
+        wait = Wait()
         while True:
             said = set(os.listdir(self._folder))
             earlier = range(self.jobs.start)
             busy = [n for n in earlier if f"{n}.began" in said and f"{n}.ended" not in said]
             if not busy:
                 return
-            if time.monotonic() > say_at:
-                say_at = float("inf")
+            if wait.is_due():
                 log.warning("Job %d waits for jobs %s, to see the same data.", self._number, busy)
             time.sleep(_POLL)
 
     def cohort(self, stream: str, timeout: float) -> Cohort | None:
         """Answer the next roll call, and wait to hear who else wants `stream`."""
         call = self.answer(stream)
-        began, said_so = time.monotonic(), False
+        wait = Wait()
         while True:
             said = set(os.listdir(self._folder))
             running = [n for n in self.jobs if f"{n}.ended" not in said]
             silent = [n for n in running if not any(s.startswith(f"{n}.{call}.") for s in said)]
-            waited = time.monotonic() - began
             if not silent:
                 break
-            if waited > timeout:
+            if wait.seconds > timeout:
                 log.warning(
                     "Jobs %s did not ask for a stream within %g s (start_timeout). Starting "
                     "without them, so they may see other samples.",
                     *(silent, timeout),
                 )
                 break
-            if waited > _SAY_AFTER and not said_so:
-                said_so = True
+            if wait.is_due():
                 log.info("Job %d waits for jobs %s to start.", self._number, silent)
             time.sleep(_POLL)
         size = sum(f"{n}.{call}.{stream}" in said for n in running)

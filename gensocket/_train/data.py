@@ -9,7 +9,7 @@ import torch
 
 from gensocket._base.errors import ProducerError, UsageError
 from gensocket._share import hydra_job
-from gensocket._share.attach import attach
+from gensocket._share.api import attach
 from gensocket._share.launch import Recipe
 from gensocket._train.settings import Settings
 from gensocket._wire.address import is_live
@@ -54,8 +54,8 @@ def held_out(settings: Settings, info: dict[str, Any], say: Callable[[str], None
     try:
         config = _held_out_config(settings, (info["config"] or {}).get("producer"))
     except NoHeldOut:
-        if (job := hydra_job.current()) and job.wave:
-            job.wave.answer()
+        if (job := hydra_job.current()) and job.roll_call:
+            job.roll_call.answer()
         raise
     recipe = Recipe(config, info["seed"], settings.data_device, slots=2)
     say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")

@@ -5,8 +5,7 @@ from typing import Any
 from torch import nn
 
 from gensocket._base import checks
-from gensocket._base.errors import UsageError
-from gensocket._base.extras import require
+from gensocket._base.errors import UsageError, require
 from gensocket._cli import hydra_app
 from gensocket._train.task import Task
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gensocket._base.checks import printable
-from gensocket._cli.summary import table
+from gensocket._cli.terminal import table
 
 
 def render(jobs: list[dict[str, Any]]) -> str:

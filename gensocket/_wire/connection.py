@@ -21,14 +21,13 @@ from gensocket._base.errors import (
     StreamNotFound,
     UsageError,
 )
+from gensocket._base.waits import Wait
 from gensocket._wire import protocol
-from gensocket._wire.address import Address, live_streams
-from gensocket._wire.peer import Peer
+from gensocket._wire.address import Address, Peer, live_streams
 
 log = logging.getLogger("gensocket")
 _POLL_MS = 100
 _GREETING_TIMEOUT = 5.0
-_SAY_AFTER = 10.0
 _MAX_PACKET = 2**17
 _NOBLOCK = int(zmq.NOBLOCK)
 _ENDINGS = {
@@ -39,7 +38,7 @@ _ENDINGS = {
 }
 
 
-class Link:
+class Connection:
     """Any thread may use or close it: ZeroMQ would abort the process on a race."""
 
     def __init__(self, name: str, timeout: float) -> None:
@@ -71,7 +70,7 @@ class Link:
         return self._pid == os.getpid()
 
     def send(self, message: protocol.Request) -> None:
-        # If the server has gone or the link is closed, `check` will tell.
+        # If the server has gone or the connection is closed, `check` will tell.
         with self._lock, contextlib.suppress(zmq.ZMQError):
             self._dealer.send(protocol.encode(message), _NOBLOCK)
 
@@ -170,9 +169,9 @@ class Link:
 
 def _connect(address: Address, timeout: float) -> tuple[socket.socket, bytes]:
     """Wait for a server. Returns its door, and the token from its greeting."""
-    began, said = time.monotonic(), False
+    wait = Wait()
     while True:
-        waited = time.monotonic() - began
+        waited = wait.seconds
         if (door := address.knock()) is not None:
             try:
                 if token := _greeting(door, address.name, timeout - waited):
@@ -187,8 +186,7 @@ def _connect(address: Address, timeout: float) -> tuple[socket.socket, bytes]:
                 f"No stream named {address.name!r} after {timeout:g} s. Running: {running}. "
                 f"Start it with: python -m gensocket name={address.name}"
             )
-        if waited >= _SAY_AFTER and not said:
-            said = True
+        if wait.is_due():
             log.warning("Waiting up to %g s for a stream named %r.", timeout, address.name)
         time.sleep(0.02)
 

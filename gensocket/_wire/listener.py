@@ -18,11 +18,10 @@ from gensocket._base.forks import close_in_children
 from gensocket._base.limits import MAX_REQUEST_BYTES, MAX_TRAINERS
 from gensocket._schedule.members import Ending
 from gensocket._wire import protocol
-from gensocket._wire.address import Address
-from gensocket._wire.peer import Peer
+from gensocket._wire.address import Address, Peer
 
 log = logging.getLogger(__name__)
-_MAX_LINES = MAX_TRAINERS + 64
+_MAX_CLIENTS = MAX_TRAINERS + 64
 _MAX_FAREWELL = 2**14
 _MAX_READS = 256
 _BACK_OFF = 0.2
@@ -32,7 +31,7 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 @dataclass(eq=False)
-class Line:
+class Client:
     """The two connections to one peer."""
 
     token: bytes
@@ -41,12 +40,12 @@ class Line:
     is_open: bool = True
 
 
-class Switchboard:
+class Listener:
     """Used by one thread. A peer that goes, or talks nonsense, yields the message `None`."""
 
     def __init__(self, name: str, wake_fd: int) -> None:
-        self.lines: dict[bytes, Line] = {}
-        self._by_fd: dict[int, Line] = {}
+        self.clients: dict[bytes, Client] = {}
+        self._by_fd: dict[int, Client] = {}
         self._buffer = memoryview(bytearray(MAX_REQUEST_BYTES))
         with contextlib.ExitStack() as stack:
             address = stack.enter_context(contextlib.closing(Address(name)))
@@ -60,74 +59,74 @@ class Switchboard:
             self._router.maxmsgsize = MAX_REQUEST_BYTES
             self._router.bind(address.control)
             door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            self._listener = stack.enter_context(close_in_children(door))
-            self._listener.bind(address.door)
-            self._listener.listen(_MAX_LINES)
-            self._listener.setblocking(False)
+            self._socket = stack.enter_context(close_in_children(door))
+            self._socket.bind(address.door)
+            self._socket.listen(_MAX_CLIENTS)
+            self._socket.setblocking(False)
             self._epoll = select.epoll()
-            for fd in (self._listener.fileno(), self._router.getsockopt(zmq.FD), wake_fd):
+            for fd in (self._socket.fileno(), self._router.getsockopt(zmq.FD), wake_fd):
                 self._epoll.register(fd, select.EPOLLIN)  # type: ignore[arg-type]
             self._resources = stack.pop_all()
 
-    def poll(self, timeout: float | None) -> Iterator[tuple[Line, Any]]:
-        """Wait for news, and yield each message with its line."""
+    def poll(self, timeout: float | None) -> Iterator[tuple[Client, Any]]:
+        """Wait for news, and yield each message with its client."""
         # ZeroMQ's descriptor only signals changes, so ask before sleeping on it.
         events = self._epoll.poll(0 if self._has_request() else timeout)
         for _ in range(_MAX_READS):
             if not self._has_request():
                 break
             token, *frames = self._router.recv_multipart(_NOBLOCK)
-            if (line := self.lines.get(token)) is not None:
-                yield line, self._decode(line, protocol.decode_request, frames[0])
+            if (client := self.clients.get(token)) is not None:
+                yield client, self._decode(client, protocol.decode_request, frames[0])
         for fd, _ in events:
-            if fd == self._listener.fileno():
+            if fd == self._socket.fileno():
                 self._accept()
-            elif (line := self._by_fd.get(fd)) is not None:
-                yield from self._read_door(line)
+            elif (client := self._by_fd.get(fd)) is not None:
+                yield from self._read_door(client)
 
-    def reap(self) -> Iterator[tuple[Line, Any]]:
+    def reap(self) -> Iterator[tuple[Client, Any]]:
         """Find the peers that died while something else kept their sockets open."""
-        for line in list(self.lines.values()):
-            if line.peer.is_dead():
-                yield from self._read_door(line)
-                if line.is_open:
-                    yield line, None
+        for client in list(self.clients.values()):
+            if client.peer.is_dead():
+                yield from self._read_door(client)
+                if client.is_open:
+                    yield client, None
 
-    def send(self, line: Line, message: Any) -> None:
+    def send(self, client: Client, message: Any) -> None:
         # A peer that cannot be reached has gone, which its door is about to tell.
         with contextlib.suppress(zmq.ZMQError):
-            self._router.send(line.token, _MORE | _NOBLOCK)
+            self._router.send(client.token, _MORE | _NOBLOCK)
             self._router.send(protocol.encode(message), _NOBLOCK)
 
-    def hand_over(self, line: Line, message: protocol.Handover, fd: int) -> None:
+    def hand_over(self, client: Client, message: protocol.Handover, fd: int) -> None:
         try:
-            socket.send_fds(line.door, [protocol.encode(message)], [fd], socket.MSG_NOSIGNAL)
+            socket.send_fds(client.door, [protocol.encode(message)], [fd], socket.MSG_NOSIGNAL)
         except OSError:  # It has gone, or reads nothing. The next poll finds the door shut.
-            line.door.shutdown(socket.SHUT_RDWR)
+            client.door.shutdown(socket.SHUT_RDWR)
 
-    def hang_up(self, line: Line, ending: Ending | None = None, text: str = "") -> None:
-        """Close a line, with a last word if `ending` is given."""
-        if not line.is_open:
+    def disconnect(self, client: Client, ending: Ending | None = None, text: str = "") -> None:
+        """Close a client, with a last word if `ending` is given."""
+        if not client.is_open:
             return
-        line.is_open = False
-        del self.lines[line.token], self._by_fd[line.door.fileno()]
-        self._epoll.unregister(line.door)
+        client.is_open = False
+        del self.clients[client.token], self._by_fd[client.door.fileno()]
+        self._epoll.unregister(client.door)
         if ending is not None:
             if len(text) > _MAX_FAREWELL:
                 text = f"{text[: _MAX_FAREWELL // 2]}\n[...]\n{text[-_MAX_FAREWELL // 2 :]}"
             text = text.encode(errors="backslashreplace").decode()
             with contextlib.suppress(OSError):
                 farewell = protocol.encode(protocol.Farewell(ending, text))
-                line.door.send(farewell, socket.MSG_NOSIGNAL)
-        line.door.close()
-        line.peer.close()
+                client.door.send(farewell, socket.MSG_NOSIGNAL)
+        client.door.close()
+        client.peer.close()
 
     def close(self, ending: Ending, text: str) -> None:
         # The name is let go first, so that whoever hears of the end can serve it again.
         self._accept()
         self._resources.close()
-        for line in list(self.lines.values()):
-            self.hang_up(line, ending, text)
+        for client in list(self.clients.values()):
+            self.disconnect(client, ending, text)
         self._epoll.close()
 
     def _has_request(self) -> bool:
@@ -136,7 +135,7 @@ class Switchboard:
     def _accept(self) -> None:
         while True:
             try:
-                door = close_in_children(self._listener.accept()[0])
+                door = close_in_children(self._socket.accept()[0])
             except BlockingIOError:
                 return
             except OSError as error:  # Those who are attached can go on.
@@ -144,33 +143,37 @@ class Switchboard:
                 time.sleep(_BACK_OFF)
                 return
             door.setblocking(False)
-            line = Line(secrets.token_hex(8).encode(), door, Peer(door))
-            self.lines[line.token] = self._by_fd[door.fileno()] = line
+            client = Client(secrets.token_hex(8).encode(), door, Peer(door))
+            self.clients[client.token] = self._by_fd[door.fileno()] = client
             self._epoll.register(door, select.EPOLLIN)
             with contextlib.suppress(OSError):
-                door.send(b"gensocket %d %s" % (protocol.VERSION, line.token), socket.MSG_NOSIGNAL)
-            if line.peer.uid != os.getuid():
-                self.hang_up(line, "refused", "It belongs to another user.")
-            elif len(self.lines) > _MAX_LINES:
-                self.hang_up(line, "refused", f"It has {_MAX_LINES} connections. Close some.")
+                door.send(
+                    b"gensocket %d %s" % (protocol.VERSION, client.token), socket.MSG_NOSIGNAL
+                )
+            if client.peer.uid != os.getuid():
+                self.disconnect(client, "refused", "It belongs to another user.")
+            elif len(self.clients) > _MAX_CLIENTS:
+                self.disconnect(
+                    client, "refused", f"It has {_MAX_CLIENTS} connections. Close some."
+                )
 
-    def _read_door(self, line: Line) -> Iterator[tuple[Line, Any]]:
+    def _read_door(self, client: Client) -> Iterator[tuple[Client, Any]]:
         for _ in range(_MAX_READS):
-            if not line.is_open:
+            if not client.is_open:
                 return
             try:
-                size = line.door.recv_into(self._buffer)
+                size = client.door.recv_into(self._buffer)
             except BlockingIOError:
                 return
             except ConnectionResetError:  # It left a message unread. Its own may still be here.
                 continue
             data = self._buffer[:size]
-            yield line, self._decode(line, protocol.decode_door_request, data) if size else None
+            yield client, self._decode(client, protocol.decode_door_request, data) if size else None
 
-    def _decode(self, line: Line, decode: Any, data: Any) -> Any:
+    def _decode(self, client: Client, decode: Any, data: Any) -> Any:
         try:
             return decode(data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            log.warning("Process %d sent a bad message (%s). Disconnected.", line.peer.pid, error)
-            self.hang_up(line, "refused", f"It could not read a message ({error}).")
+            log.warning("Process %d sent a bad message (%s). Disconnected.", client.peer.pid, error)
+            self.disconnect(client, "refused", f"It could not read a message ({error}).")
             return None

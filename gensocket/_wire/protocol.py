@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from gensocket._memory.block import Region
 from gensocket._schedule.members import Ending, Position, Resume, Terms
 from gensocket._schedule.window import Mark, Traits
 from gensocket._source.order import Lineage
@@ -100,16 +101,6 @@ class Started(_Message, frozen=True):
     partial: bool
 
 
-class Region(msgspec.Struct, array_like=True, frozen=True):
-    """The part of a batch that belongs on one device."""
-
-    block: int
-    gpu: str | None
-    """The UUID of the GPU that it belongs on."""
-    on_gpu: bool
-    """False if the server's driver could not share GPU memory."""
-
-
 class Record(msgspec.Struct, array_like=True, frozen=True):
     """A batch in a slot, or with no slot the end of an epoch."""
 
@@ -135,7 +126,7 @@ class Warn(_Message, frozen=True):
     text: str
 
 
-class Glimpse(_Message, frozen=True):
+class Peeked(_Message, frozen=True, tag="Glimpse"):
     """Copies of the newest samples: for each batch, its memory and where its structure is."""
 
     parts: list[tuple[bytes, tuple[int, int], int]]
@@ -165,7 +156,7 @@ class Farewell(_Message, frozen=True):
 
 Request = Attach | Release | Peek | Query
 DoorRequest = Ask | Stop | Fetch
-Reply = Attached | Description | Started | Ready | Warn | Glimpse | Report
+Reply = Attached | Description | Started | Ready | Warn | Peeked | Report
 DoorReply = Handover | Farewell
 
 encode = msgspec.msgpack.encode

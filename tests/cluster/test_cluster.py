@@ -131,24 +131,24 @@ def test_a_replica_lets_its_producer_read_ahead_and_blames_the_right_batch(tmp_p
         go.touch()
         first, failed, third, fourth = (answer.result(DEADLINE) for answer in answers)
     replica.close()
-    assert flat.unwrap(first[0])["together"] == 3
+    assert flat.unflatten(first[0])["together"] == 3
     assert "KeyError: 'minus one'" in failed[1].failure
-    assert flat.unwrap(third[0])["index"].tolist() == [2]
-    assert flat.unwrap(fourth[0])["epoch"] == 1
+    assert flat.unflatten(third[0])["index"].tolist() == [2]
+    assert flat.unflatten(fourth[0])["epoch"] == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_parcel_keeps_dtypes_strides_and_structure(device, recwarn):
+def test_a_flat_batch_keeps_dtypes_strides_and_structure(device, recwarn):
     images = torch.rand(2, 3, 4, 5).bfloat16().contiguous(memory_format=torch.channels_last)
-    data, start = flat.wrap({"x": (images.to(device), None), "names": ["é", b"\0"]})
+    data, start = flat.flatten({"x": (images.to(device), None), "names": ["é", b"\0"]})
     data.flags.writeable = False  # As it is in Ray's store.
-    batch = flat.unwrap((data, start))
+    batch = flat.unflatten((data, start))
     assert torch.equal(batch["x"][0], images)
     assert batch["x"][0].stride() == images.stride()
     assert (batch["x"][1], batch["names"]) == (None, ["é", b"\0"])
     assert not recwarn
     with pytest.raises(UsageError, match=r"batch\['lock'\]"):
-        flat.wrap({"lock": threading.Lock()})
+        flat.flatten({"lock": threading.Lock()})
 
 
 @pytest.mark.parametrize(

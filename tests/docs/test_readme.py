@@ -15,14 +15,37 @@ from gensocket.status import streams
 README = (ROOT / "README.md").read_text()
 BLOCKS = re.findall(r"```(\w*)\n(.*?)```", README, re.DOTALL)
 LINES = [line for kind, text in BLOCKS if kind == "sh" for line in text.splitlines()]
-DEMO, TEST, INSTALL, SERVE, STATUS, SWEEP = (shlex.split(line, comments=True) for line in LINES)
-READ, SERVE_MINE, DIFF = (text for kind, text in BLOCKS if kind != "sh")
+CODE = [text for kind, text in BLOCKS if kind != "sh"]
+
+
+def the_one(texts, mark):
+    (found,) = [text for text in texts if mark in text]
+    return found
+
+
+DEMO, TEST, INSTALL, SERVE, STATUS, SWEEP = (
+    shlex.split(the_one(LINES, mark), comments=True)
+    for mark in (
+        "run.py demo",
+        "run.py test",
+        "pip install",
+        "gensocket producer=",
+        ".status",
+        ".train",
+    )
+)
+SERVE_MINE, DIFF = the_one(CODE, "gensocket.serve("), the_one(CODE, "\n+")
+READ = the_one([text for text in CODE if text != DIFF], "Consumer(")
 THIS_ENVIRONMENT = {"GENSOCKET_PYTHON": sys.executable}
 
 
 def run(processes, command, *more, **keywords):
     assert command[0] in ("python", "python3")
     return processes.command(*command[1:], *more, **keywords)
+
+
+def test_the_page_has_no_command_or_code_that_is_not_run():
+    assert (len(LINES), len(CODE)) == (6, 3)
 
 
 def test_the_demo(processes, tmp_path):

@@ -9,7 +9,7 @@ from machines import BATCHES, WHOLE, OnDevice, serve, train
 from sources import indices, read_passes, take
 
 from gensocket import Consumer, Server
-from gensocket._client.inbox import Feed
+from gensocket._client.inbox import PassReader
 from gensocket._memory import flat, pinning, runtime
 from gensocket._memory.copy import Copier
 from gensocket._memory.shm import SharedMemory
@@ -64,13 +64,13 @@ def test_a_trainer_waits_once_a_batch(processes, gpu_machine, options, samples, 
 def queued_at_each_release(machine, **options):
     """How many copies were still to run, each time that a slot was given back."""
     machine.enter()
-    queued, release = [], Feed.release
+    queued, release = [], PassReader.release
 
-    def noted(feed, mark):
+    def noted(reader, mark):
         queued.append(sum(len(stream.queue) for stream in machine.simulated.streams))
-        release(feed, mark)
+        release(reader, mark)
 
-    Feed.release = noted
+    PassReader.release = noted
     assert indices(Consumer(device="cuda", **options))
     return set(queued)
 
@@ -179,7 +179,7 @@ def there_and_back(machine):
     copier = Copier(side_streams=True)
     there = [copier.clone(tensor, 0) for tensor in originals]
     copier.wait()
-    back = flat.unwrap(flat.wrap([*there, there[0].conj(), there[0][:, ::2]]))
+    back = flat.unflatten(flat.flatten([*there, there[0].conj(), there[0][:, ::2]]))
     torch.testing.assert_close(back, [*originals, wave.conj(), wave[:, ::2]], rtol=0, atol=0)
     return machine.counts["waits"]
 

@@ -12,7 +12,7 @@ from sources import Numbers, indices
 
 from gensocket import Consumer, Server
 from gensocket._memory.shm import available_bytes
-from gensocket._wire.peer import Peer
+from gensocket._wire.address import Peer
 
 FREE = 1024 * 1024
 

@@ -215,7 +215,7 @@ def test_a_killed_trainer_lets_the_others_go_on(processes, monkeypatch, pidfd):
 
 
 def test_a_stopped_trainer_is_waited_for_by_name(processes, monkeypatch, caplog):
-    monkeypatch.setattr("gensocket._server.status._FIRST_REPORT", 2.5)
+    monkeypatch.setattr("gensocket._base.waits._FIRST_REPORT", 2.5)
     with Server(Numbers(1000), min_consumers=2):
         slow = processes.call(read_then_wait, 3, grace=0)
         fast = in_thread(read_passes)
@@ -229,7 +229,7 @@ def test_a_stopped_trainer_is_waited_for_by_name(processes, monkeypatch, caplog)
 
 
 def test_a_slow_producer_is_not_a_dead_one(monkeypatch, caplog):
-    monkeypatch.setattr("gensocket._server.status._FIRST_REPORT", 2.5)
+    monkeypatch.setattr("gensocket._base.waits._FIRST_REPORT", 2.5)
     go = threading.Event()
 
     class Slow(Numbers):
@@ -279,7 +279,7 @@ def test_a_folder_that_others_can_reach_is_refused(stream_dir, monkeypatch):
 def test_a_peer_of_another_user_is_refused_at_the_door(monkeypatch):
     with Server(Numbers()):
         monkeypatch.setattr(
-            "gensocket._wire.peer.struct.unpack", lambda *_: (1, os.getuid() + 1, 0)
+            "gensocket._wire.address.struct.unpack", lambda *_: (1, os.getuid() + 1, 0)
         )
         with pytest.raises(gensocket.GensocketError, match="another user"):
             Consumer()

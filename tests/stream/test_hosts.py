@@ -21,7 +21,7 @@ from gensocket import Consumer, GensocketError, Server
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._schedule.members import Resume, Terms
 from gensocket._wire import protocol
-from gensocket._wire.connection import Link
+from gensocket._wire.connection import Connection
 
 WHOLE = [list(range(100))]
 
@@ -163,7 +163,7 @@ def test_garbage_on_either_socket_harms_no_one(stream_dir):
                 stranger.linger = 1000
                 stranger.connect(f"ipc://{stream_dir}/default.zmq")
                 stranger.send_multipart([data, data])
-        with contextlib.closing(Link("default", 0)) as link:
+        with contextlib.closing(Connection("default", 0)) as link:
             link._dealer.send(garbage[1])
             with pytest.raises(GensocketError, match="could not read"):
                 link.request(protocol.Release(0, (0, 0), False), protocol.Report, DEADLINE)
@@ -181,7 +181,7 @@ def test_garbage_on_either_socket_harms_no_one(stream_dir):
 )
 def test_well_formed_nonsense_harms_no_one(message):
     with Server(Numbers()):
-        with contextlib.closing(Link("default", 0)) as link:
+        with contextlib.closing(Connection("default", 0)) as link:
             link.request(protocol.Attach("odd", Terms(), 0), protocol.Description, DEADLINE)
             link.tell(message)
             with contextlib.suppress(GensocketError):

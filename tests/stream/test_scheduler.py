@@ -36,7 +36,22 @@ def _forget_floor(window, member, others):
     return _plan(window, member, others)
 
 
+def _skip_under_trainers(self, mark):
+    self.window.seek(mark)
+    self._paused = self._ready and not self.members
+
+
+def _skip_and_go_on(self, mark):
+    if not self.members:
+        self.window.seek(mark)
+
+
 BREAKAGES = {
+    "the gate stays shut": (Scheduler, "open_gate", lambda _: None, "held at the gate"),
+    "a skip is ignored": (Scheduler, "skip_to", lambda *_: None, "started behind|for no one"),
+    "a skip does not pause": (Scheduler, "skip_to", _skip_and_go_on, "made for no one"),
+    "a skip moves trainers": (Scheduler, "skip_to", _skip_under_trainers, "slot|short|dead|repeat"),
+    "one machine ends the stream": (Scheduler, "keep_open", lambda *_: None, "closed before"),
     "slots are not held": (Member, "holds", lambda self, mark: False, "slot reused|short epoch"),
     "lent slots are overwritten": (Window, "task", _never_replace, "slot reused"),
     "dropped readers' slots are overwritten": (Window, "spoil", lambda *_: None, "slot reused"),

@@ -86,9 +86,14 @@ class History:
             endless=self.kind == "endless",
             one_shot=self.kind == "one-shot",
         )
+        self.ranks = {}
+        self.skipped_to = None
+        self.on_cluster = self.traits.indexed and not self.rules.rewind and seed % 4 == 0
+        self.scheduler.keep_open(self.on_cluster)
+        if self.on_cluster and rng.random() < 0.3:
+            self.skip()
         self.scheduler.ready(self.traits)
         self.cells = [Cell() for _ in range(self.rules.slots)]
-        self.ranks = {}
         self.ids = itertools.count()
         self.task = self.opened = self.requests = None
         self.now = 0.0
@@ -97,6 +102,8 @@ class History:
     def run(self):
         rng = self.rng
         for _ in range(rng.randint(50, 400)):
+            if self.on_cluster and rng.random() < (0.03 if self.ranks else 0.5):
+                rng.choice([self.open_gate, self.skip_while_serving])()
             roll, ranks = rng.random(), list(self.ranks.values())
             if roll < 0.03 or not ranks:
                 self.join()
@@ -130,12 +137,33 @@ class History:
             require(idle < 6, "deadlock")
         raise Violation("deadlock")
 
+    def open_gate(self):
+        self.scheduler.open_gate()
+        self.advance()
+        require(not any(member.asking for member in self.scheduler.members), "held at the gate")
+
+    def skip(self):
+        """The other machines have gone ahead."""
+        (epoch, number), by = self.scheduler.window.head, self.rng.randint(1, 3)
+        mark = (0, number + by) if self.traits.endless else (epoch + by, 0)
+        self.scheduler.skip_to(mark)
+        if not self.scheduler.members:
+            self.skipped_to = mark
+
+    def skip_while_serving(self):
+        self.skip()
+        require(self.scheduler.members or not self.scheduler.has_task(), "made for no one")
+
     def pass_time(self, seconds):
         self.now += seconds
         self.scheduler.tick(seconds)
 
     def advance(self):
+        require(not (self.on_cluster and self.scheduler.finished), "closed before the others")
         for action in self.scheduler.advance(self.now):
+            if isinstance(action, Start) and self.skipped_to:
+                require(action.resumed or action.position[0] >= self.skipped_to, "started behind")
+                self.skipped_to = None
             if isinstance(action, (Start, Deliver, Dismiss)) and action.reader in self.ranks:
                 items = action.entries if isinstance(action, Deliver) else [action]
                 self.ranks[action.reader].inbox.extend(items)
