@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from gensocket._batch.samples import Splitter
 from gensocket._source import collate
 from gensocket._source.composable import Composable
 from gensocket.producer import Producer
+
+_EPOCHS_KEPT = 4096  # Each takes 5 kB.
 
 
 def as_producer(source: Any, name: str | None = None) -> Producer:
@@ -170,8 +173,12 @@ class IndexedLoader(Adapter):
         return self._order
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        self._draw_to(epoch)
-        self._loader.generator.set_state(self._worker_state)
+        # A mix asks for later epochs' orders first, and going back replays every draw.
+        if not 0 <= self._epoch - epoch < len(self._worker_states):
+            self._draw_to(epoch)
+        state = self._worker_states[self._epoch - epoch]
+        seeded_once = self.given.persistent_workers
+        self._loader.generator.set_state(self._initial[0] if seeded_once else state)
         self._feed.requests = requests
         yield from collate.batches(self._loader)
 
@@ -183,14 +190,15 @@ class IndexedLoader(Adapter):
         self._shuffler = self._seeder if self._shared else torch.Generator()
         self._shuffler.set_state(self._initial[1])
         self._epoch = -1
+        self._worker_states: deque[torch.Tensor] = deque(maxlen=_EPOCHS_KEPT)  # Newest first.
 
     def _draw_to(self, epoch: int) -> None:
         if epoch < self._epoch:
             self._rewind()
         while self._epoch < epoch:
             self._epoch += 1
+            self._worker_states.appendleft(self._seeder.get_state())
             if self._epoch == 0 or not self.given.persistent_workers:
-                self._worker_state = self._seeder.get_state()
                 torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
             if self.shuffle:
                 sampler = _with(self._sampler, generator=self._shuffler)

@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, RandomSampler
 from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
 from gensocket._base.errors import UsageError
@@ -146,3 +147,25 @@ def test_classes_are_named_only_if_the_sources_agree(theirs, shared):
     first(mix, 1)
     assert mix.info().get("classes") == shared
     assert mix.info()["source_info"]["a"]["classes"] == ["x", "y"]
+
+
+class Jittered:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return {"value": index + torch.rand(())}
+
+
+def test_a_loader_smaller_than_its_share_draws_each_epoch_once(monkeypatch):
+    def loader():
+        generator = torch.Generator().manual_seed(1)
+        return DataLoader(Jittered(), 3, shuffle=True, generator=generator, num_workers=1)
+
+    alone = loader()
+    expected = [value for _ in range(6) for value in column(alone, "value")]
+    draws, shuffle = [], RandomSampler.__iter__
+    monkeypatch.setattr(RandomSampler, "__iter__", lambda self: draws.append(1) or shuffle(self))
+    served = first(Mix(sources={"a": loader()}, batch_size=6), 3)
+    assert column(served, "value") == expected
+    assert len(draws) <= 8  # The mix plans one batch, or two epochs, ahead.
