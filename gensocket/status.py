@@ -50,16 +50,12 @@ def _render(status: dict[str, Any]) -> str:
             f"  {status['device']}, {status['transport']}, epoch {status['epoch']}, "
             f"{status['slots']} slots, {memory}"
         )
-    rows = [["trainer", "job", "state", "on_lag", "transport", "passes", "samples/s", "lag"]]
+    keys = ["state", "on_lag", "transport", "passes"]
+    rows = [["trainer", "job", *keys, "samples/s", "lag"]]
     for trainer in status["trainers"]:
         job = f"{trainer['job']} rank {trainer['rank']}" if trainer["job"] else "-"
-        rows.append(
-            [
-                *(trainer["name"], job, trainer["state"], trainer["on_lag"]),
-                *(trainer["transport"] or "-", str(trainer["passes"])),
-                *(f"{trainer['samples_per_second']:,.1f}", str(trainer["lag"])),
-            ]
-        )
+        rate = f"{trainer['samples_per_second']:,.1f}"
+        rows.append([trainer["name"], job, *(trainer[key] for key in keys), rate, trainer["lag"]])
     if status["trainers"]:
         lines.append(table(rows, indent="  "))
     if status["cluster"]:
@@ -71,17 +67,12 @@ def _cluster(cluster: dict[str, Any]) -> list[str]:
     keys = ["machine", "pid", "state", "batches", "restarts"]
     replicas = [["replica", *keys]]
     for replica in cluster["replicas"]:
-        cells = (replica[key] for key in ("number", *keys))
-        replicas.append(["-" if cell is None else str(cell) for cell in cells])
+        replicas.append([replica[key] for key in ("number", *keys)])
     machines = [["machine", "pid", "state", "trainers", "samples/s"]]
     for machine in cluster["machines"]:
         state = machine["state"] + ", holds others up" * machine["holds_others_up"]
-        machines.append(
-            [
-                *(machine["name"], str(machine["pid"] or "-"), state),
-                *(str(machine["trainers"]), f"{machine['samples_per_second']:,.1f}"),
-            ]
-        )
+        rate = f"{machine['samples_per_second']:,.1f}"
+        machines.append([machine["name"], machine["pid"], state, machine["trainers"], rate])
     lines = [table(replicas, indent="  "), table(machines, indent="  ")]
     if again := cluster["batches_made_again"]:
         lines.append(f"  {again:,} batches were made again for machines that had fallen behind")

@@ -99,9 +99,12 @@ def verdict(status: dict[str, Any]) -> str:
     return f"bottleneck: {slowest}"
 
 
-def table(rows: list[list[str]], indent: str = "") -> str:
-    """`rows` in aligned columns."""
-    rows = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+def table(rows: list[list[Any]], indent: str = "") -> str:
+    """`rows` in aligned columns, with a dash for `None`."""
+    rows = [
+        [printable("-" if cell is None else cell).replace("\n", " ") for cell in row]
+        for row in rows
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(indent + line for line in lines)

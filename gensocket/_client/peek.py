@@ -52,9 +52,8 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     is a dict, list or tuple draws itself in a notebook.
     """
     request = protocol.Peek(checks.whole("n", n, most=2**31))
-    with contextlib.closing(
-        Connection(name, checks.seconds("connect_timeout", connect_timeout))
-    ) as connection:
+    timeout = checks.seconds("connect_timeout", connect_timeout)
+    with contextlib.closing(Connection(name, timeout)) as connection:
         peeked = connection.request(request, protocol.Peeked)
     batch = _joined([(_unpack(data, span), count) for data, span, count in peeked.parts])
     kind = _DRAWN.get(type(batch))

@@ -11,8 +11,7 @@ from typing import Any
 import ray
 
 from gensocket._base.waits import Wait
-from gensocket._cluster.losses import MAX_TRIES, Lost, unless
-from gensocket._cluster.machine import Machine
+from gensocket._cluster.machine import MAX_TRIES, Lost, Machine, unless
 from gensocket._cluster.recent_batches import Item, RecentBatches
 from gensocket._cluster.relay import PULSE, Orders
 from gensocket._cluster.remote_source import Want

@@ -1,10 +1,11 @@
-"""The dispatcher's end of the connection to one machine's server."""
+"""The dispatcher's end of the connection to one machine, which may go silent."""
 
 import asyncio
 import math
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -51,3 +52,26 @@ class Machine:
         if method == "exchange":  # The only one that waits.
             return await asyncio.to_thread(function, *values)
         return function(*values)
+
+
+T = TypeVar("T")
+MAX_TRIES = 3
+
+
+class Lost(Exception):
+    """The machine that the answer was to come from is silent. Ray may take a minute to say so."""
+
+
+async def unless(lost: asyncio.Event, work: Awaitable[T]) -> T:
+    """The result of `work`, or `Lost` if that event comes first."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(x) for x in (work, lost.wait())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise Lost("Its machine does not answer.")
+        return tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()
+            # asyncio logs an error that no one has looked at.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())

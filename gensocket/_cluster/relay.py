@@ -68,13 +68,12 @@ class MachineServer:
             epoch = min(at[0], (self._stream.options.epochs or at[0] + 1) - 1)
             with self._stream.lock:
                 self._scheduler.skip_to(at if outline.size is None else (epoch, 0))
-        self._source.update(info)
+        self._source.latest_info = info
         self._source.open(outline, ahead)
 
     def give(self, ticket: int, answer: Flat | str, info: tuple[int, Any] | None) -> None:
         if info is not None and info[0] > self._info_version:
-            self._info_version = info[0]
-            self._source.update(info[1])
+            self._info_version, self._source.latest_info = info
         self._source.give(ticket, answer)
 
     def exchange(self, orders: Orders) -> Report:
@@ -84,7 +83,11 @@ class MachineServer:
         if orders.cluster is not None:
             self._stream.cluster = orders.cluster
         with self._stream.lock:
-            self._obey(orders)
+            if orders.start:
+                self._scheduler.open_gate()
+            stream, mark = self._stream.description, orders.skip_to
+            if mark and stream and "fields" in stream.info:
+                self._scheduler.skip_to(mark if stream.traits.endless else (mark[0], 0))
         wants = tuple(self._source.wants(PULSE))
         with self._stream.lock:
             return self._report(wants, time.monotonic())
@@ -97,13 +100,6 @@ class MachineServer:
         self._stream.stop()
         self._source.fail("The stream was stopped.")
         self.engine.close()
-
-    def _obey(self, orders: Orders) -> None:
-        if orders.start:
-            self._scheduler.open_gate()
-        stream, mark = self._stream.description, orders.skip_to
-        if mark and stream and "fields" in stream.info:
-            self._scheduler.skip_to(mark if stream.traits.endless else (mark[0], 0))
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
         scheduler, members = self._scheduler, self._scheduler.members

@@ -24,7 +24,7 @@ class RemoteSource(Producer):
         self._changed = threading.Condition()
         self._outline: Outline | None = None
         self._ahead = 0
-        self._info: dict[str, Any] = {}
+        self.latest_info: dict[str, Any] = {}
         self._tickets = itertools.count()
         self._unsent: list[Want] = []
         self._answers: dict[int, Flat | str | None] = {}
@@ -35,9 +35,6 @@ class RemoteSource(Producer):
         with self._changed:
             self._outline, self._ahead = outline, ahead
             self._changed.notify_all()
-
-    def update(self, info: dict[str, Any]) -> None:
-        self._info = info
 
     def wants(self, timeout: float) -> list[Want]:
         """What has been asked for since the last call. Waits a while if nothing has."""
@@ -78,7 +75,7 @@ class RemoteSource(Producer):
                 self._unsent.clear()
 
     def info(self) -> dict[str, Any]:
-        return self._info
+        return self.latest_info
 
     def _take(self, ticket: int) -> Any:
         self._wait_for(lambda: self._answers[ticket])

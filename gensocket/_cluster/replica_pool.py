@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from gensocket._base.waits import Wait
-from gensocket._cluster.losses import MAX_TRIES, Lost, unless
+from gensocket._cluster.machine import MAX_TRIES, Lost, unless
 from gensocket._cluster.ray_setup import Shares
 from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
 

@@ -33,6 +33,7 @@ class Supervisor:
         self._interrupted = False
         self._pool = pool
         self._dispatcher = Dispatcher(pool, settings, options)
+        self._machines, self._recent = self._dispatcher.machines, self._dispatcher.recent
         self._relay_arguments = options, settings.timeout
         self._nodes = _nodes()
         self._done = threading.Event()
@@ -40,26 +41,25 @@ class Supervisor:
         self._hush = settings.timeout / 4
         here = ray.get_runtime_context().get_node_id()
         self._here = Machine(here, self._nodes[here], server, pid=os.getpid())
-        self._dispatcher.machines[here] = self._here
+        self._machines[here] = self._here
         if settings.address is not None:
             # In a thread, because the question blocks for as long as the head is away.
             threading.Thread(target=self._look_for_nodes, daemon=True).start()
 
     async def run(self) -> None:
         """Serve until the epochs are served, or until trainers have heard of a failure."""
-        machines = self._dispatcher.machines
         tasks = {
             asyncio.ensure_future(x) for x in (self._pool.run(), self._dispatcher.serve(self._here))
         }
         failed_at, warned = None, False
         while not self._interrupted:
             for node, name in self._nodes.items():
-                if node not in machines:
-                    machines[node] = Machine(node, name)
-                    tasks.add(asyncio.create_task(self._keep_relay(machines[node])))
+                if node not in self._machines:
+                    self._machines[node] = Machine(node, name)
+                    tasks.add(asyncio.create_task(self._keep_relay(self._machines[node])))
             if (status := self._status()) != self._dispatcher.status:
                 self._dispatcher.status = status
-            if self._dispatcher.recent.made_again and self._dispatcher.recent.size and not warned:
+            if self._recent.made_again and self._recent.size and not warned:
                 warned = True
                 log.warning(
                     "A machine is over cluster.max_lead batches behind another, so batches are "
@@ -71,7 +71,7 @@ class Supervisor:
                 tasks.remove(task)
                 task.result()
             self._go_on_without_the_silent()
-            reports = [machine.report for machine in machines.values()]
+            reports = [machine.report for machine in self._machines.values()]
             self._served |= any(report.served for report in reports)
             if self.failure is None and self._served and not any(r.owed for r in reports):
                 return
@@ -86,12 +86,10 @@ class Supervisor:
     def close(self) -> None:
         """Tell the trainers, give the producers a moment to close, and end every actor."""
         self._done.set()
-        relays = [m.relay for m in self._dispatcher.machines.values() if m.relay is not None]
+        relays = [m.relay for m in self._machines.values() if m.relay is not None]
         replicas = [seat.actor for seat in self._pool.seats if seat.actor is not None]
         try:
-            serving = [
-                m for m in self._dispatcher.machines.values() if m.relay is not None and m.pid
-            ]
+            serving = [m for m in self._machines.values() if m.relay is not None and m.pid]
             closing = [machine.relay.call.remote("close", self.failure) for machine in serving]
             closing += [seat.actor.close.remote() for seat in self._pool.seats if seat.pid]
             if closing:
@@ -102,7 +100,7 @@ class Supervisor:
 
     def _go_on_without_the_silent(self) -> None:
         """Long before a machine counts as lost, the others stop waiting for it."""
-        for machine in self._dispatcher.machines.values():
+        for machine in self._machines.values():
             # Against this machine's own server, so that a pause of the command blames no one.
             is_silent = machine.heard_at + self._hush < self._here.heard_at < math.inf
             if is_silent and machine.node not in self._pool.silent:
@@ -112,7 +110,7 @@ class Supervisor:
     def _has_failed(self) -> bool:
         """Whether the stream has. One other machine's own trouble is not the stream's."""
         self.failure = self.failure or self._pool.failure or self._here.report.failure
-        for machine in self._dispatcher.machines.values():
+        for machine in self._machines.values():
             failure = machine.report.failure
             if failure in self._dispatcher.failures:
                 self.failure = self.failure or failure
@@ -154,12 +152,11 @@ class Supervisor:
                 self._nodes = _nodes()
 
     def _status(self) -> dict[str, Any]:
-        machines = self._dispatcher.machines
-        slowest = self._dispatcher.slowest() if any(m.held_up for m in machines.values()) else []
+        slowest = (
+            self._dispatcher.slowest() if any(m.held_up for m in self._machines.values()) else []
+        )
         return {
-            "batches_made_again": self._dispatcher.recent.made_again
-            if self._dispatcher.recent.size
-            else 0,
+            "batches_made_again": self._recent.made_again if self._recent.size else 0,
             "replicas": [
                 {
                     "number": seat.number,
@@ -180,7 +177,7 @@ class Supervisor:
                     "samples_per_second": round(machine.report.rate, 1),
                     "holds_others_up": machine in slowest,
                 }
-                for machine in machines.values()
+                for machine in self._machines.values()
             ],
         }
 

@@ -1,4 +1,4 @@
-"""A batch as one array of bytes, for `peek` and for Ray, which maps it without a copy."""
+"""A batch as bytes: in the blocks of a slot, or in one array for `peek` and for Ray."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.layout import Packing, unpack
-from gensocket._memory.copy import Copier
-from gensocket._memory.pool import write_packed
+from gensocket._batch.layout import Packing, unpack, view
+from gensocket._memory import runtime
+from gensocket._memory.copy import Copier, move_bytes, same_bytes
 
 Flat = tuple[np.ndarray, int]
 """The bytes, and where the skeleton starts among them."""
@@ -29,3 +29,24 @@ def unflatten(flat: Flat) -> Any:
     interface = {**data.__array_interface__, "data": (data.ctypes.data, False)}
     memory = np.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=data))
     return unpack(data[start:].tobytes(), [torch.from_numpy(memory)])
+
+
+def write_packed(packing: Packing, memory: list[torch.Tensor], copier: Copier) -> None:
+    """Carry out `packing` into one stretch of bytes per region."""
+    host = memory[0].data_ptr()
+    for placed in packing.placed:
+        source = placed.source
+        if isinstance(source, np.ndarray):
+            move_bytes(host + placed.offset, source.ctypes.data, source.nbytes)
+        elif (
+            placed.region == 0
+            and runtime.index_of(source) is None
+            and same_bytes(source, placed.strides)
+        ):
+            move_bytes(host + placed.offset, source.data_ptr(), source.nbytes)
+        else:
+            region = memory[placed.region]
+            target = view(region, placed.offset, source.dtype, source.shape, placed.strides)
+            copier.copy(target, source)
+    move_bytes(host + packing.skeleton_span[0], packing.skeleton, len(packing.skeleton))
+    copier.wait()

@@ -1,5 +1,6 @@
 """The server's slots. Each has a host block, and a block on each GPU that its batch uses."""
 
+import contextlib
 import logging
 import threading
 import weakref
@@ -7,14 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from gensocket._base.errors import StreamEnded, UsageError
-from gensocket._batch.layout import Packing, unpack, view
+from gensocket._batch.layout import Packing, unpack
+from gensocket._batch.samples import Splitter
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
-from gensocket._memory.copy import Copier, move_bytes, same_bytes
+from gensocket._memory.copy import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.flat import flatten, write_packed
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory, available_bytes
 
@@ -95,6 +97,23 @@ class Pool:
             stored.copied.add(block.id)
         return copy
 
+    def newest(self, wanted: int) -> list[tuple[bytes, tuple[int, int], int]]:
+        """Up to `wanted` samples, newest batch first: memory, skeleton and sample count of each."""
+        parts = []
+        with self.lock:
+            for stored in reversed(self.intact.values()):
+                if wanted <= 0:
+                    break
+                batch, count = stored.views(), stored.count
+                if count > wanted:
+                    with contextlib.suppress(UsageError):  # A batch that cannot be cut goes whole.
+                        batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
+                        count = wanted
+                data, start = flatten(batch, self._reader)
+                parts.append((data.tobytes(), (start, len(data)), count))
+                wanted -= count
+        return parts
+
     def drop_host_copies(self) -> None:
         with self.lock:
             self._host_copies.clear()
@@ -148,24 +167,3 @@ class Pool:
                     "Use fewer slots or a smaller batch size."
                 )
         return transport.allocate(size)
-
-
-def write_packed(packing: Packing, memory: list[torch.Tensor], copier: Copier) -> None:
-    """Carry out `packing` into one stretch of bytes per region."""
-    host = memory[0].data_ptr()
-    for placed in packing.placed:
-        source = placed.source
-        if isinstance(source, np.ndarray):
-            move_bytes(host + placed.offset, source.ctypes.data, source.nbytes)
-        elif (
-            placed.region == 0
-            and runtime.index_of(source) is None
-            and same_bytes(source, placed.strides)
-        ):
-            move_bytes(host + placed.offset, source.data_ptr(), source.nbytes)
-        else:
-            region = memory[placed.region]
-            target = view(region, placed.offset, source.dtype, source.shape, placed.strides)
-            copier.copy(target, source)
-    move_bytes(host + packing.skeleton_span[0], packing.skeleton, len(packing.skeleton))
-    copier.wait()

@@ -8,7 +8,6 @@ from typing import Any
 from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
-from gensocket._server import peek
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
@@ -238,7 +237,7 @@ class Control:
     def _answer_peeks(self) -> None:
         made = self._described is not None and "fields" in self._described.info
         for client, samples in list(self._peeks.items()):
-            if made and self._described and (parts := peek.newest(self._stream.pool, samples)):
+            if made and self._described and (parts := self._stream.pool.newest(samples)):
                 self._listener.send(client, protocol.Peeked(parts, self._described.info))
             elif self._scheduler.failure is not None:
                 self._listener.disconnect(client, "failed", self._scheduler.failure)

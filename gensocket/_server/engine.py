@@ -23,8 +23,8 @@ class Engine:
     def __init__(self, source: Any, options: Options, *, background: bool) -> None:
         self.stream = Stream(options)
         try:
-            made_by = Source(source, options.seed, options.late_join, options.saved_name)
-            self._loop = ProducerLoop(self.stream, made_by)
+            wrapped = Source(source, options.seed, options.late_join, options.saved_name)
+            self._loop = ProducerLoop(self.stream, wrapped)
             self.control = Control(self.stream, exit_on_failure=not background)
         except BaseException:
             self.stream.close()

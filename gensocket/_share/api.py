@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -40,7 +41,8 @@ def attach(
     label = job.label if job else None
 
     def connect(cohort: Cohort | None, **changes: Any) -> Consumer:
-        return _connect(stream, connect_timeout, cohort, label, options | changes)
+        new = functools.partial(_Shared, cohort=cohort, label=label, **options | changes)
+        return _connect(stream, connect_timeout, new)
 
     if job and job.roll_call and min_consumers != 1:
         job.roll_call.wait_for_earlier()
@@ -67,19 +69,13 @@ def attach(
     return consumer
 
 
-def _connect(
-    stream: Recipe | str,
-    timeout: float,
-    cohort: Cohort | None,
-    label: str | None,
-    options: dict[str, Any],
-) -> Consumer:
+def _connect(stream: Recipe | str, timeout: float, new: Callable[..., Consumer]) -> Consumer:
     if not isinstance(stream, Recipe):
-        return _Shared(stream, cohort, label, connect_timeout=timeout, **options)
+        return new(stream, connect_timeout=timeout)
     deadline, starts = time.monotonic() + timeout, 0
     while True:
         try:
-            return _Shared(stream.name, cohort, label, connect_timeout=0, **options)
+            return new(stream.name, connect_timeout=0)
         except (StreamNotFound, StreamEnded, ProducerLost):  # Not there yet, or just leaving.
             if starts == _MAX_STARTS:
                 raise stream.died() from None

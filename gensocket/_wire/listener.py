@@ -105,7 +105,7 @@ class Listener:
             client.door.shutdown(socket.SHUT_RDWR)
 
     def disconnect(self, client: Client, ending: Ending | None = None, text: str = "") -> None:
-        """Close a client, with a last word if `ending` is given."""
+        """Close both connections, with a last word if `ending` is given."""
         if not client.is_open:
             return
         client.is_open = False
