@@ -19,7 +19,8 @@ class Producer:
     batches in its own order.
 
     Keep `__init__` cheap and picklable, and load models and list files in `setup`. The server
-    reads the attributes below after `setup`, and calls every method from one thread.
+    reads the attributes below after `setup`, and calls every method from one thread. It is done
+    with a batch before it asks for the next, so a producer may reuse a batch's memory.
     """
 
     batch_size: int = 32
@@ -42,7 +43,10 @@ class Producer:
 
     def make(self, indices: list[int], epoch: int) -> Any:
         """Return the batch of these samples. An endless producer is always in epoch 0."""
-        raise NotImplementedError
+        if type(self).make_many is Producer.make_many:
+            raise NotImplementedError
+        [batch] = self.make_many([indices], epoch)
+        return batch
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         """Yield one batch per request, in order. Override it to read ahead.

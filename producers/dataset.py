@@ -92,9 +92,6 @@ class DatasetProducer(Producer):
                 self._runners.pop().close()
             self._runners.append(Workers(loading, self._num_workers))
 
-    def make(self, indices: list[int], epoch: int) -> Any:
-        return next(self.make_many([indices], epoch))
-
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         yield from self._runners[-1].map("make", ((indices, epoch) for indices in requests))
 

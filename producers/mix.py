@@ -78,10 +78,6 @@ class Mix(kit.Composable):
     def indexed(self) -> bool:
         return all(source.indexed for source in self._used.values())
 
-    def make(self, indices: list[int], epoch: int) -> Any:
-        with kit.opened(self.make_many([indices], epoch)) as batches:
-            return next(batches)
-
     def batches(self, epoch: int) -> Iterator[Any]:
         return self.make_many(kit.epoch_requests(self, self._seed, epoch), epoch)
 

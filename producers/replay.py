@@ -45,7 +45,7 @@ class Replay(kit.Composable):
         self.capacity = checks.whole("capacity", capacity)
         self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
         self._check_capacity()
-        checks.number("shift", shift, least=0, below=1)
+        checks.number("shift, a fraction of the image,", shift, least=0, below=1)
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, not {transform!r}. Give it a _target_.")
         self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform

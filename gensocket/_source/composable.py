@@ -1,6 +1,6 @@
 """What a server asks of the producers in a chain of stages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gensocket.producer import Producer
@@ -17,9 +17,9 @@ class Composable(Producer):
 
     def wrapped(self) -> Iterable[Producer]:
         """The producers that this one runs. By default, its `source` or its `sources`."""
-        sources = getattr(self, "sources", None)
-        found = [*sources.values()] if isinstance(sources, Mapping) else []
-        return [one for one in (*found, getattr(self, "source", None)) if isinstance(one, Producer)]
+        source, sources = vars(self).get("source"), vars(self).get("sources")
+        found = (source, *(sources.values() if isinstance(sources, dict) else ()))
+        return [one for one in found if isinstance(one, Producer)]
 
     def set_config(self, config: dict[str, Any] | None) -> None:
         """Called before `setup` with the command's resolved config, or `None` without Hydra."""

@@ -60,15 +60,12 @@ class Stage(Composable):
             setattr(self, name, getattr(source, name))
         if_even = -(-self.size // self.batch_size) if self.size and self.batch_size else None
         if if_even and not source.indexed and batch_count(source) not in (None, if_even):
-            self.size = None  # Saved states hash it so.
+            # Released states hash no size for a stage around a producer of uneven batches.
+            self.size = self.size if isinstance(innermost(source), Adapter) else None
         if not sets_batch_size(source):
             del self.batch_size  # A server would count an epoch's batches by it.
         # By depth, so that nested stages do not draw alike.
         self.transform_seed = derive_seed(seed, "stage", len(list(chain(source))))
-
-    def make(self, indices: list[int], epoch: int) -> Any:
-        with opened(self.make_many([indices], epoch)) as batches:
-            return next(batches)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         ours, theirs = tee(requests)

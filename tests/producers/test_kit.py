@@ -56,7 +56,7 @@ def epoch(producer, number=0, seed=0):
 def test_a_wrapped_source_is_served_with_its_own_order_and_length(kind, tmp_path):
     def served(source):
         with Server(source, seed=3), Consumer() as loader:
-            return len(loader), labels(loader), labels(loader)
+            return len(loader), loader.info["size"], labels(loader), labels(loader)
 
     stages = Encode(source=Noisy(SOURCES[kind]()), model=torch.neg, field=0)
     stages = Record(source=Map(source=stages, function=tuple), path=tmp_path / "r")
@@ -95,7 +95,7 @@ def test_a_recorded_loader_plays_back(tmp_path):
 @pytest.mark.parametrize("wrap", [iter, Noisy, lambda one: Replay(source=one, reuse=1, shift=0)])
 def test_an_iterator_has_one_epoch_wrapped_or_not(wrap):
     with Server(wrap(iter(SOURCES["uneven list"]()))), Consumer() as loader:
-        assert sorted(sum(labels(loader), [])) == [0, 1, 2, 3, 4]
+        assert sorted(label for batch in labels(loader) for label in batch) == [0, 1, 2, 3, 4]
         with pytest.raises(StreamEnded):
             list(loader)
 
@@ -193,6 +193,7 @@ def test_a_plain_producer_keeps_the_hooks_names_for_itself():
             raise AssertionError("This is not a hook.")
 
         set_config = epoch_order = wrapped
+        source = sources = property(wrapped)
 
     stage = Noisy(Own())
     stage.transform = stage.wrapped = stage.set_config = stage.epoch_order = "an argument"

@@ -13,6 +13,7 @@ from toy_producers import CPU, Counting, Numbers, ReadsAhead, Skipping, column, 
 
 from gensocket import Consumer, Producer, Server
 from gensocket._base.errors import UsageError
+from gensocket._source.composable import configure
 from gensocket.kit import epoch_batches
 from gensocket.producers._recording import writer
 from gensocket.producers.mix import Mix
@@ -196,7 +197,7 @@ def test_the_manifest_of_a_nested_recorder(tmp_path):
             return {"revision": "abc", "classes": ["x"]}
 
     stream = Mix(sources={"a": Replay(source=Record(source=Model(), path=tmp_path))})
-    stream.set_config({"seed": 3})
+    configure(stream, {"seed": 3})
     first(stream, 1)
     assert (manifest(tmp_path)["config"], manifest(tmp_path)["revision"]) == ({"seed": 3}, "abc")
     playback = Playback(path=tmp_path)
