@@ -16,6 +16,8 @@ from gensocket._memory.devices import gpu_index
 from gensocket.producers._diffusion.table import MOST_STEPS, VERSION, Fitted, write_fitted
 from gensocket.producers._diffusion.tuning import Tuned, tune
 
+_MOST_DDIM_ERROR = 0.05
+"""Its clipping can lead it astray, above all on a briefly trained model."""
 _TARGETS = (
     "gensocket.producers.diffusion.Diffusion",
     "gensocket.producers.class_diffusion.ClassDiffusion",
@@ -44,18 +46,22 @@ def tune_config(config: dict[str, Any]) -> None:
     producer.setup(device, seed)
     tuned = tune(producer, sorted(counts), fine, *samples)
     enough = [count for count, error in tuned.errors.items() if error.within(tuned.ddim)]
+    strays = tuned.ddim.median > _MOST_DDIM_ERROR
     fitted = Fitted(
         version=VERSION,
         model=str(node["model"]),
+        mark=tuned.mark,
         guidance=tuned.guidance,
         command=shlex.join(["python", "-m", "gensocket.tune", *sys.argv[1:]]),
-        steps=chosen or min(enough, default=max(counts)),
+        steps=chosen or min([] if strays else enough, default=max(counts)),
         tables=list(tuned.tables.values()),
     )
     write_fitted(out, fitted)
     print(f"RMS pixel error against {fine} steps, on {samples[1]} images that were not fitted:\n")
     print(_rows(tuned, fitted.steps))
-    if fitted.steps not in enough:
+    if strays:
+        print("\nDDIM ends at other images on this model, so it is no guide to how many steps do.")
+    elif fitted.steps not in enough:
         print(f"\n{fitted.steps} steps are less exact than DDIM. Try more, with tables=[...].")
     print(printable(f"\nWrote {out}. Serve with: {_override(str(config['out']))}"))
 
@@ -83,7 +89,7 @@ def _rows(tuned: Tuned, default: int) -> str:
     rows = [("fitted", count, error) for count, error in tuned.errors.items()]
     lines = ["solver  steps  overall  median"]
     for name, count, error in [*rows, ("ddim", tuned.ddim_steps, tuned.ddim)]:
-        mark = "  <- steps=null" if (name, count) == ("fitted", default) else ""
+        mark = "  <- the default" if (name, count) == ("fitted", default) else ""
         lines.append(f"{name:<6}  {count:>5}  {error.overall:>7.4f}  {error.median:>6.4f}{mark}")
     return "\n".join(lines)
 

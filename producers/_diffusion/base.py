@@ -105,7 +105,7 @@ class DiffusionBase(Producer):
             scheduler = SHIPPED.get(self._model, scheduler)
         if isinstance(scheduler, Path):
             pipeline.scheduler, _ = build_scheduler("auto", pipeline, None)
-            table = fitted_table(scheduler, pipeline.scheduler, self._model, guidance, self._steps)
+            table = fitted_table(scheduler, pipeline, self._model, guidance, self._steps)
             steps = len(table.timesteps)
             log.info("Sampling with %d steps of the fitted solver %s.", steps, scheduler.name)
             self._place(pipeline)

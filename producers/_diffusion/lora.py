@@ -1,10 +1,15 @@
 """Finding a LoRA, and merging it into a pipeline's weights."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+from safetensors.torch import load_file
+
 from gensocket.kit import OwnGenerators, UsageError, checks, require
+from gensocket.producers._diffusion.parts import denoiser_of
 from gensocket.producers._models import hub
 
 
@@ -53,15 +58,29 @@ def merge_lora(pipeline: Any, file: Path, scale: float) -> None:
     fix = "Set model to the one that it was trained on."
     try:
         with OwnGenerators(0):  # Its layers start from random weights.
-            pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
+            parts = _load(pipeline, file)
     except Exception as error:  # Each format's converter fails in its own way.
         raise UsageError(f"{misfit}: {hub.first_line(error)} {fix}") from error
-    # diffusers only warns when no weight matches, and by default merges only some of the parts.
-    parts = [part for part, adapters in pipeline.get_list_adapters().items() if adapters]
-    if not parts:
+    if not parts:  # diffusers only warns of it.
         raise UsageError(f"{misfit}: none of its weights belongs to a layer. {fix}")
     pipeline.fuse_lora(components=parts, lora_scale=scale)
     pipeline.unload_lora_weights()
+
+
+def _load(pipeline: Any, file: Path) -> list[str]:
+    """Add the LoRA's layers, and return the names of the parts that got some."""
+    denoiser = denoiser_of(pipeline)
+    with safe_open(file, "pt") as weights:
+        roots = {key.partition(".")[0] for key in weights.keys()}  # noqa: SIM118
+    if roots == {"base_model"} and (config := file.with_name("adapter_config.json")).is_file():
+        # peft's own format keeps the LoRA's strength beside its weights.
+        state = {k.removeprefix("base_model.model."): v for k, v in load_file(file).items()}
+        denoiser.load_lora_adapter(state, prefix=None, metadata=json.loads(config.read_bytes()))
+    elif roots <= {name for name, _ in denoiser.named_children()} - set(pipeline.components):
+        denoiser.load_lora_adapter(str(file.parent), weight_name=file.name, prefix=None)
+    else:
+        pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
+    return [part for part, adapters in pipeline.get_list_adapters().items() if adapters]
 
 
 def _only(lora: str, files: list[str]) -> str:

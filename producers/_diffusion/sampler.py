@@ -36,19 +36,19 @@ class Sampler:
         null_label: int = 0,
     ) -> None:
         self.scheduler = pipeline.scheduler
-        self._model = denoiser_of(pipeline)
+        self.model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
         self._steps = steps
         self.guidance = guidance
         self._null_label = null_label
-        self._device, self._dtype = self._model.device, self._model.dtype
+        self._device, self._dtype = self.model.device, self.model.dtype
         self._shape = sample_shape(pipeline)
         # DDPM's scheduler uses a learned variance; the others take only the noise channels.
         variance = self.scheduler.config.get("variance_type") or ""
         is_ddpm = type(self.scheduler).__name__.startswith("DDPM")
         self._keeps_variance = is_ddpm and variance.startswith("learned")
         if (self._device.type, self._dtype) == ("cpu", torch.float32) and not compile:
-            use_winograd(self._model)
+            use_winograd(self.model)
         self.network: Network = torch.compile(self._predict) if compile else self._predict
         """From states, their timesteps and any labels to the model's guided output."""
         table = table or tabulate(self.scheduler, steps)
@@ -105,7 +105,7 @@ class Sampler:
         if labels is not None and guided:
             sample, times = torch.cat([sample, sample]), torch.cat([times, times])
             labels = torch.cat([labels, torch.full_like(labels, self._null_label)])
-        output = self._model(sample.to(self._dtype), times, class_labels=labels).sample.float()
+        output = self.model(sample.to(self._dtype), times, class_labels=labels).sample.float()
         channels = self._shape[0]
         if guided:
             output, free = output.chunk(2)

@@ -10,8 +10,14 @@ from typing import Any
 import numpy as np
 
 from gensocket.kit import UsageError
-from gensocket.producers._diffusion.parts import decoder_of, sample_shape
-from gensocket.producers._diffusion.table import Table, can_guess, noise_levels, read_fitted
+from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, sample_shape
+from gensocket.producers._diffusion.table import (
+    Table,
+    can_guess,
+    mark_of,
+    noise_levels,
+    read_fitted,
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +42,8 @@ def check_scheduler(name: str | os.PathLike[str]) -> str | Path:
         path = Path(name).expanduser().absolute()
         if path.suffix or path.is_file() or os.sep in str(name):
             return path
-    close = difflib.get_close_matches(str(name).lower().split("scheduler")[0], _NAMES, 1, 0.5)
+    names = [*_NAMES, *(path.name for path in Path().glob("*.json"))]
+    close = difflib.get_close_matches(str(name).lower().split("scheduler")[0], names, 1, 0.5)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise UsageError(
         f"No scheduler named {name!r}.{hint} Choose from: {', '.join(_NAMES)}, or a file from "
@@ -59,10 +66,10 @@ def check_fittable(scheduler: Any) -> None:
 
 
 def fitted_table(
-    path: Path, scheduler: Any, model: str, guidance: float, steps: int | None
+    path: Path, pipeline: Any, model: str, guidance: float, steps: int | None
 ) -> Table:
-    """The file's table for `steps`, if it suits the model for which `auto` chose `scheduler`."""
-    fitted = read_fitted(path)
+    """The file's table for `steps`, if it suits the pipeline, whose scheduler is `auto`'s."""
+    fitted, scheduler = read_fitted(path), pipeline.scheduler
     check_fittable(scheduler)
     tables = {len(table.timesteps): table for table in fitted.tables}
     if (table := tables.get(steps or fitted.steps)) is None:
@@ -78,11 +85,14 @@ def fitted_table(
             f"{path} was fitted to {fitted.model!r}, whose noise schedule is not that of "
             f"{model!r}. Fit a solver to this model with: python -m gensocket.tune"
         )
-    if (Path(fitted.model).name, fitted.guidance) != (Path(model).name, guidance):
+    mark = mark_of(denoiser_of(pipeline))
+    is_same = len(mark) == len(fitted.mark) and np.allclose(mark, fitted.mark, 0.01, 1e-6)
+    if not is_same or fitted.guidance != guidance:
         log.warning(
-            "%s was fitted to %r at guidance %g, so its error on %r at guidance %g is unknown. "
+            "%s was fitted to %s, so its error here is unknown. "
             "Fit a solver to this model with: python -m gensocket.tune",
-            *(path, fitted.model, fitted.guidance, model, guidance),
+            path,
+            f"guidance {fitted.guidance:g}" if is_same else f"other weights ({fitted.model!r})",
         )
     return table
 

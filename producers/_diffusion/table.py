@@ -1,5 +1,6 @@
 """A solver as a table of noise levels and linear weights, and the file that holds fitted ones."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,6 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError
-from gensocket.producers._files.text import read_text
 
 VERSION = 1
 SHIPPED = {"google/ddpm-cifar10-32": Path(__file__).with_name("ddpm-cifar10-32.json")}
@@ -41,6 +41,8 @@ class Fitted(msgspec.Struct, kw_only=True):
 
     version: int
     model: str
+    mark: list[float]
+    """A few of the model's weights, which tell it from another of the same name."""
     guidance: float
     command: str
     steps: int
@@ -50,22 +52,28 @@ class Fitted(msgspec.Struct, kw_only=True):
 
 def read_fitted(path: Path) -> Fitted:
     try:
-        data = msgspec.json.decode(read_text(path))
+        data = json.loads(path.read_bytes())
         version = data.get("version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > VERSION:
-            raise UsageError(
-                f"{path} has version {version}, and this gensocket reads up to {VERSION}. "
-                "Upgrade gensocket."
-            )
-        return msgspec.convert(data, Fitted)
-    except msgspec.DecodeError as error:
+        if not (isinstance(version, int) and version > VERSION):
+            return msgspec.convert(data, Fitted)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check scheduler.") from None
+    except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(
             f"{path} is not a fitted solver ({error}). Make one with: python -m gensocket.tune"
         ) from None
+    raise UsageError(
+        f"{path} has version {version}, and this gensocket reads up to {VERSION}. "
+        "Upgrade gensocket."
+    )
 
 
 def write_fitted(path: Path, fitted: Fitted) -> None:
     path.write_bytes(msgspec.json.format(msgspec.json.encode(fitted), indent=1) + b"\n")
+
+
+def mark_of(denoiser: torch.nn.Module) -> list[float]:
+    return next(denoiser.parameters()).flatten()[:8].tolist()
 
 
 def noise_levels(scheduler: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from gensocket.producers._diffusion.base import DiffusionBase
 from gensocket.producers._diffusion.fit import Teacher
 from gensocket.producers._diffusion.sampler import Sampler, step_through
 from gensocket.producers._diffusion.schedulers import check_fittable
-from gensocket.producers._diffusion.table import Guesser, Table, TableSolver, tabulate
+from gensocket.producers._diffusion.table import Guesser, Table, TableSolver, mark_of, tabulate
 
 _DDIM_STEPS = 50
 
@@ -31,6 +31,7 @@ class Error:
 
 @dataclass
 class Tuned:
+    mark: list[float]
     guidance: float
     tables: dict[int, Table]
     errors: dict[int, Error]
@@ -64,7 +65,8 @@ def tune(
         images = tested.by_table(reference)
         errors = {count: _error(tested.by_table(tables[count]), images) for count in counts}
         baseline = _error(tested.by_scheduler(ddim, ddim_steps), images)
-    return Tuned(producer._sampler.guidance, tables, errors, baseline, ddim_steps)
+    sampler = producer._sampler
+    return Tuned(mark_of(sampler.model), sampler.guidance, tables, errors, baseline, ddim_steps)
 
 
 class _Samples:

@@ -245,6 +245,21 @@ def test_a_lora_adds_its_scaled_product_to_the_weights(sd, tmp_path, style, part
     torch.testing.assert_close(image_of(sd, lora=source, lora_scale=0.7), expected)
 
 
+@pytest.mark.parametrize("saver", ["diffusers", "peft"])
+def test_a_lora_that_was_saved_from_the_denoiser_alone_keeps_its_strength(sd, tmp_path, saver):
+    peft = pytest.importorskip("peft")
+    pipeline = stock(sd)
+    config = peft.LoraConfig(r=2, lora_alpha=16, target_modules=["to_v"], init_lora_weights=False)
+    if saver == "peft":
+        peft.get_peft_model(pipeline.unet, config).save_pretrained(tmp_path)
+    else:
+        pipeline.unet.add_adapter(config)
+        pipeline.unet.save_lora_adapter(tmp_path)
+    expected = tiny.images_of(pipeline, "a", generator=tiny.generators([0]), num_inference_steps=2)
+    assert (expected - image_of(sd)).abs().max() > 0.01
+    torch.testing.assert_close(image_of(sd, lora=tmp_path), expected, atol=1e-4, rtol=0)
+
+
 def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, offline):
     pytest.importorskip("peft")
 

@@ -148,7 +148,7 @@ def test_the_command_reports_each_table_and_says_how_to_serve_it(processes, mode
     small = ["samples=2", "test_samples=2", "fine_steps=8"]
     output = processes.command("-m", "gensocket.tune", *keys, *small).succeeds()
     rows = re.findall(r"^(fitted|ddim) +(\d+) +0\.\d+ +0\.\d+(.*)$", output, re.M)
-    assert rows == [("fitted", "2", ""), ("fitted", "3", "  <- steps=null"), ("ddim", "50", "")]
+    assert rows == [("fitted", "2", ""), ("fitted", "3", "  <- the default"), ("ddim", "50", "")]
     assert "100%" in output
     assert shlex.split(output.split("Serve with: ")[1]) == [f'producer.scheduler="{out}"']
     assert shlex.split(read_fitted(out).command)[3:] == keys + small
@@ -165,7 +165,24 @@ def test_a_labelled_model_is_fitted_at_its_guidance(tmp_path, caplog):
     assert (fitted - expected).square().mean().sqrt() < 0.15 * expected.std()
     assert "unknown" not in caplog.text
     ready(ClassDiffusion(model=model, scheduler=solver, null_label=3))
-    assert "at guidance 2, so its error" in caplog.text
+    assert "guidance 2, so its error" in caplog.text
+
+
+def test_a_solver_knows_its_model_by_its_weights_and_not_its_name(model, solver, tmp_path, caplog):
+    pipeline = diffusers.DDPMPipeline.from_pretrained(model)
+    pipeline.save_pretrained(tmp_path / "renamed")
+    ready(Diffusion(model=tmp_path / "renamed", scheduler=solver, dtype="bfloat16"))
+    assert "unknown" not in caplog.text
+    torch.nn.init.normal_(pipeline.unet.conv_in.weight)
+    pipeline.save_pretrained(tmp_path / model.name)
+    ready(Diffusion(model=tmp_path / model.name, scheduler=solver))
+    assert "other weights" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_editor_may_save_the_file_in_its_own_way(solver, tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(solver.read_text(), encoding, newline="\r\n")
+    assert read_fitted(tmp_path / "saved.json") == read_fitted(solver)
 
 
 def test_auto_takes_the_shipped_table_only_for_the_default_model_and_steps(model, caplog):
@@ -177,7 +194,7 @@ def test_auto_takes_the_shipped_table_only_for_the_default_model_and_steps(model
     ):
         caplog.clear()
         ready(Diffusion(**options))
-        assert said in caplog.text
+        assert said in caplog.text and "unknown" not in caplog.text
     assert read_fitted(SHIPPED[REAL]).command in (ROOT / "docs/diffusion.md").read_text()
 
 
