@@ -6,7 +6,7 @@ from gensocket._base.errors import UsageError, require
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
 from gensocket._batch.compare import check_sendable
-from gensocket._batch.samples import Samples, Splitter, Unjoinable, leaves, map_leaves
+from gensocket._batch.samples import Samples, Splitter, Unjoinable, copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._source.adapters import as_producer
 from gensocket._source.composable import Composable
@@ -27,6 +27,7 @@ __all__ = [
     "as_producer",
     "check_sendable",
     "checks",
+    "copy_batch",
     "derive_seed",
     "epoch_batches",
     "epoch_requests",

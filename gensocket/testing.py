@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import check_sendable, difference
-from gensocket._batch.samples import map_leaves
+from gensocket._batch.samples import copy_batch
+from gensocket._source.iterators import opened
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
 from gensocket._source.stage import is_one_shot, splitter_for
 from gensocket.producer import Producer
@@ -152,10 +152,8 @@ def _guarded(requests: Iterable[list[int]]) -> Iterator[list[int]]:
 
 def _take(source: Iterable[Any], count: int) -> list[Any]:
     """Copies of the first batches: a producer may reuse its memory."""
-    try:
-        return [_copy(batch) for batch in itertools.islice(source, count)]
-    finally:
-        getattr(source, "close", lambda: None)()
+    with opened(source) as batches:
+        return [_copy(batch) for batch in itertools.islice(batches, count)]
 
 
 def _copy(batch: Any) -> Any:
@@ -163,13 +161,7 @@ def _copy(batch: Any) -> Any:
         check_sendable(batch)
     except UsageError as error:
         raise AssertionError(str(error)) from None
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.detach().to("cpu", copy=True)
-        return value.copy() if isinstance(value, np.ndarray) else value
-
-    return map_leaves(copy, batch)
+    return copy_batch(batch)
 
 
 def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:

@@ -1,4 +1,4 @@
-"""How a source says that it serves `pixels=uint8`, and how a stage reads such pixels.
+"""The `pixels` option: how a source serves uint8 and says so, and how a stage reads it.
 
 The dtype alone does not tell: code that is given a user's own uint8 data scales it itself.
 """
@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
+from gensocket.kit import checks
 from gensocket.producer import Producer
+
+
+def check_pixels(pixels: str) -> str:
+    return checks.one_of("pixels", pixels, "float32", "uint8")
+
+
+def as_pixels(images: torch.Tensor, pixels: str) -> torch.Tensor:
+    """Float images in [0, 1], as the `pixels` option asks for them."""
+    return images.mul(255).round_().to(torch.uint8) if pixels == "uint8" else images
 
 
 def pixels_info(pixels: str) -> dict[str, str]:

@@ -105,9 +105,6 @@ class ClassDiffusion(DiffusionBase):
     def info(self) -> dict[str, Any]:
         return {**super().info(), "classes": list(self._classes)}
 
-    def close(self) -> None:
-        self._sampler = None
-
     def _draw(self, indices: list[int]) -> Any:
         return draw(self._shares, uniforms(self._seed, self._split, indices, "label"))
 

@@ -10,8 +10,7 @@ from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._dataset.loading import Description, Loading, with_pixels, with_split
 from gensocket.producers._dataset.workers import InProcess, Workers, on_main_thread
-from gensocket.producers._pixel_option import pixels_info
-from gensocket.producers._tensors import check_pixels
+from gensocket.producers._pixel_option import check_pixels, pixels_info
 
 __all__ = ["DatasetProducer"]
 

@@ -1,6 +1,5 @@
 """Images from an unconditional diffusion model."""
 
-import os
 from typing import Any
 
 import torch
@@ -18,35 +17,6 @@ class Diffusion(DiffusionBase):
     `conf/producer/diffusion.yaml` describes the arguments.
     """
 
-    def __init__(
-        self,
-        *,
-        model: str | os.PathLike[str] = "google/ddpm-cifar10-32",
-        revision: str | None = None,
-        batch_size: int | None = None,
-        steps: int | None = None,
-        scheduler: str | os.PathLike[str] = "auto",
-        dtype: str = "auto",
-        compile: bool = False,
-        size: int | None = None,
-        split: str = "train",
-        variant: str | None = None,
-        pixels: str = "float32",
-    ) -> None:
-        super().__init__(
-            model=model,
-            revision=revision,
-            batch_size=batch_size,
-            steps=steps,
-            scheduler=scheduler,
-            dtype=dtype,
-            compile=compile,
-            size=size,
-            split=split,
-            variant=variant,
-            pixels=pixels,
-        )
-
     def setup(self, device: torch.device, seed: int) -> None:
         pipeline = self._load(device, seed)
         model = denoiser_of(pipeline)
@@ -63,9 +33,6 @@ class Diffusion(DiffusionBase):
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         images = self._sampler.decode(self._sampler.denoise(self._generators(indices)))
         return {**self._served(images.to(self._device)), "index": self._tensor(indices)}
-
-    def close(self) -> None:
-        self._sampler = None
 
 
 class _PredictorCorrector:

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 from torch.utils.data import Dataset
 
 from gensocket.kit import UsageError
-from gensocket.producers._tensors import as_pixels, check_pixels
+from gensocket.producers._pixel_option import as_pixels, check_pixels
 
 __all__ = ["Digits"]
 

@@ -49,8 +49,7 @@ class Encode(Stage):
             raise UsageError(f"model must be a hub name, a folder or a module, not {model!r}.")
         if output not in _OUTPUTS:
             raise UsageError(f"output must be one of {list(_OUTPUTS)}, not {output!r}.")
-        if not isinstance(temperature, int | float) or not temperature > 0:
-            raise UsageError(f"temperature must be above 0, not {temperature!r}.")
+        checks.number("temperature", temperature, above=0)
         if callable(model) and (resolution is not None or revision is not None):
             raise UsageError("resolution and revision are for a named model. Leave them null.")
         self._model, self._revision = model, revision

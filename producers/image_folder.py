@@ -12,8 +12,7 @@ from gensocket.kit import checks
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.images import Decoder
 from gensocket.producers._files.pixels import Resampler, choose_crop
-from gensocket.producers._pixel_option import pixels_info
-from gensocket.producers._tensors import check_pixels
+from gensocket.producers._pixel_option import check_pixels, pixels_info
 
 __all__ = ["ImageFolder"]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import Samples, Splitter, UsageError, checks, derive_seed, map_leaves
+from gensocket.kit import Samples, Splitter, UsageError, checks, copy_batch, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader
@@ -64,11 +64,8 @@ class Playback(Producer):
 
     def __len__(self) -> int:
         """Batches in an epoch, once set up. `size` does not tell, if they are uneven."""
-        return (
-            -(-(self.size or 0) // (self.batch_size or 1))
-            if self._indexed
-            else len(self._reader.counts)
-        )
+        even = -(-(self.size or 0) // (self.batch_size or 1))
+        return even if self._indexed else len(self._reader.counts)
 
     def __bool__(self) -> bool:
         return True
@@ -83,7 +80,8 @@ class Playback(Producer):
             self._samples(int(numbers[a])).take(slice(int(rows[a]), int(rows[a]) + b - a))
             for a, b in itertools.pairwise(edges)
         ]
-        return _owned((parts[0] if len(parts) == 1 else Samples.join(parts)).batch())
+        # A copy, so that a stage that changes a batch in place does not change the next epoch.
+        return copy_batch((parts[0] if len(parts) == 1 else Samples.join(parts)).batch())
 
     def _split(self, number: int) -> Samples:
         return self._splitter.split(self._reader.batch(number), self._reader.counts[number])
@@ -92,7 +90,7 @@ class Playback(Producer):
         numbers = np.arange(len(self._reader.counts))
         if self.shuffle:
             np.random.default_rng(derive_seed(self._seed, "playback", epoch)).shuffle(numbers)
-        return (_owned(self._reader.batch(number)) for number in numbers.tolist())
+        return (copy_batch(self._reader.batch(number)) for number in numbers.tolist())
 
     def info(self) -> dict[str, Any]:
         if self._reader is None:
@@ -105,14 +103,3 @@ class Playback(Producer):
         if self._reader is not None:
             self._reader.close()
         self._samples = None
-
-
-def _owned(batch: Any) -> Any:
-    """A copy, so that a stage that changes a batch in place does not change the next epoch."""
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.clone()
-        return value.copy() if isinstance(value, np.ndarray) else value
-
-    return map_leaves(copy, batch)

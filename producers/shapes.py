@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gensocket.kit import checks, derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._pixel_option import pixels_info
-from gensocket.producers._tensors import as_pixels, check_pixels, upload
+from gensocket.producers._pixel_option import as_pixels, check_pixels, pixels_info
+from gensocket.producers._tensors import upload
 
 __all__ = ["Shapes"]
 

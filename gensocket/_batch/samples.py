@@ -42,6 +42,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def copy_batch(batch: Any) -> Any:
+    """`batch` with each tensor and array in memory of its own."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone()
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    return map_leaves(copy, batch)
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """All that is not a container, with where it is."""
     if isinstance(node, (Mapping, list, tuple)):

@@ -4,11 +4,10 @@ import contextlib
 from typing import Any
 
 import numpy as np
-import torch
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._batch.samples import Samples, Splitter, map_leaves
+from gensocket._batch.samples import Samples, Splitter, copy_batch
 from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
@@ -65,12 +64,7 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
 
 
 def _unpack(data: bytes, skeleton: tuple[int, int]) -> Any:
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-
-    return map_leaves(own, unflatten((np.frombuffer(data, np.uint8), skeleton[0])))
+    return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton[0])))
 
 
 def _joined(newest_first: list[tuple[Any, int]]) -> Any:

@@ -33,7 +33,7 @@ class Block:
         self.data = data
         self.size = len(data)
         self.fd = fd
-        """What another process needs to map it. Only its maker keeps that."""
+        """What another process needs to map it. Only the process that made it keeps that."""
         self.is_pinned = False
         self._finalizers: list[weakref.finalize] = []
         if fd is not None:

@@ -12,7 +12,7 @@ from gensocket._base.errors import UsageError
 from gensocket._schedule.window import Task, Traits
 from gensocket._source import stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
-from gensocket._source.order import Order
+from gensocket._source.order import Order, epoch_size
 
 
 class Source:
@@ -44,7 +44,7 @@ class Source:
         order = b""
         if producer.indexed:
             self._order = Order(producer, self._seed)
-            self.size, self.batch_size = self._order.samples, producer.batch_size
+            self.size, self.batch_size = epoch_size(producer), producer.batch_size
             if self.size is not None:
                 self.batches = -(-self.size // producer.batch_size)
                 order = np.array(next(self._order.requests(0), []), np.int64).tobytes()

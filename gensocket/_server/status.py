@@ -51,8 +51,7 @@ class Reporter:
         self._stood_still += weight * ((not self._scheduler.making) - self._stood_still)
         notices = []
         for id, reader in self._scheduler.readers.items():
-            if (trainer := self._trainers.get(id)) is None:
-                continue
+            trainer = self._trainers[id]
             trainer.held_up += weight * ((reader.member in blockers) - trainer.held_up)
             if reader.waiting_since is None:
                 continue

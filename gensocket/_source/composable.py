@@ -36,6 +36,10 @@ def chain(producer: Producer) -> Iterator[Producer]:
         yield from chain(source)
 
 
+def own_order(producer: Producer, epoch: int) -> Any:
+    return type(producer).epoch_order(producer, epoch) if isinstance(producer, Composable) else None
+
+
 def configure(producer: Producer, config: dict[str, Any] | None) -> None:
     for part in chain(producer):
         if isinstance(part, Composable):

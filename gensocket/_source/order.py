@@ -8,7 +8,7 @@ import numpy as np
 
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
-from gensocket._source.composable import Composable
+from gensocket._source.composable import own_order
 from gensocket.producer import Producer
 
 Lineage = tuple[tuple[int, tuple[int, ...]], ...]
@@ -34,13 +34,9 @@ class Order:
         self._shuffle = shuffle or self._own_shuffle
         self._latest: tuple[int, np.ndarray] | None = None
 
-    @property
-    def samples(self) -> int | None:
-        return epoch_size(self._producer)
-
     def requests(self, epoch: int, first: int = 0, lineage: Lineage = ()) -> Iterator[list[int]]:
         """The epoch's index lists, from batch number `first` on."""
-        step, samples = self._producer.batch_size, self.samples
+        step, samples = self._producer.batch_size, epoch_size(self._producer)
         if samples is None:
             return (list(range(at, at + step)) for at in itertools.count(first * step, step))
         starts = range(first * step, samples, step)
@@ -75,13 +71,8 @@ class Order:
         return shuffled[np.argsort(segment[shuffled], kind="stable")]
 
     def _own_shuffle(self, epoch: int) -> np.ndarray:
-        producer, size = self._producer, self._producer.size or 0
-        own = (
-            type(producer).epoch_order(producer, epoch)
-            if isinstance(producer, Composable)
-            else None
-        )
-        if own is not None:
+        size = self._producer.size or 0
+        if (own := own_order(self._producer, epoch)) is not None:
             if not np.array_equal(np.sort(own), np.arange(size)):
                 raise UsageError(f"epoch_order must hold each index below {size} exactly once.")
             return np.asarray(own)

@@ -15,7 +15,7 @@ from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Splitter
 from gensocket._source.adapters import Adapter, as_producer
-from gensocket._source.composable import Composable, chain
+from gensocket._source.composable import Composable, chain, own_order
 from gensocket._source.generators import RowGenerators
 from gensocket._source.iterators import opened, tee
 from gensocket.producer import Producer
@@ -75,8 +75,7 @@ class Stage(Composable):
         return self._transformed(self.source.batches(epoch), epoch, itertools.repeat([]))
 
     def epoch_order(self, epoch: int) -> Any:
-        source = self.source
-        return type(source).epoch_order(source, epoch) if isinstance(source, Composable) else None
+        return own_order(self.source, epoch)
 
     def info(self) -> dict[str, Any]:
         return self.source.info()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from hydra.utils import get_object
 
 from gensocket._base.errors import ProducerError, UsageError
 from gensocket._share import hydra_job
@@ -14,6 +15,7 @@ from gensocket._share.launch import Recipe
 from gensocket._train.settings import Settings
 from gensocket._wire.address import is_live
 from gensocket.consumer import Consumer
+from gensocket.kit import Stage
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +80,9 @@ def _held_out_config(settings: Settings, producer: Any) -> dict[str, Any]:
         raise NoHeldOut("eval_steps is 0")
     if not isinstance(producer, dict):
         raise NoHeldOut("the stream was not started from a config")
-    while isinstance(producer.get("source"), dict):  # Evaluation neither replays nor records.
-        producer = producer["source"]
+    if isinstance(producer.get("source"), dict):
+        source = _held_out_config(settings, producer["source"])
+        return {**producer, "source": source} if _transforms(producer["_target_"]) else source
     if not settings.held_out:
         if "split" not in producer:
             raise NoHeldOut("the producer has no split. Say what differs: +held_out.root=data/val")
@@ -87,6 +90,14 @@ def _held_out_config(settings: Settings, producer: Any) -> dict[str, Any]:
             raise NoHeldOut("it trains on split=test. Choose another: +held_out.split=val")
     plain = {"augment": False} if "augment" in producer else {}
     return _merged(producer | plain, settings.held_out or {"split": "test"})
+
+
+def _transforms(target: str) -> bool:
+    """Whether a stage makes what the model reads. Evaluation neither replays nor records."""
+    if target.startswith("gensocket.producers."):
+        return target.endswith(".Map")
+    stage = get_object(target)
+    return isinstance(stage, type) and issubclass(stage, Stage)
 
 
 def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

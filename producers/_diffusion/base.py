@@ -17,8 +17,8 @@ from gensocket.producers._diffusion.sampler import Sampler
 from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler, fitted_table
 from gensocket.producers._diffusion.table import SHIPPED
 from gensocket.producers._models.checkpoint import check_dtype
-from gensocket.producers._pixel_option import pixels_info
-from gensocket.producers._tensors import as_pixels, check_pixels, upload
+from gensocket.producers._pixel_option import as_pixels, check_pixels, pixels_info
+from gensocket.producers._tensors import upload
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +39,17 @@ class DiffusionBase(Producer):
     def __init__(
         self,
         *,
-        model: str | os.PathLike[str],
-        revision: str | None,
-        batch_size: int | None,
-        steps: int | None,
-        scheduler: str | os.PathLike[str],
-        dtype: str,
-        compile: bool,
-        size: int | None,
-        split: str,
-        variant: str | None,
-        pixels: str,
+        model: str | os.PathLike[str] = "google/ddpm-cifar10-32",
+        revision: str | None = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        scheduler: str | os.PathLike[str] = "auto",
+        dtype: str = "auto",
+        compile: bool = False,
+        size: int | None = None,
+        split: str = "train",
+        variant: str | None = None,
+        pixels: str = "float32",
     ) -> None:
         if not isinstance(model, (str, os.PathLike)) or not str(model):
             raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
@@ -75,6 +75,9 @@ class DiffusionBase(Producer):
 
     def info(self) -> dict[str, Any]:
         return ({"revision": self._commit} if self._commit else {}) | pixels_info(self._pixels)
+
+    def close(self) -> None:
+        self._sampler = None
 
     def _load(self, device: torch.device, seed: int) -> Any:
         """The checkpoint's pipeline, still on the CPU, so that it can be refused cheaply."""

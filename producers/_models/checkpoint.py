@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import OwnGenerators, UsageError, checks, require
+from gensocket.kit import OwnGenerators, UsageError, require
 from gensocket.producers._models import hub
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -15,7 +15,9 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 def check_dtype(name: str) -> str:
-    return checks.one_of("dtype", name, "auto", *DTYPES)
+    if name not in ("auto", *DTYPES):
+        raise UsageError(f"dtype must be one of {['auto', *DTYPES]}, not {name!r}.")
+    return name
 
 
 def dtype_for(name: str, device: torch.device) -> torch.dtype:

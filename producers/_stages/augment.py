@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
-from gensocket.producers._pixel_option import outside_unit_range
-from gensocket.producers._tensors import as_pixels, upload
+from gensocket.producers._pixel_option import as_pixels, outside_unit_range
+from gensocket.producers._tensors import upload
 
 
 def shifted(images: Tensor, shift: float, flip: bool) -> Tensor:

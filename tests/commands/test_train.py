@@ -192,6 +192,17 @@ def test_held_out_data_is_neither_replayed_nor_the_training_split():
         data._held_out_config(settings, found)
 
 
+def test_held_out_data_goes_through_the_users_function():
+    def around(source):
+        mapped = {"_target_": "gensocket.producers.map.Map", "names": ["a"], "source": source}
+        return {"_target_": "gensocket.kit.Stage", "source": mapped}
+
+    found = data._held_out_config(
+        Settings.read(config()), around(config("producer=replay")["producer"])
+    )
+    assert found == around(config("producer=shapes", "producer.split=test")["producer"])
+
+
 def test_auto_deals_jobs_out_over_the_gpus(monkeypatch):
     monkeypatch.setattr(runtime, "uuids", lambda: ("a", "b", "c"))
     assert [job.choose_device("auto", number).index for number in range(5)] == [0, 1, 2, 0, 1]

@@ -139,7 +139,7 @@ def test_images_that_are_already_normalised_are_refused(tiny_vit):
     [
         ({"output": "soft_label"}, "no weights for .*classifier"),
         ({"output": "pixels"}, "output must be one of"),
-        ({"dtype": "half"}, "dtype must be auto or"),
+        ({"dtype": "half"}, "dtype must be one of"),
         ({"model": "./no/such/folder"}, "No model './no/such/folder'"),
         ({"model": torch.neg, "field": "picture"}, r"Set field to one of \['image'"),
         ({"model": torch.neg, "key": "label"}, "already has 'label'"),
