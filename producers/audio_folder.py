@@ -3,19 +3,18 @@
 import math
 import os
 import random
-from typing import Any, BinaryIO
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from gensocket.kit import checks, require
+from gensocket.kit import checks
 from gensocket.producers._files.folder import Folder
-from gensocket.producers._files.mp3 import Lengths
+from gensocket.producers._files.sounds import Sound, Sounds
 
 __all__ = ["AudioFolder"]
 
 _MARGIN = 0.05  # Seconds read around a clip, so that the resampler has settled within it.
-_MP3_LEAD = 1.0  # An MP3 frame borrows bits from many frames before it.
 
 
 class AudioFolder(Folder):
@@ -28,6 +27,8 @@ class AudioFolder(Folder):
 
     _extensions = frozenset(
         {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf"}
+        | {".m4a", ".m4b", ".aac", ".wma", ".mka", ".weba", ".ac3", ".eac3", ".mp2", ".amr"}
+        | {".aifc", ".w64", ".rf64", ".sph", ".wv", ".ape", ".tta", ".spx"}
     )
 
     def __init__(
@@ -38,6 +39,7 @@ class AudioFolder(Folder):
         seconds: float = 1.0,
         augment: bool = True,
         labels: bool = True,
+        classes: Sequence[str | int] | None = None,
         batch_size: int = 64,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -47,6 +49,7 @@ class AudioFolder(Folder):
         super().__init__(
             root=root,
             labels=labels,
+            classes=classes,
             augment=augment,
             batch_size=batch_size,
             shuffle=shuffle,
@@ -59,43 +62,31 @@ class AudioFolder(Folder):
         self._columns = {"audio": ((self._samples,), np.float32), "length": ((), np.int64)}
 
     def setup(self, device: torch.device, seed: int) -> None:
-        self._soundfile = require("soundfile", "audio")
-        self._soxr = require("soxr", "audio")
-        self._mp3_lengths = Lengths()
+        self._sounds = Sounds()
+        self._measured: dict[str, Sound] = {}
         super().setup(device, seed)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
-        # Given a path, libsndfile would also read a Mac's `._` file beside it, and can fail on it.
-        with open(path, "rb") as raw, self._open(path, raw) as file:
-            rate = file.samplerate
-            wanted = math.ceil(self._samples * rate / self._rate)
-            spare = max(0, file.frames - wanted)
-            start = spare // 2 if rng is None else rng.randint(0, spare)
-            margin = round(_MARGIN * rate)
-            lead = min(start, round(_MP3_LEAD * rate) if file.format == "MP3" else margin)
-            # A lead of whole samples at both rates can be cut off again exactly.
-            step = rate // math.gcd(rate, self._rate)
-            lead = lead // step * step or lead
-            file.seek(start - lead)
-            channels = file.read(lead + wanted + margin, dtype="float32", always_2d=True)
-        wave = channels.mean(axis=1)
+        if path not in self._measured:
+            self._measured[path] = self._sounds.measure(path)
+        sound = self._measured[path]
+        rate = sound.rate
+        wanted = math.ceil(self._samples * rate / self._rate)
+        spare = max(0, sound.length - wanted)
+        start = spare // 2 if rng is None else rng.randint(0, spare)
+        margin = round(_MARGIN * rate)
+        lead = min(start, margin)
+        # A lead of whole samples at both rates can be cut off again exactly.
+        step = rate // math.gcd(rate, self._rate)
+        lead = lead // step * step or lead
+        wave = self._sounds.read(sound, start - lead, lead + wanted + margin)
         if rate != self._rate:
-            wave = self._soxr.resample(wave, rate, self._rate)
+            wave = self._sounds.resample(wave, rate, self._rate)
         wave = wave[int(lead * self._rate / rate) :][: self._samples]
         if len(wave) == 0:
-            raise ValueError("it holds no sound, or less than its header says")
+            raise ValueError("it holds no sound")
         if not np.isfinite(wave).all():
             raise ValueError("it holds samples that are not finite")
         row["audio"][: len(wave)] = wave
         row["audio"][len(wave) :] = 0
         row["length"][...] = len(wave)
-
-    def _open(self, path: str, raw: BinaryIO) -> Any:
-        try:
-            file = self._soundfile.SoundFile(raw)
-            if (file.format, file.subtype) != ("MP3", "MPEG_LAYER_III"):
-                return file
-            file.close()
-            return self._soundfile.SoundFile(self._mp3_lengths.stated(path, raw))
-        except self._soundfile.LibsndfileError as error:
-            raise ValueError(error.error_string) from None

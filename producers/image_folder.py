@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ class ImageFolder(Folder):
         augment: bool = True,
         min_area: float = 0.08,
         labels: bool = True,
+        classes: Sequence[str | int] | None = None,
         batch_size: int = 64,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -49,6 +51,7 @@ class ImageFolder(Folder):
         super().__init__(
             root=root,
             labels=labels,
+            classes=classes,
             augment=augment,
             batch_size=batch_size,
             shuffle=shuffle,

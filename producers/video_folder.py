@@ -1,9 +1,8 @@
 """A folder of videos."""
 
-import itertools
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,11 @@ import torch
 from gensocket.kit import checks, require
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.pixels import Resampler, choose_crop
-from gensocket.producers._files.timeline import measure
+from gensocket.producers._files.timeline import Timeline, measure, shown_at
 from gensocket.producers._pixel_option import pixels_info
 from gensocket.producers._tensors import check_pixels
 
 __all__ = ["VideoFolder"]
-
-_SLACK = 1e-3  # Seconds. Some containers round their times to a millisecond.
 
 
 class VideoFolder(Folder):
@@ -32,6 +29,8 @@ class VideoFolder(Folder):
 
     _extensions = frozenset(
         {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"}
+        | {".ts", ".mts", ".m2ts", ".vob", ".3gp", ".asf", ".mxf", ".y4m"}
+        | {".h264", ".264", ".h265", ".hevc"}
     )
 
     def __init__(
@@ -44,6 +43,7 @@ class VideoFolder(Folder):
         augment: bool = True,
         min_area: float = 0.3,
         labels: bool = True,
+        classes: Sequence[str | int] | None = None,
         batch_size: int = 8,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -54,6 +54,7 @@ class VideoFolder(Folder):
         super().__init__(
             root=root,
             labels=labels,
+            classes=classes,
             augment=augment,
             batch_size=batch_size,
             shuffle=shuffle,
@@ -71,56 +72,43 @@ class VideoFolder(Folder):
     def setup(self, device: torch.device, seed: int) -> None:
         self._av = require("av", "video")
         self._resampler = Resampler("video")
-        self._spans: dict[str, tuple[float, float]] = {}
+        self._timelines: dict[str, Timeline] = {}
         super().setup(device, seed)
 
     def info(self) -> dict[str, Any]:
         return super().info() | pixels_info(self._pixels)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
-        if path not in self._spans:
-            self._spans[path] = measure(self._av, path)
-        start, end = self._spans[path]
-        with self._av.open(path, metadata_errors="ignore") as container:
-            stream = container.streams.video[0]
-            stream.codec_context.thread_count = 1  # The pool already has a thread per core.
-            spare = max(0.0, end - start - self._frames / self._fps)
-            offset = spare / 2 if rng is None else rng.uniform(0, spare)
-            first = start + offset
-            times = [first + number / self._fps for number in range(self._frames)]
-            frames = _shown_at(times, _decode(container, stream, first if offset else None))
-            crop = None
-            for frame, out in zip(frames, row["video"], strict=True):
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                height, width = pixels.shape[:2]
-                if crop is None:
-                    # Pixels need not be square, and the crop is chosen on the picture as shown.
-                    stretch = float(stream.sample_aspect_ratio or 1)
-                    stretch = 1 / stretch if frame.rotation % 180 else stretch
-                    shown = max(1, round(width * stretch)), height
-                    crop = choose_crop(*shown, rng, self._min_area)
-                self._resampler.write(pixels, crop.scaled(width / shown[0], height / shown[1]), out)
+        if path not in self._timelines:
+            self._timelines[path] = measure(self._av, path)
+        timeline = self._timelines[path]
+        spare = max(0.0, timeline.end - timeline.start - self._frames / self._fps)
+        first = timeline.start + (spare / 2 if rng is None else rng.uniform(0, spare))
+        times = [first + number / self._fps for number in range(self._frames)]
+        frames = shown_at(self._av, path, timeline, times)
+        crop = None
+        for (stream, frame), out in zip(frames, row["video"], strict=True):
+            if crop is None:
+                swap, down, across = _orientation(self._av, frame)
+            pixels = frame.to_ndarray(format="rgb24")
+            pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+            height, width = pixels.shape[:2]
+            if crop is None:
+                # Pixels need not be square, and the crop is chosen on the picture as shown.
+                stretch = float(stream.sample_aspect_ratio or 1)
+                shown = max(1, round(width * (1 / stretch if swap else stretch))), height
+                crop = choose_crop(*shown, rng, self._min_area)
+            self._resampler.write(pixels, crop.scaled(width / shown[0], height / shown[1]), out)
 
 
-def _decode(container: Any, stream: Any, start: float | None) -> Iterator[Any]:
-    """Frames from no later than `start`, or from the beginning."""
-    if start is not None:
-        container.seek(int(start / stream.time_base), stream=stream)
-        frames = container.decode(stream)
-        head = next(frames, None)
-        if head is not None and head.time is not None and head.time <= start + _SLACK:
-            return itertools.chain([head], frames)
-        container.seek(0)  # Without an index, a seek can land too late.
-    return container.decode(stream)
-
-
-def _shown_at(times: list[float], frames: Iterator[Any]) -> Iterator[Any]:
-    """The frame that a player shows at each of `times`."""
-    current = next(frames, None)
-    if current is None:
-        raise ValueError("it has no frames")
-    coming = next(frames, None)
-    for time in times:
-        while coming is not None and (coming.time or 0) <= time + _SLACK:
-            current, coming = coming, next(frames, None)
-        yield current
+def _orientation(av: Any, frame: Any) -> tuple[bool, int, int]:
+    """Whether a player swaps rows and columns, and then its step along each: 1 or -1."""
+    # `frame.side_data` would tie the frame into a cycle, and keep its pixels until a collection.
+    matrix = av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, 1, 1
+    # The point (x, y) is shown at (ax + cy, bx + dy).
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    swap = abs(b) > abs(a)
+    down, across = (b, c) if swap else (d, a)
+    return swap, -1 if down < 0 else 1, -1 if across < 0 else 1

@@ -7,6 +7,7 @@ resolution: 112  # height and width, in pixels
 augment: true  # a random start, crop and flip; false takes the middle and the central square
 min_area: 0.3  # the smallest random crop, as a share of the picture
 labels: true  # a class per sub-folder, if there are any; false reads all files with no label
+classes: null  # the sub-folders in the order of their labels, as [cat, dog]; null sorts them by name
 batch_size: 8  # samples in a batch
 shuffle: true  # a new order in each epoch
 drop_last: false  # leave out an epoch's last batch if it is short

@@ -1,24 +1,27 @@
-"""Finding a folder's files and classes, and dealing with the files that are broken."""
+"""Finding a folder's files, and dealing with the files that are broken."""
 
 import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 
 from gensocket.kit import UsageError, checks
 
 log = logging.getLogger(__name__)
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-_SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
-def list_files(root: str, extensions: Collection[str], labelled: bool = False) -> list[str]:
+def list_files(
+    root: str,
+    extensions: Collection[str],
+    labelled: bool = False,
+    warn: Callable[[str], None] = log.warning,
+) -> list[str]:
     """Paths under `root` and relative to it, in an order that is the same on any file system.
 
-    `labelled` says that the sub-folders of `root` are classes.
+    `labelled` says that the sub-folders of `root` are classes, numbered by their order.
     """
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
@@ -39,7 +42,7 @@ def list_files(root: str, extensions: Collection[str], labelled: bool = False) -
                 f"The link {link!r} leads nowhere. If it is a class, leaving it out would change "
                 "the labels of those after it. Mend or remove it."
             )
-        log.warning("The link %r leads nowhere, and is not read.", link)
+        warn(f"The link {link!r} leads nowhere, and is not read.")
     ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
     if not found:
         raise UsageError(
@@ -47,24 +50,27 @@ def list_files(root: str, extensions: Collection[str], labelled: bool = False) -
             + (f" Its files are: {ignored}." if ignored else "")
         )
     if ignored:
-        log.warning("Files in %r that are not read: %s.", root, ignored)
+        warn(f"Files in {root!r} that are not read: {ignored}.")
     return found
+
+
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    """What `folder` holds, in order, without what is hidden or was left by a system."""
+    try:
+        with os.scandir(folder) as scan:
+            found = [e for e in scan if e.name[0] != "." and e.name.lower() not in _LITTER]
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder!r}: {error.strerror}.") from None
+    return sorted(found, key=lambda entry: (readable(entry.name), entry.name))
 
 
 def _walk(root: str, prefix: str, parents: frozenset[tuple[int, int]]) -> Iterator[str]:
     folder = os.path.join(root, prefix)
-    try:
-        status = os.stat(folder)
-        with os.scandir(folder) as scan:
-            entries = sorted(scan, key=lambda entry: (_readable(entry.name), entry.name))
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder!r}: {error.strerror}.") from None
+    inside, status = entries(folder), os.stat(folder)
     identity = status.st_dev, status.st_ino
     if identity in parents:  # A link back to a folder above.
         return
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
-            continue
+    for entry in inside:
         # Unlike the entry's own test, os.path's does not raise on a link that leads to itself.
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from _walk(root, f"{prefix}{entry.name}/", parents | {identity})
@@ -72,37 +78,11 @@ def _walk(root: str, prefix: str, parents: frozenset[tuple[int, int]]) -> Iterat
             yield prefix + entry.name  # A dead link is reported later.
 
 
-def _readable(name: str) -> str:
+def readable(name: str) -> str:
     """`name` as valid text, with accents spelled as on Linux even if it came from a Mac."""
     if name.isascii():
         return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-@dataclass
-class Labelled:
-    paths: list[str]
-    labels: list[int]
-    classes: list[str]
-    """Empty, like `labels`, if the files have no labels."""
-
-
-def label_by_folder(root: str, paths: list[str]) -> Labelled:
-    """Give each file the class of the sub-folder of `root` that it is in, if there are any."""
-    inside = [path for path in paths if "/" in path]
-    if not inside:
-        return Labelled(paths, [], [])
-    if loose := len(paths) - len(inside):
-        example = next(path for path in paths if "/" not in path)
-        problem = f"{loose} file(s) in {root!r}, such as {example!r}, are in no class sub-folder"
-        if loose >= len(inside):
-            raise UsageError(f"{problem}. Move them into one, or set labels=false.")
-        log.warning("%s, and are not read.", problem)
-    numbers: dict[str, int] = {}
-    labels = [numbers.setdefault(path.partition("/")[0], len(numbers)) for path in inside]
-    if "train" in numbers and numbers.keys() <= _SPLITS:
-        log.warning("The classes are %s. Did you mean root=%r?", list(numbers), f"{root}/train")
-    return Labelled(inside, labels, [_readable(name) for name in numbers])
 
 
 class BrokenFiles:

@@ -1,9 +1,10 @@
 """What the image, audio and video folders share: threads that decode straight into the batch."""
 
+import logging
 import math
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,10 @@ import torch
 
 from gensocket.kit import Recycler, checks, derive_seed, opened, read_ahead, wait
 from gensocket.producer import Producer
-from gensocket.producers._files.files import BrokenFiles, Labelled, label_by_folder, list_files
+from gensocket.producers._files.files import BrokenFiles, list_files
+from gensocket.producers._files.labels import Labelled, check_classes, label_by_folder
+
+log = logging.getLogger(__name__)
 
 _MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
 _ROWS_PER_TASK = 16
@@ -44,6 +48,7 @@ class Folder(Producer):
         *,
         root: str | os.PathLike[str],
         labels: bool,
+        classes: Sequence[str | int] | None,
         augment: bool,
         batch_size: int,
         shuffle: bool,
@@ -61,6 +66,8 @@ class Folder(Producer):
             None if num_workers is None else checks.whole("num_workers", num_workers, 0)
         )
         self._broken = BrokenFiles(on_error)
+        self._classes = check_classes(classes, labels)
+        self._warnings: list[str] = []
         self._files = Labelled([], [], [])
         self._pool: ThreadPoolExecutor | None = None
 
@@ -69,10 +76,12 @@ class Folder(Producer):
         raise NotImplementedError
 
     def setup(self, device: torch.device, seed: int) -> None:
-        paths = list_files(self._root, self._extensions, self._wants_labels)
-        self._files = (
-            label_by_folder(self._root, paths) if self._wants_labels else Labelled(paths, [], [])
-        )
+        self._warnings = []
+        by_order = self._wants_labels and self._classes is None
+        paths = list_files(self._root, self._extensions, by_order, self._warn)
+        self._files = Labelled(paths, [], [])
+        if self._wants_labels:
+            self._files = label_by_folder(self._root, paths, self._classes, self._warn)
         self.size = len(self._files.paths)
         self._seed = seed
         self._buffers = Recycler(keep=4)
@@ -94,8 +103,8 @@ class Folder(Producer):
             yield from map(self._finish, begun)
 
     def info(self) -> dict[str, Any]:
-        classes = self._files.classes
-        return {"skipped": len(self._broken)} | ({"classes": classes} if classes else {})
+        lists = {"classes": self._files.classes, "warnings": self._warnings}
+        return {"skipped": len(self._broken)} | {key: one for key, one in lists.items() if one}
 
     def close(self) -> None:
         if self._pool is not None:
@@ -156,6 +165,11 @@ class Folder(Producer):
             labels = [self._files.labels[index] for index in indices]
             made["label"] = torch.tensor(labels, dtype=torch.int64)
         return made | {"index": torch.tensor(indices, dtype=torch.int64)}
+
+    def _warn(self, text: str) -> None:
+        """Log `text`, and keep it for the trainers, who may never see the server's log."""
+        log.warning("%s", text)
+        self._warnings.append(text)
 
     def _path(self, index: int) -> str:
         return os.path.join(self._root, self._files.paths[index])

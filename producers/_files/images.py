@@ -1,11 +1,17 @@
-"""Decoding an image file to upright 8-bit RGB: libjpeg-turbo for plain JPEGs, else Pillow."""
+"""Decoding an image file to upright 8-bit RGB: libjpeg-turbo for plain JPEGs, else Pillow.
 
+OpenCV reads the deep TIFFs for which Pillow has no mode.
+"""
+
+import contextlib
 import io
 import math
+import struct
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from gensocket.kit import require
 from gensocket.producers._files.pixels import Crop
@@ -14,6 +20,7 @@ Chooser = Callable[[int, int], Crop]
 """Given the upright image's width and height, returns the part that is wanted."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TAG = ExifTags.Base
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 _EXIF_MARKER, _SCAN_MARKER = 0xE1, 0xDA
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
@@ -32,7 +39,13 @@ class Decoder:
 
     def __init__(self, side: int) -> None:
         self._jpeg = require("simplejpeg", "image")
+        self._cv2 = require("cv2", "image")
         self._side = side
+        # Pillow refuses a PNG with a profile or a text of over 1 MB, and has only this setting for
+        # the whole process. Its limit on all of a file's text still stops a decompression bomb.
+        PngImagePlugin.MAX_TEXT_CHUNK = max(
+            PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+        )
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
 
@@ -44,7 +57,12 @@ class Decoder:
             found = None
         if found is not None:
             return found
-        pixels = self._with_pillow(data)
+        tags = _tiff_tags(data)
+        image = self._with_opencv(data, tags) if _is_deep(tags) else self._with_pillow(data, tags)
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         return pixels, choose(pixels.shape[1], pixels.shape[0])
 
     def _quickly(self, data: bytes, choose: Chooser) -> tuple[np.ndarray, Crop] | None:
@@ -79,24 +97,65 @@ class Decoder:
             pixels = _UPRIGHT[orientation](pixels)
         return pixels, crop.scaled(1 / shrink, 1 / shrink)
 
-    def _with_pillow(self, data: bytes) -> np.ndarray:
+    def _with_pillow(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
         try:
             image: Image.Image = Image.open(io.BytesIO(data), formats=self._formats)
         except UnidentifiedImageError:
-            raise ValueError("it is not an image" if data else "it is empty") from None
-        is_32_bit = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (32,)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them.
-            levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
-            if is_32_bit and image.mode == "I" and levels.max() <= 255:
-                white = 255  # Nothing fills 32 bits: these are 8-bit levels in a wide array.
-            if not 0 <= levels.min() <= levels.max() <= white:
-                raise ValueError(f"its pixels are not all between 0 and {white}")
-            image = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+            cause = "it is not an image, or not of a kind that can be read"
+            raise ValueError(cause if data else "it is empty") from None
+        image.load()
+        with contextlib.suppress(SyntaxError, ValueError, struct.error):  # Damaged EXIF data.
+            ImageOps.exif_transpose(image, in_place=True)
+        if not image.mode.startswith(("I", "F")):
+            return image
+        levels = np.asarray(image)  # Pillow would clip these at 255, not scale them.
+        grey = _eight_bits(levels, tags)
+        if "transparency" in image.info:
+            grey[levels == image.info["transparency"]] = 255
+        return Image.fromarray(grey)
+
+    def _with_opencv(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
+        if tags[_TAG.ImageWidth] * tags[_TAG.ImageLength] > 2 * (
+            Image.MAX_IMAGE_PIXELS or math.inf
+        ):
+            raise ValueError("it has more pixels than PIL.Image.MAX_IMAGE_PIXELS allows")
+        levels = self._cv2.imdecode(np.frombuffer(data, np.uint8), self._cv2.IMREAD_UNCHANGED)
+        if levels is None:
+            raise ValueError("it is damaged, or a kind of TIFF that cannot be read")
+        if levels.ndim == 3:
+            levels = levels[..., [2, 1, 0, 3][: levels.shape[2]]]
+        return Image.fromarray(_eight_bits(levels, tags))
+
+
+def _tiff_tags(data: bytes) -> dict[int, Any]:
+    """Those that say how a TIFF's first picture is stored. Empty for other files."""
+    if not data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        return {}
+    tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if data[2] == 43 else 8])
+    file = io.BytesIO(data)
+    file.seek(tags.next)
+    tags.load(file)
+    return {tag: tags[tag] for tag in tags if tag <= _TAG.PlanarConfiguration}
+
+
+def _is_deep(tags: dict[int, Any]) -> bool:
+    """Whether this is a TIFF that OpenCV reads rightly, and Pillow does not."""
+    bits, samples = tags.get(_TAG.BitsPerSample, (1,))[0], tags.get(_TAG.SamplesPerPixel, 1)
+    if samples == 1:
+        return bits in (10, 12, 14, 64)
+    is_rgb = tags.get(_TAG.PhotometricInterpretation) == 2
+    return bits in (10, 12, 14, 32, 64) and is_rgb and tags.get(_TAG.PlanarConfiguration, 1) == 1
+
+
+def _eight_bits(levels: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
+    """Scale floats, or integers that a decoder has widened to 16 bits or more."""
+    white = 1 if levels.dtype.kind == "f" else 65535
+    if white > 1 and tags.get(_TAG.BitsPerSample, (16,))[0] >= 32 and levels.max() <= 255:
+        white = 255  # Nothing fills 32 bits: these are 8-bit levels in a wide array.
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise ValueError(f"its pixels are not all between 0 and {white}")
+    scaled = np.rint(levels * np.float32(255 / white)).astype(np.uint8)
+    return 255 - scaled if tags.get(_TAG.PhotometricInterpretation) == 0 else scaled  # 0 is white.
 
 
 def _scan_header(data: bytes) -> tuple[int | None, int]:

@@ -210,6 +210,7 @@ def test_classes_among_litter(tmp_path, caplog):
     (tmp_path / "dog").symlink_to(tmp_path / "cat/deep")
     os.mkfifo(tmp_path / "cat/pipe.jpg")
     (batch,), info = load(tmp_path)
+    assert info.pop("warnings") == caplog.messages
     assert info == {"classes": ["cat", "dog", "z\\xe9bre", "été 2020"], "skipped": 0}
     assert batch["label"].tolist() == [0, 0, 1, 2, 3]
     assert "'.heic'" in caplog.text and "cover.jpg" in caplog.text

@@ -1,0 +1,129 @@
+"""Reading an exact stretch of a sound file through FFmpeg.
+
+A header's length may be missing, estimated, or that of the first of several joined files, and a
+seek lands only near its target. So a file is decoded once to count its samples, which leaves marks
+to count from after a seek.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gensocket.kit import require
+
+_BARE_FRAMES = {"mp3", "aac"}  # Tags may lie between their frames, and reach the decoder.
+_MP3_DELAY = 529  # Samples of the decoder's own, which FFmpeg cuts only if a header tells it to.
+_VORBIS_BLOCK = 8192  # Samples, at most.
+_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+
+
+@dataclass(slots=True)
+class Sound:
+    path: str
+    rate: int
+    length: int
+    origin: int
+    """The place of the first decoded sample."""
+    marks: np.ndarray
+    """A row for each second or so: a packet's first sample, time stamp and place in the file."""
+
+
+class Sounds:
+    def __init__(self) -> None:
+        self._av = require("av", "audio")
+        self.resample = require("soxr", "audio").resample
+
+    def measure(self, path: str) -> Sound:
+        with self._open(path) as container:
+            if not container.streams.audio:
+                raise ValueError("it has no sound track")
+            stream = container.streams.audio[0]
+            rate = _recorded_rate(stream)
+            is_bare_mp3 = container.format.name == "mp3" and stream.codec.canonical_name == "mp3"
+            origin = -_MP3_DELAY if is_bare_mp3 and not stream.start_time else 0
+            at, due, marks = float(origin), 0.0, []
+            for packet, frames in self._decode(container):
+                if frames and at >= due and packet.pts is not None:
+                    marks.append((round(at), packet.pts, packet.pos or 0))
+                    due = at + rate
+                at += sum(frame.samples * rate / frame.sample_rate for frame in frames)
+            if _is_ogg_vorbis(stream) and 0 < at - (stream.duration or 0) < _VORBIS_BLOCK:
+                at = stream.duration or at
+        if at < 1:
+            raise ValueError("it holds no sound")
+        return Sound(path, rate, round(at), origin, np.array(marks, np.int64).reshape(-1, 3))
+
+    def read(self, sound: Sound, start: int, count: int) -> np.ndarray:
+        """Mono float32 samples at `sound.rate`: fewer than `count` only at the file's end."""
+        mark = int(np.searchsorted(sound.marks[:, 0], start, "right")) - 1
+        at, frames = self._frames(sound, mark, start + count) if mark > 1 else (0, [])
+        if not frames:  # Near the beginning, or the seek missed the mark.
+            at, frames = self._frames(sound, None, start + count)
+        parts = []
+        for rate, run in itertools.groupby(frames, lambda frame: frame.sample_rate):
+            wave = np.concatenate([_mono(frame) for frame in run])
+            parts.append(wave if rate == sound.rate else self.resample(wave, rate, sound.rate))
+        return np.concatenate(parts)[start - at :][: min(count, sound.length - start)]
+
+    def _frames(self, sound: Sound, mark: int | None, stop: int) -> tuple[int, list[Any]]:
+        """The place of a mark or of the beginning, and the frames from there to `stop`."""
+        with self._open(sound.path) as container:
+            first, packets = sound.origin, self._decode(container)
+            if mark is not None:
+                first, *key = sound.marks[mark].tolist()
+                try:  # From the mark before, since a frame depends on those before it.
+                    container.seek(int(sound.marks[mark - 1, 1]), stream=container.streams.audio[0])
+                except self._av.FFmpegError:
+                    return first, []
+                packets = itertools.dropwhile(lambda p: [p[0].pts, p[0].pos or 0] != key, packets)
+            at, found = float(first), []
+            for frame in (frame for _, frames in packets for frame in frames):
+                found.append(frame)
+                at += frame.samples * sound.rate / frame.sample_rate
+                if at >= stop:
+                    break
+            return first, found
+
+    def _open(self, path: str) -> Any:
+        # Searching a WAV's samples for a hidden codec takes longer than all the rest.
+        options = {"max_probe_packets": "1"}
+        return self._av.open(path, metadata_errors="ignore", container_options=options)
+
+    def _decode(self, container: Any) -> Iterator[tuple[Any, list[Any]]]:
+        stream = container.streams.audio[0]
+        stream.codec_context.thread_count = 1  # The pool already has a thread per core.
+        # FFmpeg cuts too much padding off a short Vorbis file, so `measure` does that instead.
+        keeps_padding = _is_ogg_vorbis(stream)
+        for packet in container.demux(stream):
+            is_cut = keeps_padding and packet.has_sidedata("skip_samples")
+            try:
+                yield packet, stream.decode(self._av.Packet(bytes(packet)) if is_cut else packet)
+            except self._av.InvalidDataError:
+                if container.format.name not in _BARE_FRAMES:
+                    raise ValueError("it is damaged or cut short") from None
+
+
+def _is_ogg_vorbis(stream: Any) -> bool:
+    return (stream.container.format.name, stream.codec.canonical_name) == ("ogg", "vorbis")
+
+
+def _recorded_rate(stream: Any) -> int:
+    codec = stream.codec_context
+    if codec is None or not codec.sample_rate:
+        raise ValueError("it holds no sound that FFmpeg can decode")
+    if codec.name == "opus" and codec.extradata:  # FFmpeg decodes any Opus at 48 kHz.
+        stated = int.from_bytes(codec.extradata[12:16], "little")
+        return next((rate for rate in _OPUS_RATES if 0 < stated <= rate), codec.sample_rate)
+    return codec.sample_rate
+
+
+def _mono(frame: Any) -> np.ndarray:
+    samples = frame.to_ndarray()
+    channels = samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T
+    wave = np.ascontiguousarray(channels, np.float32).mean(axis=0)
+    if samples.dtype.kind == "f":
+        return wave
+    return wave / np.float32(2 ** (frame.format.bits - 1)) - np.float32(samples.dtype.kind == "u")

@@ -1,0 +1,105 @@
+"""Layouts whose labels would mislead, and `classes`."""
+
+import unicodedata
+from contextlib import closing
+
+import pytest
+import torch
+from PIL import Image
+
+from gensocket import Consumer, Server
+from gensocket._base.errors import UsageError
+from gensocket.producers.audio_folder import AudioFolder
+from gensocket.producers.image_folder import ImageFolder
+from gensocket.producers.video_folder import VideoFolder
+
+
+def lay_out(root, folders, suffix="png"):
+    """A file in each folder, unless its name ends in a slash."""
+    for name in folders:
+        (root / name).mkdir(parents=True)
+        if not name.endswith("/"):
+            Image.new("RGB", (4, 4)).save(root / name / f"a.{suffix}", "PNG")
+    return root
+
+
+def described(root, kind=ImageFolder, **options):
+    with closing(kind(root=root, **options)) as producer:
+        producer.setup(torch.device("cpu"), 0)
+        return producer.info()
+
+
+def served(root, **options):
+    with Server(ImageFolder(root=root, shuffle=False, **options)), Consumer() as loader:
+        (batch,) = loader
+        return batch["label"].tolist(), loader.info
+
+
+@pytest.mark.parametrize(
+    ("folders", "words"),
+    [
+        (["ant", "bee/", "cow"], ["from 'bee'", "classes=['ant','bee','cow']"]),
+        (["data/cat", "data/dog"], ["only class", "/data'", "labels=false"]),
+        (["Test/cat", "Train/cat"], ["splits", "/Train'"]),
+        (["train2017", "val2017", "extra"], ["splits", "/train2017'"]),
+        (["seg_pred", "seg_test", "seg_train"], ["splits", "/seg_train'"]),
+        (["testing set", "TrainingSet"], ["splits", "/TrainingSet'"]),
+        (["dev-clean", "test-clean"], ["splits"]),
+        (["images", "masks"], ["'images', 'masks'", "Set root"]),
+        (["Cat", "cat ", "dog"], ["'Cat', 'cat '", "Merge"]),
+        (["1", "2", "10"], ["classes=['1','2','10']"]),
+    ],
+)
+def test_a_doubtful_layout_is_named_until_classes_settles_it(tmp_path, caplog, folders, words):
+    (warning,) = described(lay_out(tmp_path, folders))["warnings"]
+    assert all(word in warning for word in words) and caplog.messages == [warning]
+    classes = [name.partition("/")[0] for name in folders]
+    assert "warnings" not in described(tmp_path, classes=list(dict.fromkeys(classes)))
+    assert "warnings" not in described(tmp_path, labels=False)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["bus", "train"],
+        ["a", "b", "c", "test tube", "train"],
+        ["01", "02", "10"],
+        ["a", "b", ".c/"],
+    ],
+)
+def test_ordinary_classes_draw_no_warning(tmp_path, folders):
+    assert "warnings" not in described(lay_out(tmp_path, folders))
+
+
+def test_classes_fixes_the_numbering(tmp_path):
+    lay_out(tmp_path, ["7", "bee/", unicodedata.normalize("NFD", "émeu")])
+    labels, info = served(tmp_path)
+    assert labels == [0, 1] and "'bee'" in info["warnings"][0]
+    labels, info = served(tmp_path, classes=["émeu", "bee", "absent", 7])
+    assert labels == [3, 0] and info["classes"] == ["émeu", "bee", "absent", "7"]
+    (tmp_path / "absent").symlink_to("gone")
+    labels, info = served(tmp_path, classes=["emu", "7"])
+    assert labels == [1] and "not list 'émeu'" in info["warnings"][-1]
+    assert "no files for 'emu'" in info["warnings"][-1]
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [(AudioFolder, "wav"), (VideoFolder, "mp4")])
+def test_sounds_and_videos_have_the_same_classes(tmp_path, kind, suffix):
+    lay_out(tmp_path, ["a", "c"], suffix)
+    lay_out(tmp_path, ["b"], "txt")
+    assert "from 'b'" in described(tmp_path, kind)["warnings"][-1]
+    assert described(tmp_path, kind, classes=["c", "b", "a"])["classes"] == ["c", "b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"classes": bad}, "must be a list") for bad in ("a,b", [], 2, [False], {"a": 1})),
+        ({"classes": ["a", "a"]}, "more than once"),
+        ({"classes": ["A"]}, "does not list 'a'.*no files for 'A'"),
+        ({"classes": ["a"], "labels": False}, "labels is false"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        described(lay_out(tmp_path, ["a"]), **options)
