@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
+from gensocket.producers._diffusion.prompts import check_file, read_prompts
 from gensocket.producers._models.hub import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._tensors import upload
 
@@ -32,6 +33,8 @@ class LanguageModel(Producer):
         batch_size: int = 16,
         length: int = 64,
         prompts: Sequence[str] | None = None,
+        prompt_file: str | os.PathLike[str] | None = None,
+        prompt_field: str | None = None,
         temperature: float = 1.0,
         top_k: int | None = 50,
         top_p: float = 1.0,
@@ -44,6 +47,9 @@ class LanguageModel(Producer):
             raise UsageError(f"temperature must be 0 or more, not {temperature!r}.")
         if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+        self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
+        if prompts and self._file is not None:
+            raise UsageError("Give one source of prompts: prompts=[...] or prompt_file=FILE.")
         prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
         if not isinstance(prompts, Sequence) or not all(isinstance(one, str) for one in prompts):
             raise UsageError(f"prompts must be a list of strings, not {prompts!r}. Quote each one.")
@@ -63,6 +69,8 @@ class LanguageModel(Producer):
         self._info: dict[str, Any] = {}
 
     def setup(self, device: torch.device, seed: int) -> None:
+        if self._file is not None:  # First, so that a bad file does not wait for a download.
+            self._prompts = [text for _, text, _ in read_prompts(self._file, self._field)]
         checkpoint = Checkpoint(self._name, self._revision, "text")
         model, missing = checkpoint.model("AutoModelForCausalLM", dtype_for(self._dtype, device))
         if missing:

@@ -13,15 +13,15 @@ import torch
 
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._files.documents import Piece, read_pieces
-from gensocket.producers._files.files import BrokenFiles, list_files
+from gensocket.producers._files.documents import Piece, corpus_files, read_pieces
+from gensocket.producers._files.files import BrokenFiles
+from gensocket.producers._files.text import READ_ERRORS
 from gensocket.producers._models.hub import Checkpoint
 
 __all__ = ["Text"]
 
 log = logging.getLogger(__name__)
 
-_EXTENSIONS = frozenset({".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson"})
 _TOKEN = np.dtype(np.uint32)
 _GROUP = 1 << 19  # Characters given to the tokenizer at once.
 
@@ -31,7 +31,7 @@ class Text(Producer):
 
     `setup` tokenises a file, or a folder of them, into a temporary file. Documents follow each
     other with the tokenizer's end token between them, and the result is cut every `length`
-    tokens. A document is a file or a line; in JSON Lines it is each record's `field`.
+    tokens. A document is a file or a line; in JSON or a table it is each record's `field`.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Text(Producer):
         tokenizer: str = "distilbert/distilgpt2",
         length: int = 128,
         document: str = "file",
-        field: str = "text",
+        field: str | None = "text",
         encoding: str = "utf-8",
         batch_size: int = 32,
         shuffle: bool = True,
@@ -61,19 +61,14 @@ class Text(Producer):
         self._reading = (
             encoding,
             checks.one_of("document", document, "file", "line") == "line",
-            str(field),
+            None if field is None else str(field),
         )
         self._broken = BrokenFiles(on_error)
         self._about: dict[str, int] = {}
         self._tokens: IO[bytes] | None = None
 
     def setup(self, device: torch.device, seed: int) -> None:
-        if os.path.isdir(self._path):
-            paths = [os.path.join(self._path, name) for name in list_files(self._path, _EXTENSIONS)]
-        elif os.path.isfile(self._path):
-            paths = [self._path]
-        else:
-            raise UsageError(f"There is no file or folder {self._path!r}. Check the path.")
+        paths = corpus_files(self._path)
         tokenizer, end = self._load_tokenizer()
         self._about = {"vocab_size": len(tokenizer), "eos_token_id": end}
         log.info("Tokenising %d file(s) in %r.", len(paths), self._path)
@@ -129,13 +124,13 @@ class Text(Producer):
         )
 
     def _groups(self, path: str) -> Iterator[list[Piece]]:
-        def bad_line(number: int, error: Exception) -> None:
-            self._broken.report(f"{path}:{number}", error)
+        def bad_record(where: str, error: Exception) -> None:
+            self._broken.report(f"{path}:{where}", error)
 
         group: list[Piece] = []
         characters = 0
         try:
-            for piece in read_pieces(path, *self._reading, bad_line):
+            for piece in read_pieces(path, *self._reading, bad_record):
                 group.append(piece)
                 characters += len(piece[0])
                 if characters >= _GROUP:
@@ -143,7 +138,7 @@ class Text(Producer):
                     group, characters = [], 0
         except UsageError:
             raise
-        except (OSError, ValueError) as error:
+        except (*READ_ERRORS, ValueError) as error:
             raise _Unreadable(str(error)) from error
         if group:
             yield group

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,13 @@ from gensocket.producers._diffusion.lora import check_lora, find_lora, merge_lor
 from gensocket.producers._diffusion.noise import Float32Noise, noise_depends_on
 from gensocket.producers._diffusion.parts import denoiser_of
 from gensocket.producers._diffusion.prompt_order import PromptOrder
-from gensocket.producers._diffusion.prompts import Prompts, check_texts, from_file, from_templates
+from gensocket.producers._diffusion.prompts import (
+    Prompts,
+    check_file,
+    check_texts,
+    from_file,
+    from_templates,
+)
 from gensocket.producers._tensors import upload
 
 __all__ = ["TextToImage"]
@@ -45,6 +50,7 @@ class TextToImage(DiffusionBase):
         revision: str | None = None,
         prompts: str | Sequence[str] | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
+        prompt_field: str | None = None,
         classes: Sequence[str] | None = None,
         template: str | Sequence[str] = "a photo of a {}",
         class_weights: Weights | None = None,
@@ -81,17 +87,13 @@ class TextToImage(DiffusionBase):
         self._weights = class_weights
         self._classes = check_names(classes)
         self._latents = checks.flag("latents", latents)
-        self._file = (
-            None if prompt_file is None else Path(checks.location("prompt_file", prompt_file))
-        )
+        self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
         self._prompts = Prompts([], [], [])
         if (prompts is None) == (self._file is None and self._classes is None):
             raise UsageError(
                 "Give one source of prompts: prompts=[...], prompt_file=FILE, or classes=[...] "
                 "to fill the template."
             )
-        if isinstance(prompts, str) and prompts.lower().endswith((".txt", ".csv", ".tsv")):
-            raise UsageError(f"prompts holds the prompts themselves. Set prompt_file={prompts}.")
         if prompts is not None:
             self._prompts = Prompts(check_texts("prompts", prompts), [], [])
         elif self._classes and self._file is None:
@@ -112,7 +114,7 @@ class TextToImage(DiffusionBase):
 
     def setup(self, device: torch.device, seed: int) -> None:
         if self._file is not None:  # First, so that a bad file does not wait for a download.
-            self._prompts = from_file(self._file, self._classes)
+            self._prompts = from_file(self._file, self._classes, self._field)
         self._order = PromptOrder(self._prompts, self._weights, seed, self._split)
         require("transformers", "text")
         lora = None if self._lora is None else find_lora(self._lora)

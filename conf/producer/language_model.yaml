@@ -5,6 +5,8 @@ revision: null  # a branch, tag or commit of a hub model
 batch_size: 16  # samples in a batch
 length: 64  # tokens in a sample, its prompt included
 prompts: null  # a list of openings, one drawn per sample; null starts from nothing
+prompt_file: null  # or a file of them: one per line, or CSV, TSV, JSON, JSON Lines or Parquet
+prompt_field: null  # the column or key that holds the prompt; null: prompt, prompts, caption or text
 temperature: 1.0  # lower is more predictable; 0 always takes the likeliest token
 top_k: 50  # sample among this many of the likeliest tokens; null is all
 top_p: 1.0  # and among the likeliest that add up to this probability

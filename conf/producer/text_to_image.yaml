@@ -6,7 +6,8 @@ variant: null  # which weight files, such as fp16; null: the plain ones, or else
 lora: null  # a LoRA to merge in: a file, a folder, or a hub owner/name[/file]
 lora_scale: 1.0  # its strength
 prompts: null  # a list of prompts; give this, prompt_file or classes
-prompt_file: null  # one prompt per line, or a .csv or .tsv with a `prompt` column and maybe a `label`
+prompt_file: null  # one prompt per line, or CSV, TSV, JSON, JSON Lines or Parquet, maybe with a `label`
+prompt_field: null  # the column or key that holds the prompt; null: prompt, prompts, caption or text
 classes: null  # class names, for the template or to order a file's labels
 template: a photo of a {}  # one or a list; {} stands for the class name
 class_weights: null  # a list, or {name or number: weight}, which leaves out the rest; null: each prompt in turn

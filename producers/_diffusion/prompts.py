@@ -1,20 +1,21 @@
 """Prompts, and their labels, from a list, templates or a file."""
 
-import csv
+import functools
 import io
+import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gensocket.kit import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producers._diffusion.classes import find_class
-from gensocket.producers._files.text import read_text
+from gensocket.producers._files.records import STRUCTURED, Record, read_records
+from gensocket.producers._files.text import read_text, suffix_of, tidy
 
 _PROMPT_COLUMNS = ("prompt", "prompts", "caption", "text")
-_LABEL_COLUMNS = ("label", "labels", "class")
 _MOST_CLASSES = 1_000_000
 
 
@@ -48,29 +49,73 @@ def from_templates(templates: Sequence[str], classes: list[str]) -> Prompts:
     return Prompts(texts, [label for label in range(len(classes)) for _ in templates], classes)
 
 
-def from_file(path: Path, classes: list[str] | None) -> Prompts:
-    """A table (.csv, .tsv) with a header row, or else one prompt per line."""
-    content = re.sub(r"(?m)^```\w*$", "", read_text(path))  # As pasted from Markdown.
-    if path.suffix.lower() in (".csv", ".tsv"):
-        rows = list(_table(path, content))
-    else:
-        rows = [(0, line.strip(), None) for line in content.split("\n") if line.strip()]
+def check_file(prompts: Any, file: Any, field: Any) -> Path | None:
+    """The path in `prompt_file`. A file's name given as `prompts` is a slip, not a prompt."""
+    only = prompts[0] if isinstance(prompts, Sequence) and len(prompts) == 1 else prompts
+    if (
+        isinstance(only, str)
+        and suffix_of(Path(only)) in STRUCTURED | {".txt"}
+        and (os.path.isfile(os.path.expanduser(only)) or (only is prompts and " " not in only))
+    ):
+        raise UsageError(f"prompts holds the prompts themselves. Set prompt_file={only}.")
+    if field is not None and (file is None or not isinstance(field, str)):
+        raise UsageError(f"prompt_field must name a column or key of prompt_file, not {field!r}.")
+    return None if file is None else Path(checks.location("prompt_file", file))
+
+
+def read_prompts(path: Path, field: str | None = None) -> list[tuple[str, str, Any]]:
+    """Each prompt's place in the file, text and label: one for each record, or else each line."""
+
+    @functools.cache
+    def content() -> str:
+        return re.sub(r"(?m)^```\w*$", "", read_text(path))  # As pasted from Markdown.
+
+    fields = _PROMPT_COLUMNS if field is None else [field]
+    try:
+        found = read_records(path, lambda: io.StringIO(content()), fields)
+        if found is None and field is not None:
+            raise ValueError(f"is plain text, with no field {field!r}. Leave prompt_field out")
+        if found is None:
+            found = (Record("", line) for line in content().split("\n") if line.strip())
+        records = list(found)
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"{path} {error}.") from None
+    rows = []
+    for where, text, label, problem in records:
+        if not (prompt := tidy(text or "").strip()):
+            problem = problem or f"has no prompt: it is {'null' if text is None else 'empty'}"
+            raise UsageError(f"{path}, {where}, {problem}.")
+        rows.append((where, prompt, label))
     if not rows:
         raise UsageError(f"{path} holds no prompts.")
+    return rows
+
+
+def from_file(path: Path, classes: list[str] | None, field: str | None = None) -> Prompts:
+    """A file's prompts, with their labels if it has any."""
+    rows = read_prompts(path, field)
     texts = [text for _, text, _ in rows]
-    if rows[0][2] is None:
+    if all(label is None for _, _, label in rows):
         if classes:
             raise UsageError(f"classes is set, but {path} has no 'label' column. Add it in a CSV.")
         return Prompts(texts, [], [])
-    cells = [_plain_number(cell or "") for _, _, cell in rows]
+    cells = []
+    for where, _, label in rows:
+        if not isinstance(label, str | int | float | None):
+            raise UsageError(f"{path}, {where}, has {label!r:.60} as its label. Give it one class.")
+        if label is None or not (cell := tidy(str(label)).strip()):
+            raise UsageError(f"{path}, {where}, has no label.")
+        cells.append(_plain_number(cell))
     classes = classes or _classes_of(path, cells)
     labels: dict[str, int] = {}
-    for (line, _, _), cell in zip(rows, cells, strict=True):
+    for (where, _, _), cell in zip(rows, cells, strict=True):
         try:
             if cell not in labels:
                 labels[cell] = find_class(cell, classes)
         except UsageError as error:
-            raise UsageError(f"{path}, line {line}: {error}") from None
+            raise UsageError(f"{path}, {where}: {error}") from None
     return Prompts(texts, [labels[cell] for cell in cells], classes)
 
 
@@ -100,57 +145,3 @@ def _classes_of(path: Path, cells: list[str]) -> list[str]:
         if seen.setdefault(key, name) != name:
             raise UsageError(f"{path} has both {seen[key]!r} and {name!r} as labels. {fix}")
     return names
-
-
-def _table(path: Path, content: str) -> Iterator[tuple[int, str, str | None]]:
-    """The line, prompt and label of each row below the header."""
-    lines = content.split("\n")
-    start, delimiter, header = _header(path, lines)
-    prompt_at = next(header.index(name) for name in _PROMPT_COLUMNS if name in header)
-    label_at = next((header.index(name) for name in _LABEL_COLUMNS if name in header), None)
-    # The strict reader notices a quote that is left open, but also refuses a space after one.
-    body = io.StringIO(
-        re.sub(rf'" +(?={re.escape(delimiter)}|\n|$)', '"', "\n".join(lines[start:]))
-    )
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            line, cells = start + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or [cell.lower() for cell in cells] == header:
-                continue
-            if any(cells[len(header) :]):
-                raise UsageError(
-                    f"{path}, line {line}, has more cells than the header. "
-                    f"Put double quotes around a prompt that holds {delimiter!r}."
-                )
-            cells += [""] * (len(header) - len(cells))
-            for at in (prompt_at, label_at):
-                if at is not None and not cells[at]:
-                    raise UsageError(f"{path}, line {line}, has no {header[at]}.")
-            yield line, cells[prompt_at], None if label_at is None else cells[label_at]
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {start + reader.line_num}: {error}. Check the double quotes."
-        ) from None
-
-
-def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, delimiter and names. A title may stand above it."""
-    found = []
-    for number, line in enumerate(lines[:20], 1):
-        for delimiter in ",;\t|":
-            cells = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            names = [cell.strip().lower() for cell in cells]
-            if any(name in _PROMPT_COLUMNS for name in names):
-                # In a single column, commas and semicolons belong to the prompts.
-                found.append((number, delimiter if len(names) > 1 else "\x1f", names))
-                break
-    if not found:
-        raise UsageError(
-            f"{path} has no header row with a 'prompt' column. Add one, such as 'prompt,label', "
-            "or name the file .txt if each line is a prompt."
-        )
-    # A title such as 'Prompts' looks like a header too, but no label column comes with it.
-    return next((one for one in found if set(one[2]) & set(_LABEL_COLUMNS)), found[0])

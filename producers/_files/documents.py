@@ -1,54 +1,119 @@
-"""Reading text files as documents, the same however an editor saved them."""
+"""A corpus's files, and their documents, the same however they were saved."""
 
-import json
-import re
+import logging
+import os
 import unicodedata
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from pathlib import Path
+from typing import IO
 
-from gensocket.producers._files.text import marked_encoding
+from gensocket.kit import UsageError
+from gensocket.producers._files.files import list_files
+from gensocket.producers._files.records import JSON_LINES, STRUCTURED, read_records, undecodable
+from gensocket.producers._files.text import OPENERS, open_text, suffix_of
+
+log = logging.getLogger(__name__)
 
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
-_BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` spells one.
+_TEXT = JSON_LINES | {".txt", ".text", ".md", ".rst"}
+_ABOUT = {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state"}
 
 Piece = tuple[str, bool]
 """Some text, and whether it ends its document."""
 
 
+def corpus_files(root: str) -> list[str]:
+    """The files to read, in order. Beside text files, a .json or a table is taken as metadata."""
+    if os.path.isfile(root):
+        return [root]
+    if not os.path.isdir(root):
+        raise UsageError(f"There is no file or folder {root!r}. Check the path.")
+    found = [Path(name) for name in list_files(root, _TEXT | STRUCTURED | OPENERS.keys())]
+    unpacked = set(found)
+    single = [
+        p for p in found if p.suffix.lower() not in OPENERS or p.with_suffix("") not in unpacked
+    ]
+    texts = [path for path in single if suffix_of(path) in _TEXT]
+    others = [p for p in single if suffix_of(p) not in _TEXT and p.stem.lower() not in _ABOUT]
+    has_text = any(path.stem.lower() not in _ABOUT - {"state"} for path in texts)
+    chosen = texts if has_text else others or texts or single
+    if left := sorted(unpacked - set(chosen)):
+        log.warning(
+            "%d file(s) in %r, such as %r, are taken for metadata or packed copies, and are not "
+            "read. If they are the corpus, give them a folder of their own.",
+            *(len(left), root, str(left[0])),
+        )
+    return [os.path.join(root, path) for path in chosen]
+
+
 def read_pieces(
-    path: str, encoding: str, by_line: bool, field: str, bad_line: Callable[[int, Exception], None]
+    name: str,
+    encoding: str,
+    by_line: bool,
+    field: str | None,
+    bad_record: Callable[[str, Exception], None],
 ) -> Iterator[Piece]:
-    """A file's documents without the blank space around them; long ones in several pieces."""
-    with open(path, "rb") as raw:
-        encoding = marked_encoding(raw.read(4)) or encoding
-    is_json = path.lower().endswith((".jsonl", ".ndjson"))
-    try:
+    """A file's documents without the blank space around them; long ones in several pieces.
+
+    With no `field`, every file is plain text.
+    """
+    path = Path(name)
+
+    def lines() -> Iterator[str]:
         # A bad byte spoils only its own record.
-        with open(path, encoding=encoding, errors="surrogateescape" if is_json else None) as file:
-            if is_json:
-                yield from _records(file, field, bad_line)
-            elif by_line:
-                yield from ((text, True) for line in file if (text := _clean(line).strip()))
-            else:
-                yield from _whole(file)
+        with open_text(path, encoding, "surrogateescape") as file:
+            first = _unmarked(file.readline(_PIECE))
+            if "\0" in first and suffix_of(path) not in JSON_LINES:
+                raise ValueError(undecodable("\0"))
+            if not first.endswith("\n"):
+                is_plain = suffix_of(path) not in STRUCTURED and not first.startswith(("{", "["))
+                if is_plain:  # It may be a whole corpus on one line, too large to look at.
+                    return
+                first += _unmarked(file.readline())
+            yield first
+            yield from map(_unmarked, file)
+
+    try:
+        if field is None or (records := read_records(path, lines, [field])) is None:
+            with open_text(path, encoding) as file:
+                if by_line:
+                    yield from ((text, True) for line in file if (text := _clean(line).strip()))
+                else:
+                    yield from _whole(file)
+            return
+        nulls = 0
+        for record in records:
+            if record.problem:
+                bad_record(record.where.removeprefix("line "), ValueError(f"it {record.problem}"))
+            elif record.text is None:
+                nulls += 1
+            elif text := _clean(record.text).replace("\r\n", "\n").strip():
+                yield text, True
+        if nulls:
+            log.warning("%d record(s) in %r have a null %r, and are left out.", nulls, name, field)
     except UnicodeDecodeError as error:
-        raise _misread(encoding, error.reason) from None
+        raise ValueError(
+            f"it is not {error.encoding} text ({error.reason}). "
+            "If it is from Windows, try encoding=cp1252"
+        ) from None
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"it {error}") from None
 
 
-def _misread(encoding: str, reason: str) -> ValueError:
-    return ValueError(
-        f"it is not {encoding} text ({reason}). If it is from Windows, try encoding=cp1252"
-    )
-
-
-def _clean(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it holds NUL characters. If it is text, try encoding=utf-16-le")
+def _unmarked(text: str) -> str:
     # Files that were joined keep their byte order marks, and old DOS tools end with Ctrl-Z.
     return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\x1a", ""))
 
 
-def _whole(file: TextIO) -> Iterator[Piece]:
+def _clean(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(undecodable("\0"))
+    return _unmarked(text)
+
+
+def _whole(file: IO[str]) -> Iterator[Piece]:
     ready, gap = "", ""
     while chunk := file.read(_PIECE):
         text = gap + _clean(chunk + file.readline(_PIECE))
@@ -62,33 +127,3 @@ def _whole(file: TextIO) -> Iterator[Piece]:
             ready = body.lstrip()
     if ready:
         yield ready, True
-
-
-def _records(
-    file: TextIO, field: str, bad_line: Callable[[int, Exception], None]
-) -> Iterator[Piece]:
-    for number, line in enumerate(file, 1):
-        try:
-            if not line.isascii() and _BAD_BYTE.search(line):
-                raise _misread(file.encoding, "invalid byte")
-            if not (line := _clean(line).strip()):
-                continue
-            text = _field(line, field)
-        except (ValueError, RecursionError) as error:
-            bad_line(number, error)
-            continue
-        if text:
-            yield text, True
-
-
-def _field(line: str, field: str) -> str:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not one JSON object ({error.msg})") from None
-    if not isinstance(record, dict) or not isinstance(record.get(field), str):
-        keys = list(record)[:10] if isinstance(record, dict) else []
-        raise ValueError(f"it has no text under field={field!r}; its keys are {keys}")
-    text = _clean(record[field]).replace("\r\n", "\n").strip()
-    text.encode()  # JSON can spell half of a surrogate pair, which tokenizers refuse.
-    return text

@@ -1,3 +1,4 @@
+import gzip
 import json
 import unicodedata
 from contextlib import closing
@@ -127,4 +128,34 @@ def test_a_bad_byte_spoils_only_its_record(load):
     _, text, info = load({"a.jsonl": lines}, on_error="skip")
     assert text == "One<end>Two<end>" and info["skipped"] == 2
     with pytest.raises(UsageError, match=r"a\.jsonl:2.*encoding=cp1252"):
+        load({})
+
+
+def test_null_texts_are_left_out_and_counted(load, caplog):
+    lines = '{"text": "One"}\n{"text": null}\n{"text": NaN}\n{"text": "Two"}'
+    assert load({"a.jsonl": lines})[1] == "One<end>Two<end>"
+    assert "2 record(s)" in caplog.text and "null 'text'" in caplog.text
+
+
+def test_no_field_keeps_the_syntax(load):
+    assert load({"a.json": '{"text": "One"}'}, field=None)[1] == '{"text": "One"}<end>'
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        ({"a.txt": "One", "b.txt.gz": gzip.compress(b"Two"), "a.csv": "text\nno"}, "a.csv"),
+        ({"a.txt": "One", "a.txt.gz": gzip.compress(b"One"), "b.md": "Two"}, "a.txt.gz"),
+        ({"README.md": "no", "a.json": '["One"]', "b.csv": "text\nTwo"}, "README.md"),
+    ],
+)
+def test_a_folders_metadata_and_copies_are_not_its_corpus(load, caplog, files, left_out):
+    assert load(files)[1] == "One<end>Two<end>"
+    assert repr(left_out) in caplog.text
+
+
+def test_a_truncated_archive_is_a_broken_file(load):
+    files = {"a.txt.gz": gzip.compress(STORY.encode())[:-12], "b.txt": "Two"}
+    assert load(files, on_error="skip")[1] == "Two<end>"
+    with pytest.raises(UsageError, match=r"a\.txt\.gz.*ended before"):
         load({})
