@@ -120,6 +120,8 @@ def _record(where: str, value: Any, fields: Sequence[str]) -> Record:
         return Record(where, None, label)
     if not isinstance(text, str):
         return Record(where, problem=f"has {text!r:.60} where a text should be")
+    if "\0" in text:
+        return Record(where, problem="has a NUL character in its text")
     if problem := undecodable(text):
         return Record(where, problem=problem)
     try:

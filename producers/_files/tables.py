@@ -38,6 +38,8 @@ def read_table(
 ) -> Iterator[tuple[int, dict[str, str] | ValueError]]:
     """Each row's last line, and its cells by lower-case column name or else what is wrong."""
     csv.field_size_limit(2**31 - 1)  # A cell may hold a book.
+    if not any(map(str.strip, lines())):
+        return
     header = _find_header(list(itertools.islice(lines(), 20)), wanted)
     rows, names = _choose_quoting(lines, header), header.names
     for (line, cells), following in itertools.pairwise(itertools.chain(rows(), [(0, [])])):
@@ -135,9 +137,9 @@ def _choose_quoting(lines: Lines, header: _Header) -> Callable[[], _Rows]:
                 # Joined files repeat the header, and a pasted one ends with a Markdown fence.
                 if any(cells) and cells != ["```"] and list(map(str.lower, cells)) != header.names:
                     yield line, cells
-        except csv.Error as error:
+        except csv.Error:
             raise ValueError(
-                f"has unpaired double quotes in the row from line {line + 1} ({error}). "
+                f"has unpaired double quotes in the row from line {line + 1}. "
                 'Enclose that cell in quotes, and write each quote inside it as ""'
             ) from None
 

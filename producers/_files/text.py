@@ -83,7 +83,8 @@ def read_text(path: Path) -> str:
     best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if best is None or "\0" in str(best) or str(best).startswith("ï»¿"):
         raise UsageError(
-            f"{path} is not text in a known encoding. Save it as text or CSV, in UTF-8."
+            f"{path} is not text in a known encoding, or holds NUL characters. "
+            "Save it as text or CSV, in UTF-8."
         )
     if best.encoding == "cp1252":
         log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", path)

@@ -181,3 +181,9 @@ def test_the_prompt_keys(save, producer):
     with pytest.raises(UsageError, match="no field 'body'"):
         producer(prompt_file=path, prompt_field="body").setup(torch.device("cpu"), 0)
     assert from_file(path, None, "label").texts == LABELS
+
+
+def test_an_empty_table_is_empty(save):
+    assert documents(save("a.csv", "\n")) == []
+    with pytest.raises(UsageError, match="no prompts"):
+        from_file(save("a.csv", "\n"), None)
