@@ -139,6 +139,8 @@ class Mix(kit.Composable):
             info["classes"] = self._classes
         if any(one.get("pixels") == "uint8" for one in infos.values()):
             info["pixels"] = "uint8"
+        if warnings := [text for one in infos.values() for text in one.get("warnings", ())]:
+            info["warnings"] = warnings
         if any("skipped" in one for one in infos.values()):
             info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())
         return info

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 
+from gensocket._base.checks import printable
 from gensocket._base.errors import ProducerError
 from gensocket._base.waits import Wait
 from gensocket._schedule.members import Position, Resume
@@ -64,10 +65,19 @@ class Inbox:
             case protocol.Started(self.number):
                 self.started = message
             case protocol.Description():
+                self._pass_on_warnings(message)
                 self.description = message
             case protocol.Warn() if self._silence:
                 self._silence.report_at = 4 * self._silence.seconds
         return True
+
+    def _pass_on_warnings(self, new: protocol.Description) -> None:
+        """Log each of the producer's `info()["warnings"]` once, where the trainer's user looks."""
+        known = self.description.info.get("warnings") if self.description else None
+        texts = new.info.get("warnings")
+        for text in texts if isinstance(texts, list) else ():
+            if not (isinstance(known, list) and text in known):
+                log.warning("Stream %r: %s", new.info["name"], printable(text))
 
     def _note_silence(self) -> None:
         """The server explains long waits, but not before its set-up, nor while it is suspended."""

@@ -11,6 +11,7 @@ from gensocket import Consumer, Server
 from gensocket._base.errors import UsageError
 from gensocket.producers.audio_folder import AudioFolder
 from gensocket.producers.image_folder import ImageFolder
+from gensocket.producers.mix import Mix
 from gensocket.producers.video_folder import VideoFolder
 
 
@@ -69,6 +70,15 @@ def test_a_doubtful_layout_is_named_until_classes_settles_it(tmp_path, caplog, f
 )
 def test_ordinary_classes_draw_no_warning(tmp_path, folders):
     assert "warnings" not in described(lay_out(tmp_path, folders))
+
+
+@pytest.mark.parametrize("stage", [lambda one: one, lambda one: Mix(sources={"a": one})])
+def test_a_trainer_is_warned_once(tmp_path, caplog, stage):
+    with Server(stage(ImageFolder(root=lay_out(tmp_path, ["images"])))), Consumer() as loader:
+        for _ in range(2):
+            next(iter(loader))
+    (warning,) = [text for text in caplog.messages if text.startswith("Stream 'default'")]
+    assert "'images', so every label is 0" in warning
 
 
 def test_classes_fixes_the_numbering(tmp_path):
