@@ -10,6 +10,7 @@ from gensocket._batch.samples import Samples, Splitter, Unjoinable, copy_batch, 
 from gensocket._memory.recycle import Recycler
 from gensocket._source.adapters import as_producer
 from gensocket._source.composable import Composable
+from gensocket._source.epochs import set_epoch
 from gensocket._source.generators import OwnGenerators
 from gensocket._source.iterators import opened, read_ahead, tee
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
@@ -38,6 +39,7 @@ __all__ = [
     "opened",
     "read_ahead",
     "require",
+    "set_epoch",
     "splitter_for",
     "tee",
     "wait",

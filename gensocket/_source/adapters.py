@@ -23,6 +23,7 @@ from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Splitter
 from gensocket._source import collate
 from gensocket._source.composable import Composable
+from gensocket._source.epochs import has_set_epoch, set_epoch
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
@@ -70,6 +71,8 @@ def _is_indexable(loader: DataLoader) -> bool:
     """Whether it visits each sample once per epoch, in order or shuffled."""
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler or not getattr(loader, "in_order", True):
+        return False
+    if has_set_epoch(loader):  # It may reseed or replace its sampler.
         return False
     sampler: Any = batches.sampler
     if type(sampler) is RandomSampler:
@@ -129,6 +132,7 @@ class Batches(Adapter):
             self.size, self.batch_size = sum(counts), max(counts)
 
     def batches(self, epoch: int) -> Iterable[Any]:
+        set_epoch(self.given, epoch)
         return self.given
 
 
@@ -179,6 +183,13 @@ class IndexedLoader(Adapter):
         state = self._worker_states[self._epoch - epoch]
         seeded_once = self.given.persistent_workers
         self._loader.generator.set_state(self._initial[0] if seeded_once else state)
+        set_epoch(self._loader, epoch)
+        if len(self._sampler) != self.size:
+            raise UsageError(
+                f"The dataset had {self.size} samples, and has {len(self._sampler)} in epoch "
+                f"{epoch}. Keep its length, or give the DataLoader a sampler class of your own, "
+                "which is asked afresh for each epoch."
+            )
         self._feed.requests = requests
         yield from collate.batches(self._loader)
 
@@ -240,6 +251,7 @@ class OrderedLoader(Adapter):
         )
 
     def batches(self, epoch: int) -> Iterable[Any]:
+        set_epoch(self._loader, epoch)
         return collate.batches(self._loader)
 
     def close(self) -> None:

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from gensocket.kit import UsageError, leaves
+from gensocket.kit import UsageError, leaves, set_epoch
 from gensocket.producers._dataset.seeding import seed_globals
 
 
@@ -70,9 +70,12 @@ class Loading:
     collate_fn: Callable[[list[Any]], Any] | None
     seed: int
     pixels: str = "float32"
+    _latest: ClassVar[tuple[object, int] | None] = None
+    """Who in this process last set an epoch, and which. Two producers may share a dataset."""
 
     def __post_init__(self) -> None:
         self._passes: dict[int, Iterator[Any]] = {}
+        self._token = object()
 
     @cached_property
     def _dataset(self) -> Any:
@@ -111,7 +114,14 @@ class Loading:
     def make(self, indices: list[int], epoch: int) -> Any:
         """The batch of these samples of a map-style dataset."""
         dataset, samples = self._dataset, []
-        self._set_epoch(dataset, epoch)
+        if Loading._latest != (self._token, epoch):
+            size = len(dataset)
+            self._set_epoch(dataset, epoch)
+            if len(dataset) != size:
+                raise UsageError(
+                    f"set_epoch({epoch}) took the dataset from {size} samples to {len(dataset)}. "
+                    "Keep its length, or make it an IterableDataset."
+                )
         for index in indices:
             seed_globals(self.seed, "sample", epoch, index)
             sample = dataset[index]
@@ -139,6 +149,8 @@ class Loading:
 
     def finish(self, samples: list[Any], epoch: int, first: int) -> Any:
         """The batch of samples that `read` returned."""
+        if Loading._latest != (self._token, epoch):  # This process may not be the one that reads.
+            self._set_epoch(None, epoch)
         if self.transform is not None:
             for row, sample in enumerate(samples):
                 seed_globals(self.seed, "sample", epoch, first + row)
@@ -147,8 +159,9 @@ class Loading:
 
     def _set_epoch(self, dataset: Any, epoch: int) -> None:
         seed_globals(self.seed, "epoch", epoch)
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
+        for part in (dataset, self.transform, self.collate_fn):
+            set_epoch(part, epoch)
+        Loading._latest = self._token, epoch
 
     def _collate(self, samples: list[Any], epoch: int, first: int) -> Any:
         seed_globals(self.seed, "collate", epoch, first)
