@@ -50,7 +50,8 @@ class Session:
         self._reader: PassReader | None = None
         self._step: Step | None = None
         self._closed = False
-        self._attach(shard.seat())
+        with shard.attaching() as seat:
+            self._attach(seat)
 
     def describe(self, *, fields: bool = False) -> protocol.Description:
         if not self._closed:
@@ -86,6 +87,7 @@ class Session:
         self._slots.settle()
         stream = self.describe()
         length = self.length()
+        self._shard.check_together(stream.run)
         resume = self._resume(stream)
         reader = self._reader = PassReader(self._inbox, resume, pull=self._terms.skip)
         try:

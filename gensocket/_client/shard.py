@@ -1,8 +1,14 @@
 """Which rank of which job a consumer is."""
 
+import contextlib
 import itertools
+import logging
+import os
 import secrets
+import socket
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +18,21 @@ from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._base.limits import MAX_TRAINERS
 
-_made: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)
+log = logging.getLogger("gensocket")
+_numbers: defaultdict[str, set[int]] = defaultdict(set)
+"""By stream, the numbers that this process's sharded consumers have had."""
+_first_passes = itertools.count()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def agree(topic: str, proposal: str) -> str:
+    """What the first rank proposed. It is no collective call, so no rank waits for another."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
+    store = dist.distributed_c10d._get_default_store()
+    return store.compare_set(f"gensocket/{attempt}/{topic}", "", proposal).decode()
 
 
 @dataclass(frozen=True)
@@ -37,11 +57,62 @@ class Shard:
         self._job = None if job is None else str(job)
         self._stream = stream
         self._seat: Seat | None = None
+        self._number: int | None = None
+        self._checked = False
+
+    @contextlib.contextmanager
+    def attaching(self) -> Iterator[Seat]:
+        """A consumer that fails to attach is not counted: another rank may need fewer tries."""
+        try:
+            yield self.seat()
+        except BaseException:
+            if self._number is not None:
+                _numbers[self._stream].discard(self._number)
+            raise
+
+    def check_together(self, run: str) -> None:
+        """Before a pass on the server `run`: raise if the ranks would wait for each other for ever.
+
+        A pass begins only once all have asked, so they must begin their consumers in one order.
+        Threads have none.
+        """
+        if self._checked or self._shard != "auto":
+            return
+        self._checked = True
+        if not is_distributed():
+            if os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized():
+                log.warning(
+                    "shard='auto' found no process group, so every rank gets every sample. Call "
+                    "torch.distributed.init_process_group first, or pass shard=(rank, world_size)."
+                )
+            return
+        if threading.current_thread() is not threading.main_thread():
+            return
+        seat = self.seat()
+        ours = (
+            f"{run} {seat.job}",
+            f"Rank {seat.rank} reads {self._stream!r} on {socket.gethostname()}",
+        )
+        theirs = agree(f"pass/{next(_first_passes)}", "\0".join(ours)).split("\0")
+        if theirs[0] == ours[0]:
+            return
+        if theirs[0].startswith(run):
+            raise UsageError(
+                f"The ranks read stream {self._stream!r} as different jobs, so each would wait for "
+                "the other. Give them one job= name, and make each sharded consumer on every rank. "
+                "For one that only some ranks make, pass shard=False."
+            )
+        raise UsageError(
+            f"The ranks read from different servers, so each would wait for the other. "
+            f"{theirs[1]}. {ours[1]}. They need one machine, GENSOCKET_DIR and stream name, and "
+            "for share one config, seed (not seed + rank), late_join and working directory. For a "
+            "stream to each rank, pass shard=False."
+        )
 
     def seat(self) -> Seat:
         if self._seat is not None:
             return self._seat
-        distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        distributed = is_distributed()
         if self._shard is None and distributed:
             raise UsageError(
                 "This process is one rank of a distributed job. Pass shard='auto' to give each "
@@ -57,7 +128,8 @@ class Shard:
 
     def _name_job(self) -> str:
         """A name that all ranks agree on without a collective call, and no other job has."""
-        store = dist.distributed_c10d._get_default_store()
-        name = store.compare_set("gensocket/job", "", secrets.token_hex(4)).decode()
         # The ranks make their consumers in the same order, so the count tells two apart.
-        return f"{name}-{next(_made[self._stream])}"
+        taken = _numbers[self._stream]
+        self._number = next(number for number in itertools.count() if number not in taken)
+        taken.add(self._number)
+        return f"{agree('job', secrets.token_hex(4))}-{self._number}"

@@ -20,6 +20,8 @@ class Cohort:
     name: str
     size: int
     timeout: float
+    ticket: str = field(default="", compare=False)
+    """Tells a consumer that attaches again, once it has learnt its rank, from one that leaves."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Reader:
     id: int
     rank: int
     member: "Member"
+    ticket: str = ""
     phase: Phase = Phase.IDLE
     cursor: Mark = START
     """The first batch that it has not released."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -12,6 +14,8 @@ import torch
 from gensocket._base import checks
 from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound
 from gensocket._base.limits import MAX_TRAINERS
+from gensocket._client.shard import agree, is_distributed
+from gensocket._memory.devices import gpu_index
 from gensocket._schedule.members import Cohort
 from gensocket._share import hydra_job
 from gensocket._share.launch import Recipe
@@ -22,7 +26,8 @@ _MAX_STARTS = 3
 
 class _Shared(Consumer):
     def __init__(self, name: str, cohort: Cohort | None, label: str | None, **options: Any) -> None:
-        self._cohort, self._label = cohort, label
+        self._cohort = cohort and dataclasses.replace(cohort, ticket=secrets.token_hex(8))
+        self._label = label
         super().__init__(name, **options)
 
 
@@ -84,10 +89,19 @@ def _connect(stream: Recipe | str, timeout: float, new: Callable[..., Consumer])
         starts += stream.start(deadline)
 
 
+def _for_all_ranks(recipe: Callable[[Any], Recipe], device: Any, shard: Any) -> Recipe:
+    """One recipe for a job whose ranks each name their own device."""
+    made_on = "cpu" if device is not None and gpu_index(device) is None else "any"
+    if shard == "auto" and is_distributed():
+        made_on = agree(f"device/{recipe('cpu').name}", made_on)
+    return recipe("cpu" if made_on == "cpu" else None)
+
+
 def share(
     config: Mapping[Any, Any],
     *,
     seed: int = 0,
+    late_join: bool = True,
     min_consumers: int | None = None,
     start_timeout: float = 60,
     batch_size: int | None = None,
@@ -104,18 +118,21 @@ def share(
 ) -> Consumer:
     """A `Consumer` of the producer that `config` describes, which is started unless it runs.
 
-    Jobs with the same resolved config, seed, device, original working directory and interpreter
-    get one producer between them. It runs in a process of its own, goes back to its first sample
-    whenever its last trainer leaves, and exits after 10 s without one. In a Hydra job, the
-    consumer is closed when the job ends.
+    Jobs with the same resolved config, seed, `late_join`, device, original working directory and
+    interpreter get one producer between them. It runs in a process of its own, goes back to its
+    first sample whenever its last trainer leaves, and exits after 10 s without one. In a Hydra
+    job, the consumer is closed when the job ends.
 
     Args:
         config: A producer's config with its `_target_`, as a `DictConfig` or a dict.
         seed: Fixes the data.
+        late_join: Let trainers join a shuffled source mid-epoch. If `False`, the order depends
+            on the seed and the epoch alone, whoever else comes.
         min_consumers: Start on the same sample as this many trainers, this one included. `None`
             is the jobs that Hydra's joblib launcher runs beside this one, and otherwise 1.
         start_timeout: Seconds to wait for them.
-        device: Where batches are made, and where they arrive.
+        device: Where batches are made, and where they arrive. With `shard`, a GPU is only where
+            this rank's arrive, and the producer runs as it does for `None`.
         connect_timeout: Seconds for the producer's process to start. Its `setup` has no limit.
 
     The other options are those of `Consumer`.
@@ -123,8 +140,9 @@ def share(
     Raises:
         ProducerError: The producer could not be built or set up.
     """
+    recipe = functools.partial(Recipe, config, seed, late_join=late_join)
     return attach(
-        Recipe(config, seed, device),
+        _for_all_ranks(recipe, device, shard) if shard else recipe(device),
         min_consumers=min_consumers,
         start_timeout=start_timeout,
         batch_size=batch_size,

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 
 from gensocket._base import checks
 from gensocket._base.errors import ProducerError, StreamNotFound, UsageError
+from gensocket._memory import runtime
 from gensocket._memory.devices import gpu_index
 from gensocket._share import hydra_job
 from gensocket._wire.address import is_live, stream_dir
@@ -31,13 +32,18 @@ _BOOTSTRAP = (
     "from gensocket._share.host import main; main()"
 )
 _THREAD_LIMIT = re.compile(r"\w+_(NUM|MAXIMUM)_THREADS")
+_RANK_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+"
+)
 
 
 class Recipe:
     """All that decides a shared stream's data, and so its name."""
 
     # What is in the pool when the last job stops was made for no one, so the pool is small.
-    def __init__(self, config: Any, seed: int, device: Any, slots: int = 4) -> None:
+    def __init__(
+        self, config: Any, seed: int, device: Any, slots: int = 4, late_join: bool = True
+    ) -> None:
         import yaml
 
         producer = _plain(_resolved(config), "config")
@@ -51,12 +57,16 @@ class Recipe:
             device = "cpu" if gpu is None else f"cuda:{gpu}"
         seed = checks.whole("seed", seed, least=None)
         self._cwd = hydra_job.original_cwd()
-        facts = yaml.safe_dump([producer, seed, device, self._cwd, sys.executable, sys.prefix])
+        late_join = checks.flag("late_join", late_join)
+        made_on = device or (None if runtime.any_gpu() else "cpu")
+        place = [self._cwd, sys.executable, sys.prefix]
+        facts = yaml.safe_dump([producer, seed, made_on, late_join, *place])
         kind = re.sub(r"\W", "", producer["_target_"].rpartition(".")[2], flags=re.ASCII)
         digest = hashlib.blake2b(facts.encode(), digest_size=6).hexdigest()
         self.name = f"{kind.lower()[:32] or 'shared'}-{digest}"
         whole = {"producer": producer, "name": self.name, "seed": seed, "device": device}
-        self._config = yaml.safe_dump(whole | {"slots": slots}, sort_keys=False).encode()
+        whole |= {"slots": slots, "late_join": late_join}
+        self._config = yaml.safe_dump(whole, sort_keys=False).encode()
         self._log = stream_dir() / f"{self.name}.log"
 
     def start(self, deadline: float) -> bool:
@@ -151,11 +161,14 @@ def _plain(value: Any, key: str) -> Any:
 
 
 def _environment() -> dict[str, str]:
-    """This job's, less the launcher's thread limits: the producer works for all the jobs."""
-    environment = dict(os.environ, GENSOCKET_DIR=str(stream_dir()))
+    """This job's, less its rank and its launcher's thread limits: the producer works for all."""
+    # A dataset that finds a rank, as WebDataset's do, would give only that rank's samples.
+    environment = {k: v for k, v in os.environ.items() if not _RANK_VARIABLE.fullmatch(k)}
+    environment["GENSOCKET_DIR"] = str(stream_dir())
     # Threads that spin between operations would take the cores from the trainers.
     environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if launcher := hydra_job.launcher_pid():
+    torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    if launcher := hydra_job.launcher_pid() or torchrun:
         with contextlib.suppress(OSError):
             users_own = b"\0" + Path(f"/proc/{launcher}/environ").read_bytes()
             for name in list(environment):

@@ -27,7 +27,8 @@ class NoHeldOut(Exception):
 def training_stream(settings: Settings, device: torch.device) -> Consumer:
     stream: Recipe | str = settings.name
     if settings.producer is not None:
-        stream = Recipe(settings.producer, settings.data_seed or 0, settings.data_device)
+        seed, late_join = settings.data_seed or 0, settings.late_join
+        stream = Recipe(settings.producer, seed, settings.data_device, late_join=late_join)
     elif not is_live(settings.name):
         log.warning(
             "Waiting for a stream named %r. Start it with `python -m gensocket name=%s`, or give "
@@ -59,7 +60,9 @@ def held_out(settings: Settings, info: dict[str, Any], say: Callable[[str], None
         if (job := hydra_job.current()) and job.roll_call:
             job.roll_call.answer()
         raise
-    recipe = Recipe(config, info["seed"], settings.data_device, slots=2)
+    recipe = Recipe(
+        config, info["seed"], settings.data_device, slots=2, late_join=settings.late_join
+    )
     say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
     try:
         with _attach(recipe, settings, device="cpu") as loader:

@@ -23,6 +23,7 @@ class Settings:
     batch_size: int | None
     seed: int
     data_seed: int | None
+    late_join: bool = True
     device: Any
     data_device: Any
     held_out: dict[str, Any]
@@ -36,7 +37,7 @@ class Settings:
     def read(cls, config: dict[str, Any]) -> "Settings":
         """Keys that a user has added, to interpolate or to tell jobs apart, are only logged."""
         keys = {field.name for field in dataclasses.fields(cls)}
-        if missing := sorted(keys - {"producer"} - set(config)):
+        if missing := sorted(keys - {"producer", "late_join"} - set(config)):
             raise UsageError(f"The config lacks {', '.join(missing)}. See --help for the keys.")
         if unread := sorted(map(str, set(config) - keys)):
             log.warning("The trainer does not read %s. See --help for its keys.", ", ".join(unread))
@@ -57,6 +58,11 @@ class Settings:
             raise UsageError(
                 "held_out holds the producer's keys that differ, as in +held_out.root=data/val. "
                 "For no evaluation, set eval_steps=0."
+            )
+        if not checks.flag("late_join", self.late_join) and self.producer is None:
+            raise UsageError(
+                "late_join cannot change a running stream. Give it to the command that serves the "
+                "stream, or add producer=... to start one."
             )
         if self.producer is not None and self.name != "default":
             raise UsageError(

@@ -12,6 +12,7 @@ from processes import ROOT, eventually, is_running, parent
 from sweep_producers import starts, stop_shared_streams
 
 import gensocket
+from gensocket._memory import runtime
 from gensocket._share.launch import Recipe
 from gensocket.status import streams
 
@@ -85,9 +86,13 @@ def test_the_name_follows_all_that_decides_the_data(tmp_path, monkeypatch):
         {"n": 3, "producer": {"extra": {"root": Path("data"), "size": "${n}"}, **TRACED}}
     )
     assert Recipe(written_otherwise.producer, 0, None).name == name
-    assert Recipe(config, 0, torch.device("cpu")).name == Recipe(config, 0, "cpu").name
+    assert Recipe(config, 0, torch.device("cpu")).name == Recipe(config, 0, "cpu").name == name
 
-    others = [Recipe(config, 1, None), Recipe(config, 0, "cpu"), Recipe(TRACED, 0, None)]
+    others = [Recipe(config, 1, None), Recipe(TRACED, 0, None)]
+    others.append(Recipe(config, 0, None, late_join=False))
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "any_gpu", lambda: True)
+        others.append(Recipe(config, 0, None))
     others.append(Recipe(TRACED | {"extra": {"size": "3", "root": "data"}}, 0, None))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", "/another/python")
@@ -106,6 +111,7 @@ def test_the_name_follows_all_that_decides_the_data(tmp_path, monkeypatch):
         ({"_target_": "__main__.Mine"}, {}, "my_script.Mine"),
         (OmegaConf.create(TRACED | {"extra": "???"}), {}, "extra has no value"),
         (TRACED, {"seed": 0.5}, "seed must"),
+        (TRACED, {"late_join": "no"}, "late_join must"),
         (TRACED, {"min_consumers": 0}, "min_consumers must"),
         (TRACED, {"join": "later"}, "join must"),
     ],
