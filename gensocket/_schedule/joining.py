@@ -30,8 +30,32 @@ def whole_from(window: Window, mark: Mark) -> Mark:
     return next(((epoch, cut) for cut in fixed or () if cut >= number), (epoch + 1, 0))
 
 
+def is_far(window: Window, mark: Mark) -> bool:
+    """Whether an endless stream has more than a pool of batches to go before `mark`."""
+    return window.traits.endless and mark[1] > window.head[1] + window.slots
+
+
+def why_far(window: Window, member: Member, members: list[Member]) -> str | None:
+    """What a member waits for, if its place lies far ahead."""
+    mark = member.mark
+    if mark is None or not is_far(window, mark):
+        return None
+    place = f"the stream to go from batch {window.head[1]:,} to its place at batch {mark[1]:,}"
+    if not window.traits.indexed:
+        return f"{place}, since the source cannot seek"
+    behind = [
+        m.label for m in members if (m.reading or not m.terms.skip) and (m.mark or mark) < mark
+    ]
+    if not behind:
+        return None
+    return (
+        f"{place}, since a jump would take samples from {', '.join(behind)}. "
+        "To go on at once, resume on a stream of its own"
+    )
+
+
 def plan(window: Window, member: Member, others: list[Member]) -> Plan:
-    """Choose the pass that `member` has asked for. This may move the window."""
+    """Choose the pass that `member` has asked for. It moves a window that no one else is on."""
     present = [other for other in others if other.reading or (other.place and not other.terms.skip)]
     if member.resume is not None:
         if _can_resume(window, member, member.resume, alone=not present):
@@ -40,16 +64,14 @@ def plan(window: Window, member: Member, others: list[Member]) -> Plan:
             member.floor = max(member.floor, member.resume.position)
 
     kept = member.place if member.place and member.place[0] >= window.oldest else None
+    if window.traits.endless and member.resume and member.resume.position[0] >= window.oldest:
+        kept = member.resume.position
     held = [other.mark for other in present if not other.terms.skip and other.mark is not None]
     position = kept or (max(min(held, default=window.frontier), window.oldest), 0)
     mark = position[0]
 
     if flows(window, member):
-        position = max(position, member.floor)
-        far = (window.head[0], window.head[1] + window.slots)
-        if window.traits.indexed and window.traits.endless and position[0] > far:
-            window.jump(position[0])
-        return Plan(position, None)
+        return Plan(max(position, member.floor), None)
     if window.traits.one_shot:
         only_looked = member.started <= 1 and member.floor <= ((0, 1), 0)
         if window.oldest == START and member.passes == 0 and only_looked:
@@ -77,7 +99,7 @@ def _in_reach(window: Window, member: Member, resume: Resume) -> bool:
     """Whether the stream as it stands goes on exactly as the saved trainer expects."""
     mark, until = resume.position[0], _until(window, member, resume)
     if window.traits.endless:
-        return mark >= window.oldest and mark[1] <= window.head[1] + window.slots
+        return mark >= window.oldest and not is_far(window, mark)
     if not window.oldest <= mark <= window.head:
         return False
     starts_epoch = resume.position == ((mark[0], 0), 0) and (not until or until[1] == 0)

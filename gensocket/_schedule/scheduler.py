@@ -105,7 +105,8 @@ class Scheduler:
                 f"Rank {rank} of job {terms.job!r} {problem}. Give the ranks of one job the same "
                 "Consumer options, and give each job its own job= name."
             )
-        member.readers[rank] = self.readers[id] = Reader(id, rank, member)
+        ticket = terms.cohort.ticket if terms.cohort else ""
+        member.readers[rank] = self.readers[id] = Reader(id, rank, member, ticket)
         self._paused = False
         self._changed = True
         return None
@@ -187,7 +188,8 @@ class Scheduler:
             return
         self.members.remove(member)
         member.place = None
-        if member.terms.cohort and not member.started:
+        is_back = reader.ticket and any(r.ticket == reader.ticket for r in self.readers.values())
+        if member.terms.cohort and not member.started and not is_back:
             self._cohort_gate(member).gone += 1
         if self.rules.rewind and not self.members:
             self._gate = Gate(self.rules.min_consumers, self.rules.start_timeout)
@@ -346,8 +348,10 @@ class Scheduler:
             if warning := gate.update(queue, now):
                 readers = [reader.id for member in queue for reader in member.readers.values()]
                 self._actions.append(Notice(readers, warning))
-        # A resumed trainer goes first, since it can only move a stream that no one is on.
-        for member in sorted(asking, key=lambda member: member.resume is None):
+        # A resumed trainer goes first, since it can only move a stream that no one is on. So does
+        # the earliest of them, since the others can wait for their places and it cannot.
+        asking.sort(key=lambda m: (0, m.resume.position) if m.resume else (1, (START, 0)))
+        for member in asking:
             if self.gate_of(member) is None:
                 self._start(member)
 
@@ -366,6 +370,9 @@ class Scheduler:
             self._actions.append(
                 Start(reader.id, plan.position, plan.until, plan.resumed, plan.partial)
             )
+        holding = [m for m in self.members if member.terms.skip or not m.terms.skip]
+        if self.window.traits.indexed and (why := joining.why_far(self.window, member, holding)):
+            self.warn(member, f"{member.label} waits for {why}.")
 
     def _catch_up(self) -> None:
         """Pass over what no one wants, without making it if the source allows."""
@@ -377,7 +384,8 @@ class Scheduler:
         window = self.window
         first = min(mark for member in wanting if (mark := member.mark) is not None)
         window.frontier = max(window.frontier, first)
-        if first > window.head and first[1] == 0 and not window.traits.one_shot:
+        begins_epoch = first > window.head and first[1] == 0 and not window.traits.one_shot
+        if begins_epoch or (window.traits.indexed and joining.is_far(window, first)):
             window.seek(first)
 
     def _deliver(self, member: Member) -> None:

@@ -146,15 +146,10 @@ class Window:
             self.entries.append(entry)
             self.head = entry.after
 
-    def jump(self, mark: Mark) -> None:
-        """Go on from a later mark, and keep what has been made."""
-        self._generation += 1
-        self.head = mark
-
     def seek(self, mark: Mark, lineage: Lineage = ()) -> None:
         """Drop everything, and start again from `mark`."""
         while self.entries:
             self.evict()
-        self.jump(mark)
-        self.frontier = mark
+        self._generation += 1
+        self.head = self.frontier = mark
         self.lineages = {mark[0]: lineage}

@@ -7,12 +7,17 @@ from typing import Any
 
 from gensocket._base.waits import Wait
 from gensocket._memory.pool import Stored
+from gensocket._schedule.joining import why_far
 from gensocket._schedule.members import Member, Notice, Phase, Reader
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire.listener import Client
 
 _MEMORY = 3.0
 """Seconds over which the bottleneck is judged."""
+_APART = (
+    ". Not every rank is attached: all must name the same stream and job, and give share the same "
+    "config and seed"
+)
 
 
 @dataclass(eq=False)
@@ -71,9 +76,12 @@ class Reporter:
                 if rank not in member.readers or member.readers[rank].phase is not Phase.ASKING
             ]
             if absent:
-                return f"rank {', '.join(absent)} of its job to start a pass on this machine"
+                cause = f"rank {', '.join(absent)} of its job to start a pass on this machine"
+                return cause if len(member.readers) == member.terms.world_size else cause + _APART
             gate = self._scheduler.gate_of(member)
             return f"{gate.size if gate else 1} trainers to ask for a batch (min_consumers)"
+        if far := why_far(self._scheduler.window, member, self._scheduler.members):
+            return far
         names = ", ".join(sorted(f"{m.label}, {_doing(m)}" for m in blockers)) or "the producer"
         if reader.cursor > self._scheduler.window.head:
             return f"the stream to reach its start (join='now' does not wait), and so for {names}"

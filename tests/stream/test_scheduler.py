@@ -19,9 +19,11 @@ def test_random_histories_keep_every_rule():
             history = History(seed).run()
         except Violation as violation:
             pytest.fail(f"History({seed}): {violation}")
-        histories.append((history.whole_passes, history.cut_passes, history.resumed_passes))
-    whole, cut, resumed = np.sum(histories, axis=0)
-    assert whole > 10_000 and cut > 2_000 and resumed > 200, "the histories have gone tame"
+        passes = history.whole_passes, history.cut_passes, history.resumed_passes
+        histories.append((*passes, history.far_resumes))
+    whole, cut, resumed, far = np.sum(histories, axis=0)
+    tame = whole < 10_000 or cut < 2_000 or resumed < 200 or far < 200
+    assert not tame, "the histories have gone tame"
 
 
 _task, _plan = Window.task, joining.plan
@@ -33,6 +35,18 @@ def _never_replace(self, cuts):
 
 def _forget_floor(window, member, others):
     member.floor, member.resume = ((0, 0), 0), None
+    return _plan(window, member, others)
+
+
+def _jump_to_a_resume(window, member, others):
+    if member.resume and joining.is_far(window, member.resume.position[0]):
+        window._generation += 1
+        window.head = member.resume.position[0]
+    return _plan(window, member, others)
+
+
+def _forget_place(window, member, others):
+    member.place = None
     return _plan(window, member, others)
 
 
@@ -50,15 +64,17 @@ BREAKAGES = {
     "the gate stays shut": (Scheduler, "open_gate", lambda _: None, "held at the gate"),
     "a skip is ignored": (Scheduler, "skip_to", lambda *_: None, "started behind|for no one"),
     "a skip does not pause": (Scheduler, "skip_to", _skip_and_go_on, "made for no one"),
-    "a skip moves trainers": (Scheduler, "skip_to", _skip_under_trainers, "slot|short|dead|repeat"),
+    "a skip moves trainers": (Scheduler, "skip_to", _skip_under_trainers, "slot|dead|repeat|gap"),
     "one machine ends the stream": (Scheduler, "keep_open", lambda *_: None, "closed before"),
-    "slots are not held": (Member, "holds", lambda self, mark: False, "slot reused|short epoch"),
+    "slots are not held": (Member, "holds", lambda self, mark: False, "slot reused|gap"),
     "lent slots are overwritten": (Window, "task", _never_replace, "slot reused"),
     "dropped readers' slots are overwritten": (Window, "spoil", lambda *_: None, "slot reused"),
     "cuts are ignored": (window, "extend", lambda *_: (), "sample repeated|deadlock"),
     "passes start anywhere": (joining, "whole_from", lambda _, mark: mark, "sample repeated"),
-    "a resume is always allowed": (joining, "_in_reach", lambda *_: True, "short|repeated|dead"),
+    "a resume is always allowed": (joining, "_in_reach", lambda *_: True, "short|repeat|dead|gap"),
     "endless streams repeat": (joining, "plan", _forget_floor, "sample repeated"),
+    "a resume moves the others": (joining, "plan", _jump_to_a_resume, "gap"),
+    "a place is not kept": (joining, "plan", _forget_place, "gap between"),
     "the dead keep their place": (Scheduler, "detach", lambda *_: None, "deadlock"),
     "a job outlives its rank": (Scheduler, "_drop_job", lambda *_: None, "deadlock"),
     "unwanted batches stay": (Scheduler, "_catch_up", lambda _: None, "deadlock"),

@@ -59,6 +59,8 @@ class Job:
     ranks: list = field(default_factory=list)
     saved: tuple | None = None
     broken: bool = False
+    lapsed: set = field(default_factory=set)
+    """The passes before which its own grace ran out."""
 
 
 class History:
@@ -97,7 +99,7 @@ class History:
         self.ids = itertools.count()
         self.task = self.opened = self.requests = None
         self.now = 0.0
-        self.whole_passes = self.cut_passes = self.resumed_passes = 0
+        self.whole_passes = self.cut_passes = self.resumed_passes = self.far_resumes = 0
 
     def run(self):
         rng = self.rng
@@ -109,7 +111,9 @@ class History:
                 self.join()
             elif roll < 0.04:
                 self.kill(rng.choice(ranks))
-            elif roll < 0.08:
+            elif roll < 0.05:
+                self.join_from_elsewhere()
+            elif roll < 0.09:
                 self.pass_time(1.0)
             elif roll < 0.4:
                 self.produce()
@@ -156,7 +160,13 @@ class History:
 
     def pass_time(self, seconds):
         self.now += seconds
+        placed = [member for member in self.scheduler.members if member.place]
         self.scheduler.tick(seconds)
+        for member in placed:
+            if member.place is None:
+                require(member.stalled >= member.terms.grace, "a gap: a place was lost early")
+                job = self.ranks[next(iter(member.readers.values())).id].job
+                job.lapsed.add(member.started)
 
     def advance(self):
         require(not (self.on_cluster and self.scheduler.finished), "closed before the others")
@@ -197,10 +207,21 @@ class History:
         )
         return True
 
-    def join(self, saved=None):
+    def join_from_elsewhere(self):
+        """A trainer resumes from another run's checkpoint, behind this stream or far ahead."""
+        if self.traits.endless:
+            number = self.rng.randint(1, self.scheduler.window.head[1] + 40)
+            self.far_resumes += number > self.scheduler.window.head[1] + self.rules.slots
+            resume = Resume(((0, number), 0), None, (), 0)
+            self.join((resume, [], number * self.source.batch_size - 1), may_skip=True)
+        elif self.traits.indexed and self.rules.epochs is None:
+            epoch = self.rng.randint(0, self.scheduler.window.head[0] + 3)
+            self.join((Resume(((epoch, 0), 0), (epoch + 1, 0), (), 0), [], -1), may_skip=True)
+
+    def join(self, saved=None, may_skip=False):
         rng = self.rng
         world_size = rng.choice([1, 1, 1, 2, 3])
-        skip = saved is None and rng.random() < 0.15
+        skip = (saved is None or may_skip) and rng.random() < 0.15
         terms = Terms(
             join=rng.choice(["auto"] * 4 + ["epoch", "now"]),
             skip=skip,
@@ -280,6 +301,10 @@ class History:
         return all((len(mate.passes), mate.steps) >= done for mate in rank.job.ranks)
 
     def begin(self, rank, start):
+        job = rank.job
+        if job.terms.steps and rank.passes and not job.terms.skip:
+            moved_on = len(rank.passes) in job.lapsed
+            require(moved_on or start.position[0] == rank.mark, "a gap between passes")
         rank.state, rank.start, rank.mark = "reading", start, start.position[0]
         rank.samples, rank.lineages = [], {}
         if rank.job.saved and not rank.passes:
@@ -289,6 +314,7 @@ class History:
 
     def read(self, rank, entry, attached):
         job = rank.job
+        require(job.terms.skip or entry.mark == rank.mark, "a gap inside a pass")
         if entry.payload:
             cell, samples = entry.payload
             require(cell.samples is samples, "slot reused while held")
@@ -296,6 +322,7 @@ class History:
             rank.lineages[entry.mark[0]] = entry.lineage
             if self.traits.endless:
                 require(samples[0] > rank.newest, "sample repeated")
+                require(samples[0] == entry.mark[1] * len(samples), "a gap: the wrong batch")
                 rank.newest = samples[-1]
             rank.borrowed = entry.payload if job.borrows else None
         rank.mark, rank.steps = entry.after, rank.steps + 1
