@@ -1,127 +1,193 @@
-"""Eight trainers under random joins, `kill -9` and SIGSTOP: `python -m benchmarks.soak`.
+"""Trainers and servers under random joins and signals: `python -m benchmarks.soak`.
 
-Every trainer checks each batch and each pass. The run fails if a sample is lost, repeated or
-torn, if the stream stands still, or if the server's memory or open files grow.
+Single trainers and sharded jobs read a served stream and a shared one. The run fails if a sample is
+lost, repeated or torn, if anything hangs, or if the server's memory or open files grow.
 """
 
 import argparse
 import contextlib
 import os
 import random
+import signal
 import statistics
 import sys
 import time
-import traceback
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 import psutil
-import torch
 
-import gensocket
+from benchmarks import soak_processes
 from benchmarks.processes import DEADLINE, running
+from benchmarks.soak_processes import Job
+from gensocket import ConsumerDropped, StreamEnded
 
-SIZE, WIDTH, TRAINERS = 1009, 512, 8
+SERVED, SHARED = (1, 1, 1, 1, 2), (1, 1, 2)
+"""The ranks in each seat of the two streams."""
 MEMORY_SLACK = 1.05
+SERVER_FAULTS_EVERY = 15.0
 
 
-class Stamped(gensocket.Producer):
-    """Each row is filled with a stamp of its sample and epoch."""
-
-    size, batch_size, shuffle = SIZE, 16, True
-
-    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
-        index = torch.tensor(indices)
-        return {"index": index, "stamp": (index + epoch * SIZE)[:, None].repeat(1, WIDTH)}
+class Stopped(Exception):
+    """Says why the run cannot go on."""
 
 
-def _serve(name: str) -> None:
-    gensocket.serve(Stamped(), name)
+class Seat:
+    """A place on a stream, which one job after another takes."""
+
+    def __init__(self, stream: str | int, ranks: int) -> None:
+        self.stream, self.ranks = stream, ranks
+        self.stack = contextlib.ExitStack()
+
+    def fill(self, seed: int, folder: Path) -> Job:
+        self.stack.close()
+        self.job = Job(self.stream, self.ranks, seed, Path(mkdtemp(dir=folder)))
+        self.processes = [
+            self.stack.enter_context(running(soak_processes.train, self.job, rank))
+            for rank in range(self.ranks)
+        ]
+        return self.job
 
 
-def _train(name: str, seed: int, folder: Path) -> None:
-    rng = random.Random(seed)
-    batch_size = rng.choice([None, None, 5, 16, 50, 300])
-    copy = batch_size is not None or rng.random() < 0.5
+class Soak:
+    def __init__(self, seed: int, deadline: float, folder: Path) -> None:
+        self.counts: Counter[str] = Counter()
+        self.jobs: list[Job] = []
+        self.usage: list[tuple[float, int]] = []
+        self._rng, self._deadline, self._folder = random.Random(seed), deadline, folder
+        self._name = f"soak-{os.getpid()}"
+        self._shared = [Seat(os.getpid(), ranks) for ranks in SHARED]
+        self._seats = [Seat(self._name, ranks) for ranks in SERVED] + self._shared
+
+    def run(self, seconds: float) -> None:
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(running(soak_processes.serve, self._name))
+            for seat in self._seats:
+                stack.enter_context(seat.stack)
+                self._fill(seat)
+            self._await_passes(self._seats)
+            end, due = time.monotonic() + seconds, time.monotonic() + seconds / 2
+            due = min(due, time.monotonic() + SERVER_FAULTS_EVERY)
+            while time.monotonic() < end:
+                self._harm_a_trainer(self._rng.choice(self._seats))
+                self.usage.append((server.memory_info().rss / 2**20, server.num_fds()))
+                if time.monotonic() > due:
+                    self._stop_a_forking_server()
+                    self._stop_the_shared_producer()
+                    for seat in self._shared:  # They race to start it again.
+                        self._fill(seat)
+                    self._await_passes(self._seats)
+                    due = time.monotonic() + SERVER_FAULTS_EVERY
+            self._await_passes(self._seats)
+            self._stop_the_shared_producer()
+            self._stop_server(server, self._seats)
+
+    def _fill(self, seat: Seat) -> None:
+        self.counts["joins"] += 1
+        self.jobs.append(seat.fill(self._rng.getrandbits(32), self._folder))
+
+    def _harm_a_trainer(self, seat: Seat) -> None:
+        rng = self._rng
+        # Most must show first that they do not hang. A rank that dies before it has attached
+        # is missed only by a launcher.
+        if rng.random() < 0.8 or (seat.ranks > 1 and not seat.job.passes):
+            self._await_passes([seat])
+            time.sleep(rng.random() * 0.1)
+        victim = rng.choice(seat.processes)
+        if suspended := rng.random() < 0.4:
+            self.counts["stops"] += 1
+            victim.suspend()
+            time.sleep(rng.random() * 0.5)
+            if rng.random() < 0.7:
+                victim.resume()
+                return
+        if seat.ranks > 1:
+            seat.job.expect(ConsumerDropped)
+            self.counts["ranks lost"] += 1
+        polite = not suspended and rng.random() < 0.5
+        self.counts["trainers' SIGTERMs" if polite else "kills"] += 1
+        victim.send_signal(signal.SIGTERM if polite else signal.SIGKILL)
+        self._await(lambda: all(map(_is_over, seat.processes)), f"the end of {seat.job}")
+        self._fill(seat)
+
+    def _stop_the_shared_producer(self) -> None:
+        self._await_passes(self._shared)
+        with soak_processes.share(os.getpid()) as loader:
+            producer = psutil.Process(loader.info["pid"])
+        self._stop_server(producer, self._shared)
+
+    def _stop_server(self, server: psutil.Process, seats: list[Seat]) -> None:
+        for seat in seats:
+            seat.job.expect(StreamEnded)
+            if seat.ranks > 1:  # One rank may hear of it, and leave, before the other.
+                seat.job.expect(ConsumerDropped)
+        self._terminate(server, [process for seat in seats for process in seat.processes])
+
+    def _stop_a_forking_server(self) -> None:
+        name = f"{self._name}-{self.counts.total()}"
+        with (
+            running(soak_processes.serve_and_fork, name) as server,
+            running(soak_processes.read_until_stopped, name, self._folder) as trainer,
+        ):
+            self._await((self._folder / name).exists, "a pass over a DataLoader")
+            time.sleep(self._rng.random() * 0.3)
+            self._terminate(server, [trainer])
+
+    def _terminate(self, server: psutil.Process, trainers: list[psutil.Process]) -> None:
+        self.counts["servers' SIGTERMs"] += 1
+        everyone = [server, *server.children(recursive=True), *trainers]
+        server.terminate()
+        try:
+            self._await(lambda: all(map(_is_over, everyone)), "a server's end, and its trainers'")
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                server.kill()
+
+    def _await_passes(self, seats: list[Seat]) -> None:
+        for seat, before in [(seat, seat.job.passes) for seat in seats]:
+            self._await(lambda s=seat, n=before: s.job.passes > n, f"a pass of {seat.job}")  # type: ignore[misc]
+
+    def _await(self, condition: Callable[[], bool], what: str) -> None:
+        end = time.monotonic() + self._deadline
+        while not condition():
+            if any(seat.job.faults() for seat in self._seats):
+                raise Stopped("a trainer failed")
+            if time.monotonic() > end:
+                raise Stopped(f"a hang: waited {self._deadline:g} s for {what}")
+            time.sleep(0.05)
+
+
+def _is_over(process: psutil.Process) -> bool:
     try:
-        loader = gensocket.Consumer(
-            name, batch_size=batch_size, copy=copy, grace=rng.choice([0, 60])
-        )
-        while True:
-            _one_pass(loader, rng, folder)
-    except Exception:
-        (folder / f"fault-{seed}").write_text(f"trainer {seed}: {traceback.format_exc()}")
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
-def _one_pass(loader: gensocket.Consumer, rng: random.Random, folder: Path) -> None:
-    seen: list[int] = []
-    stop_at = rng.randrange(SIZE) if rng.random() < 0.1 else SIZE
-    for batch in loader:
-        time.sleep(rng.random() * 0.002)
-        stamp = batch["stamp"]
-        if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
-            raise AssertionError("a batch is torn")
-        seen += batch["index"].tolist()
-        if len(seen) > stop_at:
-            break
-    if len(set(seen)) != len(seen) or (stop_at == SIZE and len(seen) != SIZE):
-        raise AssertionError(f"a pass gave {len(seen)} samples, {len(set(seen))} distinct")
-    if stop_at == SIZE:
-        with open(folder / "passes", "ab") as tally:
-            tally.write(b".")
-
-
-def soak(seconds: float, seed: int) -> tuple[dict[str, float], list[str]]:
+def soak(seconds: float, seed: int, deadline: float) -> tuple[dict[str, float], list[str]]:
     """The run's figures, and its faults."""
-    rng, name = random.Random(seed), f"soak-{os.getpid()}"
-    counts = dict.fromkeys(["joins", "kills", "stops"], 0)
-    usage = []
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory()))
-        (tally := folder / "passes").touch()
-        server = stack.enter_context(running(_serve, name))
-        seats = [stack.enter_context(contextlib.ExitStack()) for _ in range(TRAINERS)]
-
-        def join(seat: int) -> psutil.Process:
-            seats[seat].close()
-            counts["joins"] += 1
-            return seats[seat].enter_context(running(_train, name, rng.getrandbits(32), folder))
-
-        def passes_follow(count: int) -> bool:
-            goal, end = tally.stat().st_size + count, time.monotonic() + DEADLINE
-            while tally.stat().st_size < goal and time.monotonic() < end:
-                time.sleep(0.05)
-            return tally.stat().st_size >= goal
-
-        trainers = [join(seat) for seat in range(TRAINERS)]
-        moving, end = passes_follow(TRAINERS), time.monotonic() + seconds
-        while moving and time.monotonic() < end:
-            seat, stop = rng.randrange(TRAINERS), rng.random() < 0.5
-            if stop:
-                counts["stops"] += 1
-                trainers[seat].suspend()
-                time.sleep(rng.random() * 0.5)
-            if stop and rng.random() < 0.7:
-                trainers[seat].resume()
-            else:
-                counts["kills"] += 1
-                trainers[seat].kill()
-                trainers[seat] = join(seat)
-            moving = passes_follow(1)
-            usage.append((server.memory_info().rss / 2**20, server.num_fds()))
-        moving = moving and passes_follow(TRAINERS)
-        faults = [path.read_text() for path in folder.glob("fault-*")]
-        figures: dict[str, float] = {"whole passes": tally.stat().st_size, **counts}
-    if not moving:
-        return figures, [*faults, "the stream stood still"]
-    fifth = max(1, len(usage) // 5)
-    for when, part in (("first", usage[:fifth]), ("last", usage[-fifth:])):
+    faults = []
+    with TemporaryDirectory() as folder:
+        run = Soak(seed, deadline, Path(folder))
+        try:
+            run.run(seconds)
+        except Stopped as reason:
+            faults.append(str(reason))
+        faults += [path.read_text() for path in Path(folder).rglob("fault-*")]
+        figures: dict[str, float] = {"whole passes": sum(job.passes for job in run.jobs)}
+    figures |= run.counts
+    if faults:
+        return figures, faults
+    fifth = max(1, len(run.usage) // 5)
+    for when, part in (("first", run.usage[:fifth]), ("last", run.usage[-fifth:])):
         figures[f"server MiB, {when} fifth"] = statistics.median(memory for memory, _ in part)
         figures[f"open files, {when} fifth"] = max(files for _, files in part)
     if figures["server MiB, last fifth"] > MEMORY_SLACK * figures["server MiB, first fifth"]:
         faults.append("the server's memory grew")
-    # A trainer has three descriptors, and a new one may come before the old one is noticed gone.
-    if figures["open files, last fifth"] > figures["open files, first fifth"] + 3 * 2:
+    # A rank has three descriptors, and new ones may come before the old are noticed gone.
+    if figures["open files, last fifth"] > figures["open files, first fifth"] + 3 * 4:
         faults.append("the server's open files grew")
     return figures, faults
 
@@ -130,8 +196,9 @@ def _main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--deadline", type=float, default=DEADLINE, help="seconds that are a hang")
     arguments = parser.parse_args()
-    figures, faults = soak(arguments.seconds, arguments.seed)
+    figures, faults = soak(arguments.seconds, arguments.seed, arguments.deadline)
     for name, value in figures.items():
         print(f"{name}: {value:,.5g}")
     print(*faults, f"{len(faults)} faults", sep="\n")

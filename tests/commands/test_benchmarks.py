@@ -10,11 +10,18 @@ from benchmarks import report, turns
 from benchmarks.__main__ import NAMES
 from benchmarks.harness import Row
 from benchmarks.processes import running
+from benchmarks.soak_processes import check_pass
 
 
 def test_a_short_soak(processes):
     output = processes.command("-m", "benchmarks.soak", "--seconds=8", cwd=ROOT).succeeds(280)
-    assert output.endswith("\n0 faults\n") and "kills: 0\n" not in output
+    assert output.endswith("\n0 faults\n") and "servers' SIGTERMs: 4\n" in output
+
+
+@pytest.mark.parametrize("ranks", [[[[0, 1]], [[1, 2]]], [[[0, 1]], [[2], [3]]], [[[0]], [[1]]]])
+def test_the_soak_notices_repeats_unequal_steps_and_losses(ranks):
+    with pytest.raises(AssertionError):
+        check_pass(ranks, whole=ranks == [[[0]], [[1]]])
 
 
 def test_a_table_tells_met_from_missed_and_not_run():

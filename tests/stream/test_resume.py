@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from sources import Numbers, in_thread, indices, take
+from sources import Numbers, in_thread, indices, take, until_waiting
 from torch.utils.data import DataLoader
 
 import gensocket
@@ -130,6 +130,37 @@ def test_an_endless_stream_never_repeats_for_a_resumed_trainer(before, after, co
             next(batches)
             in_thread(take, batches, 1000)
         assert indices(take(loader, 4)) == list(range(505, 525))
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_a_resume_far_ahead_waits_for_a_bystander_and_says_why(caplog, stays):
+    state = saved_after(Numbers(None), 100)
+    with (
+        Server(source := Numbers(None)),
+        Consumer() as bystander,
+        restored(state, grace=0) as loader,
+    ):
+        batches = iter(bystander)
+        seen = take(batches, 3)
+        resumed = in_thread(take, loader, 2)
+        until_waiting()
+        seen += take(batches, 120 if stays else 20)
+        bystander.close()
+        assert indices(seen) == list(range(8 * len(seen)))
+        assert indices(resumed()) == list(range(800, 816))
+    assert ((0, 400) in source.made) == stays
+    assert "to its place at batch 100, since a jump would take samples from" in caplog.text
+
+
+@pytest.mark.parametrize("source", [lambda: Numbers(None), Counting])
+def test_trainers_that_resume_together_each_get_their_own_place(source):
+    states = [saved_after(source(), steps) for steps in (60, 20)]
+    with Server(source(), min_consumers=2), restored(states[0]) as ahead:
+        later = in_thread(take, ahead, 1)
+        until_waiting()
+        with restored(states[1]) as behind:
+            assert indices(take(behind, 1)) == list(range(160, 168))
+        assert indices(later()) == list(range(480, 488))
 
 
 VERSION_1 = {

@@ -16,7 +16,7 @@ from gensocket._client.state import lineage_at
 from gensocket._schedule.members import Deliver, Dismiss, Resume, Start, Terms
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.window import Traits
-from gensocket._source.order import Order
+from gensocket._source.order import Order, epoch_size
 
 
 class Violation(AssertionError):
@@ -163,7 +163,7 @@ class History:
         placed = [member for member in self.scheduler.members if member.place]
         self.scheduler.tick(seconds)
         for member in placed:
-            if member.place is None:
+            if member.place is None and member in self.scheduler.members:
                 require(member.stalled >= member.terms.grace, "a gap: a place was lost early")
                 job = self.ranks[next(iter(member.readers.values())).id].job
                 job.lapsed.add(member.started)
@@ -200,7 +200,7 @@ class History:
         cell = self.cells[task.slot]
         cell.samples = samples
         sized = self.traits.indexed and not self.traits.endless
-        last = sized and (number + 1) * self.source.batch_size >= self.order.samples
+        last = sized and (number + 1) * self.source.batch_size >= epoch_size(self.source)
         empty = samples is None
         self.scheduler.made(
             task, None if empty else (cell, samples), last=last or empty, empty=empty
@@ -347,7 +347,7 @@ class History:
             return
         require(len(set(rank.samples)) == len(rank.samples), "sample repeated")
         if finished and self.whole(rank):
-            require(len(rank.samples) == self.order.samples, "short epoch")
+            require(len(rank.samples) == epoch_size(self.source), "short epoch")
             self.whole_passes += 1
             self.cut_passes += rank.start.until[1] > 0
             self.resumed_passes += rank.start.resumed

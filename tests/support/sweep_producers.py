@@ -37,7 +37,9 @@ class Traced(Producer):
 
     def info(self):
         threads = os.environ.get("MKL_NUM_THREADS")
-        return {"classes": ["dark", "bright"], "pid": os.getpid(), "threads": threads}
+        launcher = sorted({"RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS"} & set(os.environ))
+        facts = {"pid": os.getpid(), "threads": threads, "launcher": launcher}
+        return {"classes": ["dark", "bright"], **facts}
 
     def _reach(self, stage):
         if self._fail == f"raise in {stage}":

@@ -1,0 +1,149 @@
+"""The soak's servers and trainers. Every trainer checks each batch and each pass."""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import gensocket
+
+SIZE, WIDTH = 1009, 512
+
+
+class Stamped(gensocket.Producer):
+    """Each row is filled with a stamp of its sample and epoch."""
+
+    size, batch_size, shuffle = SIZE, 16, True
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
+        index = torch.tensor(indices)
+        return {"index": index, "stamp": (index + epoch * SIZE)[:, None].repeat(1, WIDTH)}
+
+    def info(self) -> dict[str, Any]:
+        return {"pid": os.getpid()}
+
+
+def serve(name: str) -> None:
+    gensocket.serve(Stamped(), name)
+
+
+def serve_and_fork(name: str) -> None:
+    """A server whose epochs are so short that it is nearly always forking or ending workers."""
+    gensocket.serve(DataLoader(range(4), batch_size=2, num_workers=2), name)
+
+
+def share(run: int, **options: Any) -> gensocket.Consumer:
+    return gensocket.share({"_target_": f"{__name__}.Stamped"}, seed=run, **options)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trainer, or the ranks of one. They and the soak speak through files in `folder`."""
+
+    stream: str | int
+    """A served stream's name, or the seed of a shared one."""
+    ranks: int
+    seed: int
+    folder: Path
+
+    @property
+    def passes(self) -> int:
+        """Whole passes that have been checked."""
+        tally = self.folder / "passes"
+        return tally.stat().st_size if tally.exists() else 0
+
+    def expect(self, error: type[Exception]) -> None:
+        """From now on, this error is the right way for a rank to end."""
+        (self.folder / error.__name__).touch()
+
+    def faults(self) -> list[str]:
+        return [path.read_text() for path in self.folder.glob("fault-*")]
+
+
+def train(job: Job, rank: int) -> None:
+    logging.getLogger("gensocket").addFilter(lambda record: "too few for" not in record.msg)
+    rng = random.Random(job.seed)  # The same in every rank.
+    if rng.random() < 0.5:  # As a script that saves a checkpoint when it is preempted.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        with _attach(job, rank, rng) as loader:
+            for number in itertools.count():
+                _one_pass(loader, job, rank, number, rng)
+    except Exception as error:
+        if not (job.folder / type(error).__name__).exists():
+            (job.folder / f"fault-{rank}").write_text(f"{job}: {traceback.format_exc()}")
+
+
+def _attach(job: Job, rank: int, rng: random.Random) -> gensocket.Consumer:
+    batch_size = rng.choice([None, None, 5, 16, 50, 300])
+    copy = batch_size is not None or job.ranks > 1 or rng.random() < 0.5
+    options: dict[str, Any] = {"batch_size": batch_size, "copy": copy, "grace": rng.choice([0, 60])}
+    if isinstance(job.stream, str):
+        if job.ranks > 1:
+            options |= {"shard": (rank, job.ranks), "job": job.folder.name}
+        return gensocket.Consumer(job.stream, **options)
+    if job.ranks > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{job.folder}/store"
+        dist.init_process_group("gloo", store, rank=rank, world_size=job.ranks)
+        options |= {"shard": "auto", "device": [None, "cpu"][rank % 2]}
+    return share(job.stream, **options)
+
+
+def _one_pass(
+    loader: gensocket.Consumer, job: Job, rank: int, number: int, rng: random.Random
+) -> None:
+    steps: list[list[int]] = []
+    stop_at = rng.randint(1, len(loader)) if rng.random() < 0.1 else None
+    for batch in itertools.islice(loader, stop_at):
+        time.sleep(rng.random() * 0.002)
+        stamp = batch["stamp"]
+        if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
+            raise AssertionError("a batch is torn")
+        steps.append(batch["index"].tolist())
+    (job.folder / f"draft-{rank}").write_text(json.dumps(steps))
+    parts = [job.folder / f"pass-{number}-{mate}" for mate in range(job.ranks)]
+    (job.folder / f"draft-{rank}").rename(parts[rank])
+    # The last rank to finish checks the pass. If two find it complete, the first rename wins.
+    with contextlib.suppress(FileNotFoundError):
+        by_rank = [json.loads(part.read_text()) for part in parts]
+        parts[0].rename(job.folder / "checked")
+        for part in parts[1:]:
+            part.unlink()
+        check_pass(by_rank, whole=stop_at is None)
+        with open(job.folder / "passes", "ab") as tally:
+            tally.write(b"." * (stop_at is None))
+
+
+def check_pass(by_rank: list[list[list[int]]], whole: bool) -> None:
+    """Ranks take equal steps and no sample twice, and lose only a tail too short to deal out."""
+    if len({tuple(map(len, steps)) for steps in by_rank}) != 1:
+        raise AssertionError("the ranks took different steps")
+    seen = [index for steps in by_rank for step in steps for index in step]
+    if len(set(seen)) != len(seen) or (whole and len(seen) != SIZE - SIZE % len(by_rank)):
+        raise AssertionError(f"a pass gave {len(seen)} samples, {len(set(seen))} distinct")
+
+
+def read_until_stopped(name: str, folder: Path) -> None:
+    """Read `serve_and_fork`'s stream, which must end with the error of a plain stop."""
+    try:
+        with contextlib.suppress(gensocket.StreamEnded), gensocket.Consumer(name) as loader:
+            while True:
+                if (seen := torch.cat(list(loader)).tolist()) != [0, 1, 2, 3]:
+                    raise AssertionError(f"a pass gave {seen}")
+                (folder / name).touch()
+    except Exception:
+        (folder / f"fault-{name}").write_text(f"{name}: {traceback.format_exc()}")
