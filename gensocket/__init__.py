@@ -8,6 +8,7 @@ if sys.platform != "linux":
         "Run it under WSL 2, in a Linux container, or on a Linux machine."
     )
 
+from gensocket._base import startup as _startup  # noqa: F401  (It must come before torch.)
 from gensocket._base.errors import (
     ConsumerDropped,
     GensocketError,
@@ -16,6 +17,7 @@ from gensocket._base.errors import (
     StreamEnded,
     StreamNotFound,
 )
+from gensocket._batch.kinds import PerSample
 from gensocket._client.peek import peek
 from gensocket._share.api import share
 from gensocket.consumer import Consumer
@@ -26,6 +28,7 @@ __all__ = [
     "Consumer",
     "ConsumerDropped",
     "GensocketError",
+    "PerSample",
     "Producer",
     "ProducerError",
     "ProducerLost",

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import platform
 import shutil
+import signal
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,6 +13,8 @@ from importlib import metadata
 import torch
 
 import gensocket
+from gensocket._base import startup
+from gensocket._base.signals import handlers_restored
 from gensocket._cli.terminal import table
 from gensocket._memory import runtime
 from gensocket._memory.shm import available_bytes
@@ -39,7 +42,9 @@ def _round_trip(served_on: str, read_on: str, expected: str) -> str | None:
     name = f"doctor-{os.getpid()}"
     context = multiprocessing.get_context("spawn")
     server = context.Process(target=_serve, args=(name, served_on), daemon=True)
-    server.start()
+    with handlers_restored([signal.SIGINT]):  # It inherits this, and leaves Ctrl-C to us.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        server.start()
     try:
         with gensocket.Consumer(name, device=read_on, connect_timeout=_TIMEOUT) as loader:
             batches = []
@@ -115,4 +120,8 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    try:
+        startup.finish()
+        sys.exit(_main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

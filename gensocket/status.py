@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from gensocket._base import startup
 from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError
 from gensocket._cli.terminal import headline, table
@@ -97,6 +98,7 @@ def _main() -> None:
     arguments = parser.parse_args()
     redraw = arguments.watch and not arguments.json and sys.stdout.isatty()
     try:
+        startup.finish()
         while True:
             print(_CLEAR_SCREEN * redraw + _text(arguments.json), flush=True)
             if not arguments.watch:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from gensocket._base.errors import GensocketError
+from gensocket._base.signals import raise_put_off
 
 _ATTEMPTS = 12
 _forking = threading.local()
@@ -50,6 +51,10 @@ class CarefulProcess(multiprocessing.context.ForkProcess):
             "Serve the data from a process of its own."
         )
 
+    def start(self) -> None:
+        super().start()
+        raise_put_off()
+
     def run(self) -> None:
         self._lock.release()
         # Hang now, if at all. Seeding takes the lock of the generator, and of each kind of device.
@@ -63,12 +68,18 @@ class CarefulContext(multiprocessing.context.ForkContext):
     Process = CarefulProcess  # type: ignore[assignment]
 
 
+class _Worker(CarefulProcess):
+    def terminate(self) -> None:
+        """At exit, multiprocessing calls this and then waits, but a worker ignores SIGTERM."""
+        self.kill()
+
+
 def fork_worker(work: Callable[[], None]) -> BaseProcess:
     """Run `work` in a child, forked safely from any thread, that ends when this process does.
 
     It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0.
     """
-    process = CarefulProcess(target=_child, args=(work, os.getpid()), daemon=True)
+    process = _Worker(target=_child, args=(work, os.getpid()), daemon=True)
     # A daemon may have no children lest it orphan them, but this one ends with its parent.
     parent = multiprocessing.current_process()
     was_daemon, parent.daemon = parent.daemon, False

@@ -1,6 +1,8 @@
 """Ctrl-C and SIGTERM, for a server that runs in the main thread."""
 
 import contextlib
+import functools
+import logging  # noqa: F401  (Its fork hooks must be registered before ours.)
 import os
 import signal
 import threading
@@ -11,6 +13,14 @@ _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+_fork = threading.local()
+# Written in C, so that no handler can run inside them. They enclose the hooks of `logging`.
+os.register_at_fork(
+    before=functools.partial(setattr, _fork, "under_way", True),
+    after_in_parent=functools.partial(setattr, _fork, "under_way", False),
+    after_in_child=functools.partial(setattr, _fork, "under_way", False),
+)
+_put_off: list[int] = []
 
 
 class Terminated(SystemExit):
@@ -23,6 +33,7 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
 
     Python discards an exception that lands in a finalizer. So the handler calls `also`, which
     must end the block without taking a lock, and the exception is raised again after it.
+    One that lands in a fork's hooks would also leave their locks taken, so there it is put off.
     """
     pid, caught = os.getpid(), []
 
@@ -30,6 +41,9 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
         if os.getpid() == pid:
             caught.append(number)
             also()
+            if getattr(_fork, "under_way", False):
+                _put_off.append(number)
+                return
         elif number == signal.SIGTERM:  # A forked worker has inherited this handler.
             os._exit(128 + number)
         _raise(number)
@@ -39,9 +53,19 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
     with handlers_restored(ours):
         for number in ours:
             signal.signal(number, handle)
-        yield
+        try:
+            yield
+        finally:
+            if ours:
+                _put_off.clear()
     if caught:
         _raise(caught[0])
+
+
+def raise_put_off() -> None:
+    """After a fork: raise for a signal that came during it."""
+    if _put_off and threading.current_thread() is threading.main_thread():
+        _raise(_put_off.pop())
 
 
 @contextlib.contextmanager

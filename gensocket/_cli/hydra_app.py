@@ -24,6 +24,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
+from gensocket._base import startup
 from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError, UsageError
 from gensocket._base.signals import Terminated
@@ -46,6 +47,7 @@ def run(app: Callable[[], object], *, interrupted: str | None = None) -> None:
     OmegaConf.register_new_resolver("gensocket_producers", _list_producers, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, rather than printing and exiting.
     try:
+        startup.finish()
         with short_errors(), _readable_config_dir():
             app()
     except (KeyboardInterrupt, Terminated):

@@ -50,10 +50,10 @@ class Inbox:
         """File the next message, if one comes soon."""
         message = self.connection.receive(wait)
         if message is None:
-            if wait:
+            if wait and self.description is None:
                 self._note_silence()
             return False
-        if not isinstance(message, protocol.Warn):
+        if not isinstance(message, (protocol.Warn, protocol.Report)):
             self._silence = None
         match message:
             case protocol.Ready(self.number, records, lineages):
@@ -80,12 +80,12 @@ class Inbox:
                 log.warning("Stream %r: %s", new.info["name"], printable(text))
 
     def _note_silence(self) -> None:
-        """The server explains long waits, but not before its set-up, nor while it is suspended."""
+        """The server explains long waits, but not before its set-up."""
         silence = self._silence = self._silence or Wait(_SILENCE)
         if silence.is_due():
-            cause = "its server to answer" if self.description else "its producer to set up"
+            name = self.connection.name
             log.warning(
-                "Stream %r: waited %.0f s for %s.", self.connection.name, silence.seconds, cause
+                "Stream %r: waited %.0f s for its producer to set up.", name, silence.seconds
             )
 
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._batch.samples import Samples, Splitter, copy_batch
+from gensocket._batch.samples import Samples
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import copy_batch
 from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
@@ -54,7 +56,10 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     timeout = checks.seconds("connect_timeout", connect_timeout)
     with contextlib.closing(Connection(name, timeout)) as connection:
         peeked = connection.request(request, protocol.Peeked)
-    batch = _joined([(_unpack(data, span), count) for data, span, count in peeked.parts])
+        with open(connection.fetch(0, host_copy=False)[1], "rb") as file:
+            file.seek(0)
+            parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
+    batch = _joined(parts)
     kind = _DRAWN.get(type(batch))
     if kind is None:
         return batch
@@ -63,8 +68,8 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     return drawn
 
 
-def _unpack(data: bytes, skeleton: tuple[int, int]) -> Any:
-    return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton[0])))
+def _unpack(data: bytes, skeleton: int) -> Any:
+    return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton)))
 
 
 def _joined(newest_first: list[tuple[Any, int]]) -> Any:

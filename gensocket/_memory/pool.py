@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.layout import Packing, unpack
-from gensocket._batch.samples import Splitter
+from gensocket._batch.splitter import Splitter
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
-from gensocket._memory.flat import flatten, write_packed
+from gensocket._memory.flat import Flat, flatten, write_packed
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory, available_bytes
 
@@ -41,7 +42,7 @@ class Stored:
 
 
 class Pool:
-    """The producer's thread writes. The control thread hands out blocks, and peeks."""
+    """The producer's thread writes. Host copies and peeks have a thread each."""
 
     def __init__(self, slots: int, device: int | None, keep_devices: bool) -> None:
         """With `keep_devices`, a tensor stays where it was made. Else it goes to `device`."""
@@ -54,6 +55,8 @@ class Pool:
         self._host_copies: weakref.WeakKeyDictionary[Block, Block] = weakref.WeakKeyDictionary()
         self._writer = Copier(side_streams=False)
         self._reader = Copier(side_streams=True)
+        self._peeker = Copier(side_streams=True)
+        self._peeking = [threading.Lock() for _ in range(slots)]
         self._closed = False
 
     def pack(self, batch: Any) -> Packing:
@@ -62,7 +65,7 @@ class Pool:
 
     def write(self, slot: int, packing: Packing, count: int, replace: bool) -> Stored:
         """Put a batch in a slot. It is all there, on every device, when this returns."""
-        with self.lock:
+        with self._peeking[slot], self.lock:
             self.intact.pop(slot, None)
         if replace:
             self._slots[slot] = {}
@@ -85,10 +88,11 @@ class Pool:
 
     def host_copy(self, stored: Stored, block: Block) -> Block:
         """A GPU block's bytes on the host, copied once for all who cannot map the GPU."""
-        if block not in self._host_copies:
+        if (copy := self._host_copies.get(block)) is None:
+            copy = _HOST.allocate(block.size)
             with self.lock:
-                self._host_copies[block] = _HOST.allocate(block.size)
-        copy = self._host_copies[block]
+                self._host_copies[block] = copy
+                stored.copied.discard(block.id)
         if block.id not in stored.copied:
             if (gpu := runtime.index_of(block.data)) is not None:
                 pin(copy, gpu)
@@ -97,22 +101,25 @@ class Pool:
             stored.copied.add(block.id)
         return copy
 
-    def newest(self, wanted: int) -> list[tuple[bytes, tuple[int, int], int]]:
-        """Up to `wanted` samples, newest batch first: memory, skeleton and sample count of each."""
-        parts = []
+    def newest(self, wanted: int) -> Iterator[tuple[Flat, int]]:
+        """Copies of up to `wanted` samples, newest batch first, each with its sample count.
+
+        Only a write to the very slot that is being copied waits.
+        """
         with self.lock:
-            for stored in reversed(self.intact.values()):
-                if wanted <= 0:
-                    break
+            batches = list(self.intact.items())
+        for slot, stored in reversed(batches):
+            with self._peeking[slot]:
+                if wanted <= 0 or self.intact.get(slot) is not stored:
+                    return
                 batch, count = stored.views(), stored.count
                 if count > wanted:
                     with contextlib.suppress(UsageError):  # A batch that cannot be cut goes whole.
                         batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
                         count = wanted
-                data, start = flatten(batch, self._reader)
-                parts.append((data.tobytes(), (start, len(data)), count))
-                wanted -= count
-        return parts
+                flat = flatten(batch, self._peeker)
+            yield flat, count
+            wanted -= count
 
     def drop_host_copies(self) -> None:
         with self.lock:

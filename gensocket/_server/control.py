@@ -3,11 +3,15 @@
 import itertools
 import logging
 import time
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
+from gensocket._memory.block import Block
 from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
+from gensocket._server.copies import CopyThread, Snapshot, snapshot
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
@@ -16,6 +20,7 @@ from gensocket._wire.listener import Client, Listener
 
 log = logging.getLogger("gensocket")
 _TICK = 0.1
+_ADDRESS_CHECK = 2.0
 _LINGER = 10.0
 _LINGER_UNMADE = 2.0
 
@@ -30,10 +35,13 @@ class Control:
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
         self._peeks: dict[Client, int] = {}
+        self._snapshots: dict[Client, Snapshot | None] = {}
+        """For each peek that is being answered: its copy, once that is made."""
+        self._peek_thread, self._host_thread = CopyThread(stream), CopyThread(stream)
         self._ids = itertools.count()
         self._reporter = Reporter(stream, self._trainers)
         self._described: protocol.Description | None = None
-        self._ticked = self._occupied = time.monotonic()
+        self._ticked = self._occupied = self._checked = time.monotonic()
         self._failed: float | None = None
         self._told = 0
 
@@ -52,6 +60,10 @@ class Control:
         finally:
             self._stream.stop()
             self._listener.close(*ending)
+            self._peek_thread.close()
+            self._host_thread.close()
+            for client in list(self._snapshots):
+                self._end_peek(client)
             self._trainers.clear()
             self._by_client.clear()
 
@@ -64,13 +76,16 @@ class Control:
         """Handle what has come in. Returns whether the server's work is over."""
         stream = self._stream
         timed = self._listener.clients or self._failed or stream.options.idle_exit is not None
-        for client, message in self._listener.poll(_TICK if timed else None):
+        for client, message in self._listener.poll(_TICK if timed else _ADDRESS_CHECK):
             self._handle(client, message)
         now = time.monotonic()
         notices: list[Action] = []
         if ticks := now - self._ticked >= _TICK:
             for client, message in self._listener.reap():
                 self._handle(client, message)
+            if now - self._checked >= _ADDRESS_CHECK:
+                self._checked = now
+                self._listener.keep_address()
         with stream.lock:
             stream.answer()
             if ticks:
@@ -87,13 +102,15 @@ class Control:
                 self._listener.send(trainer.client, self._described)
         for action in actions + notices:
             self._act(action, now)
+        self._host_thread.finish()
+        self._peek_thread.finish()
         if self._peeks:
             self._answer_peeks()
         return over
 
     def _is_over(self, now: float) -> bool:
         scheduler, options = self._scheduler, self._stream.options
-        if self._trainers or self._peeks or self._described is None:
+        if self._trainers or self._peeks or self._snapshots or self._described is None:
             self._occupied = now
         elif options.idle_exit is not None and now - self._occupied >= options.idle_exit:
             return True
@@ -125,6 +142,10 @@ class Control:
             case protocol.Stop(position, finished, borrowed) if trainer:
                 with self._stream.lock:
                     self._scheduler.stop(trainer.id, position, finished, borrowed)
+            case protocol.Fetch() if copy := self._snapshots.get(client):
+                handover = protocol.Handover(0, copy.file.tell())
+                self._listener.hand_over(client, handover, copy.file.fileno())
+                self._end_peek(client)
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
             case protocol.Attach() if not trainer:
@@ -137,7 +158,7 @@ class Control:
                 self._listener.disconnect(
                     client, "refused" if message else None, "Unexpected message."
                 )
-                self._peeks.pop(client, None)
+                self._end_peek(client)
                 if trainer:
                     self._forget(trainer)
                     self._detach(trainer)
@@ -190,17 +211,23 @@ class Control:
         stored, block, region = match
         transport = "cuda-ipc" if region.on_gpu else trainer.transport or "shm"
         if message.host_copy and region.on_gpu:
-            block, transport = pool.host_copy(stored, block), "host-copy"
+            transport = "host-copy"
         if transport != trainer.transport:
             trainer.transport = transport
             if transport == "host-copy":
                 log.warning("%s does not map this GPU, so it reads a host copy.", trainer.label)
             elif transport == "cuda-ipc":
                 log.info("%s reads by CUDA IPC.", trainer.label)
-        if block.fd is not None:
-            self._listener.hand_over(
-                trainer.client, protocol.Handover(block.id, block.size), block.fd
-            )
+        if message.host_copy and region.on_gpu:
+            copy = partial(pool.host_copy, stored, block)
+            self._host_thread.submit(copy, lambda made: self._hand_over(trainer, made.result()))
+        else:
+            self._hand_over(trainer, block)
+
+    def _hand_over(self, trainer: Trainer, block: Block) -> None:
+        if block.fd is not None and trainer.client.is_open:
+            handover = protocol.Handover(block.id, block.size)
+            self._listener.hand_over(trainer.client, handover, block.fd)
 
     def _act(self, action: Action, now: float) -> None:
         if isinstance(action, Notice):
@@ -213,8 +240,8 @@ class Control:
         match action:
             case Deliver() if trainer:
                 self._deliver(trainer, action, now)
-            case Start(_, position, until, resumed, partial) if trainer:
-                started = protocol.Started(trainer.number, position, until, resumed, partial)
+            case Start(_, position, until, resumed, is_partial) if trainer:
+                started = protocol.Started(trainer.number, position, until, resumed, is_partial)
                 self._listener.send(trainer.client, started)
             case Dismiss(_, ending, text) if trainer:
                 self._told += ending == "failed"
@@ -237,10 +264,31 @@ class Control:
     def _answer_peeks(self) -> None:
         made = self._described is not None and "fields" in self._described.info
         for client, samples in list(self._peeks.items()):
-            if made and self._described and (parts := self._stream.pool.newest(samples)):
-                self._listener.send(client, protocol.Peeked(parts, self._described.info))
+            if made and self._stream.pool.intact:
+                self._snapshots[client] = None
+                copy = partial(snapshot, self._stream.pool, samples)
+                self._peek_thread.submit(copy, partial(self._offer, client, samples))
             elif self._scheduler.failure is not None:
                 self._listener.disconnect(client, "failed", self._scheduler.failure)
             else:
                 continue
             del self._peeks[client]
+
+    def _offer(self, client: Client, samples: int, made: Future[Snapshot]) -> None:
+        self._end_peek(client)
+        if (error := made.exception()) is not None:
+            self._listener.disconnect(client, "refused", f"It cannot copy a batch: {error!r}")
+            return
+        copy = made.result()
+        if client.is_open and copy.parts and self._described:
+            self._snapshots[client] = copy
+            self._listener.send(client, protocol.Peeked(copy.parts, self._described.info))
+            return
+        copy.file.close()
+        if client.is_open:  # The batch was overwritten first.
+            self._peeks[client] = samples
+
+    def _end_peek(self, client: Client) -> None:
+        self._peeks.pop(client, None)
+        if copy := self._snapshots.pop(client, None):
+            copy.file.close()

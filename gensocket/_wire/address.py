@@ -22,6 +22,11 @@ def stream_dir() -> Path:
     """The folder of this user's streams, made if need be, and checked to be private."""
     chosen = os.environ.get("GENSOCKET_DIR")
     path = Path(chosen or f"/tmp/gensocket-{os.getuid()}").expanduser().absolute()
+    return _private(path)
+
+
+def _private(path: Path) -> Path:
+    chosen = path != Path(f"/tmp/gensocket-{os.getuid()}") or os.environ.get("GENSOCKET_DIR")
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Anyone can plant a link in /tmp, so only a path that the user chose may be one.
@@ -69,24 +74,37 @@ class Address:
     def claim(self) -> None:
         """Become the name's only server. The kernel lets go of the claim if this process dies."""
         path = f"{self._stem}.lock"
-        while self._lock is None:
-            lock = close_in_children(open(path, "ab"))  # noqa: SIM115
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        while not self._holds(self._lock):
+            is_new = not os.path.exists(path)
+            with contextlib.ExitStack() as stack:
+                lock = stack.enter_context(close_in_children(open(path, "ab")))  # noqa: SIM115
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise self._taken() from None
+                # A cleaner may have deleted the lock of a server that still runs.
+                if is_new and self._lock is None and (door := self.knock()) is not None:
+                    door.close()
+                    self._unlink("lock")
+                    raise self._taken()
                 # The last server unlinks the file as it leaves, so this may be a dead one.
-                if os.path.samestat(os.fstat(lock.fileno()), os.stat(path)):
+                if self._holds(lock):
+                    if self._lock is not None:
+                        self._lock.close()
                     self._lock = lock
-            except FileNotFoundError:
-                pass
-            except BlockingIOError:
-                raise NameTaken(
-                    f"A stream named {self.name!r} is already running. "
-                    "Stop it, or give this one another name."
-                ) from None
-            finally:
-                if self._lock is None:
-                    lock.close()
+                    stack.pop_all()
         self._unlink("door", "zmq")
+
+    def is_intact(self) -> bool:
+        """Whether a newcomer would find the files of this claim."""
+        paths = (self.folder / f"{self.name}.{suffix}" for suffix in ("door", "zmq"))
+        return self._holds(self._lock) and all(map(os.path.exists, paths))
+
+    def refresh(self) -> None:
+        """Follow the folder if it has been deleted. The paths stay the same."""
+        fd = os.open(_private(self.folder), os.O_RDONLY | os.O_DIRECTORY)
+        os.dup2(fd, self._fd, inheritable=False)
+        os.close(fd)
 
     def knock(self) -> socket.socket | None:
         """A connection to the stream's door, or `None` if no server is there."""
@@ -101,12 +119,27 @@ class Address:
 
     def close(self) -> None:
         if self._lock is not None:
-            self._unlink("door", "zmq", "lock")
+            if self._holds(self._lock):  # Otherwise the files may be another server's.
+                self._unlink("door", "zmq", "lock")
             self._lock.close()
             self._lock = None
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
+
+    def _holds(self, lock: BinaryIO | None) -> bool:
+        if lock is None or lock.closed:
+            return False
+        try:
+            return os.path.samestat(os.fstat(lock.fileno()), os.stat(f"{self._stem}.lock"))
+        except OSError:
+            return False
+
+    def _taken(self) -> GensocketError:
+        return NameTaken(
+            f"A stream named {self.name!r} is already running. "
+            "Stop it, or give this one another name."
+        )
 
     def _unlink(self, *suffixes: str) -> None:
         for suffix in suffixes:

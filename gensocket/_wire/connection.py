@@ -28,6 +28,8 @@ from gensocket._wire.address import Address, Peer, live_streams
 log = logging.getLogger("gensocket")
 _POLL_MS = 100
 _GREETING_TIMEOUT = 5.0
+_PROBE_AFTER = 6.0
+_MUTE_AFTER = 8.0
 _MAX_PACKET = 2**17
 _NOBLOCK = int(zmq.NOBLOCK)
 _ENDINGS = {
@@ -46,6 +48,8 @@ class Connection:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._end: tuple[type[GensocketError], str] | None = None
+        self._quiet: Wait | None = None
+        self._probed = self._fetching = False
         with contextlib.ExitStack() as stack:
             address = stack.enter_context(contextlib.closing(Address(name)))
             door, token = _connect(address, timeout)
@@ -87,9 +91,11 @@ class Connection:
         except zmq.ZMQError as error:
             if wait:
                 self.check()
+                self._note_quiet()
             if not isinstance(error, zmq.Again) and self._end is None:
                 raise
             return None
+        self._quiet = None
         try:
             message = protocol.decode_reply(data)
         except msgspec.DecodeError as error:
@@ -112,12 +118,14 @@ class Connection:
 
     def fetch(self, block: int, host_copy: bool) -> tuple[protocol.Handover, int]:
         """A block's descriptor, which the caller closes."""
-        self._discard_handovers()
-        self.tell(protocol.Fetch(block, host_copy))
+        wait = Wait(_MUTE_AFTER)
         with self._lock:
-            while (handover := self._read_door(_POLL_MS)) is None:
-                self._raise_if_over()
-        return handover
+            self.check()
+            while self._fetching:  # The answer to an interrupted one must not pass for ours.
+                os.close(self._await_handover(wait)[1])
+            self.tell(protocol.Fetch(block, host_copy))
+            self._fetching = True
+            return self._await_handover(wait)
 
     def check(self) -> None:
         """Raise if the stream is over for this peer."""
@@ -129,6 +137,22 @@ class Connection:
             self._end = GensocketError, f"This Consumer of stream {self.name!r} is closed."
             with self._lock:
                 self._resources.close()
+
+    def _await_handover(self, wait: Wait) -> tuple[protocol.Handover, int]:
+        while (handover := self._read_door(_POLL_MS)) is None:
+            self._raise_if_over()
+            _log_if_due(self.name, wait)
+        return handover
+
+    def _note_quiet(self) -> None:
+        """A server with nothing to say still answers a query. A suspended one does not."""
+        if self._quiet is None:
+            self._quiet, self._probed = Wait(_MUTE_AFTER), False
+        elif self._probed:
+            _log_if_due(self.name, self._quiet)
+        elif (waited := self._quiet.seconds) >= _PROBE_AFTER:
+            self._probed, self._quiet.report_at = True, waited + _MUTE_AFTER - _PROBE_AFTER
+            self.send(protocol.Query())
 
     def _raise_if_over(self) -> None:
         if self._end is not None:
@@ -146,6 +170,7 @@ class Connection:
         dead = self._peer.is_dead()  # Asked first, so that a farewell cannot slip in between.
         data, fds = b"", list[int]()
         if self._poll.poll(milliseconds):
+            self._fetching = False
             try:
                 data, fds, _, _ = socket.recv_fds(self._door, _MAX_PACKET, 1)
             except ConnectionResetError:  # It left a message unread. Its own may still be here.
@@ -189,17 +214,24 @@ def _connect(address: Address, timeout: float) -> tuple[socket.socket, bytes]:
         if wait.is_due():
             log.warning("Waiting up to %g s for a stream named %r.", timeout, address.name)
         time.sleep(0.02)
+        address.refresh()
 
 
 def _greeting(door: socket.socket, name: str, timeout: float) -> bytes | None:
-    door.settimeout(min(max(timeout, _GREETING_TIMEOUT), 1e9))
+    wait, poll = Wait(_MUTE_AFTER), select.poll()
+    poll.register(door, select.POLLIN)
+    while not poll.poll(_POLL_MS):
+        if wait.seconds > max(timeout, _GREETING_TIMEOUT):
+            raise _no_answer(name)
+        _log_if_due(name, wait)
+    door.setblocking(True)
     try:
         words = door.recv(256).split()
-    except TimeoutError:
-        raise _no_answer(name) from None
     except ConnectionError:
         return None
-    door.settimeout(None)
+    if words[2:3] == [b"refused"]:
+        kind, text = _ENDINGS["refused"]
+        raise kind(text.format(name, b" ".join(words[3:]).decode(errors="replace")))
     if not words:  # That server was just leaving.
         return None
     if words[:2] != [b"gensocket", b"%d" % protocol.VERSION] or len(words) != 3:
@@ -209,6 +241,15 @@ def _greeting(door: socket.socket, name: str, timeout: float) -> bytes | None:
             f"{protocol.VERSION}. Install the same gensocket release on both sides."
         )
     return words[2]
+
+
+def _log_if_due(name: str, wait: Wait) -> None:
+    if wait.is_due():
+        log.warning(
+            "Stream %r: waited %.0f s for its server to answer. "
+            "If it is suspended (Ctrl-Z, a debugger), let it continue.",
+            *(name, wait.seconds),
+        )
 
 
 def _no_answer(name: str) -> StreamNotFound:

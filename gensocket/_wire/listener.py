@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import secrets
 import select
 import socket
@@ -14,6 +15,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from gensocket._base.errors import GensocketError
 from gensocket._base.forks import close_in_children
 from gensocket._base.limits import MAX_REQUEST_BYTES, MAX_TRAINERS
 from gensocket._schedule.members import Ending
@@ -25,6 +27,7 @@ _MAX_CLIENTS = MAX_TRAINERS + 64
 _MAX_FAREWELL = 2**14
 _MAX_READS = 256
 _BACK_OFF = 0.2
+_SPARE_FILES = 16
 # Plain integers, since arithmetic on enums is slow.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -38,6 +41,8 @@ class Client:
     door: socket.socket
     peer: Peer
     is_open: bool = True
+    has_spoken: bool = False
+    """Over ZeroMQ. Until then, that connection may have yet to take its descriptor."""
 
 
 class Listener:
@@ -45,11 +50,12 @@ class Listener:
 
     def __init__(self, name: str, wake_fd: int) -> None:
         self.clients: dict[bytes, Client] = {}
+        self._is_lost = False
         self._by_fd: dict[int, Client] = {}
         self._buffer = memoryview(bytearray(MAX_REQUEST_BYTES))
         with contextlib.ExitStack() as stack:
-            address = stack.enter_context(contextlib.closing(Address(name)))
-            address.claim()
+            self._address = stack.enter_context(contextlib.closing(Address(name)))
+            self._address.claim()
             self._router = stack.enter_context(
                 stack.enter_context(zmq.Context()).socket(zmq.ROUTER)
             )
@@ -57,14 +63,10 @@ class Listener:
             self._router.router_mandatory = True
             self._router.sndhwm = 0  # What a peer can be owed is bounded by the pool.
             self._router.maxmsgsize = MAX_REQUEST_BYTES
-            self._router.bind(address.control)
-            door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            self._socket = stack.enter_context(close_in_children(door))
-            self._socket.bind(address.door)
-            self._socket.listen(_MAX_CLIENTS)
-            self._socket.setblocking(False)
             self._epoll = select.epoll()
-            for fd in (self._socket.fileno(), self._router.getsockopt(zmq.FD), wake_fd):
+            self._socket = self._bind()
+            stack.callback(lambda: self._socket.close())
+            for fd in (self._router.getsockopt(zmq.FD), wake_fd):
                 self._epoll.register(fd, select.EPOLLIN)  # type: ignore[arg-type]
             self._resources = stack.pop_all()
 
@@ -77,6 +79,7 @@ class Listener:
                 break
             token, *frames = self._router.recv_multipart(_NOBLOCK)
             if (client := self.clients.get(token)) is not None:
+                client.has_spoken = True
                 yield client, self._decode(client, protocol.decode_request, frames[0])
         for fd, _ in events:
             if fd == self._socket.fileno():
@@ -91,6 +94,26 @@ class Listener:
                 yield from self._read_door(client)
                 if client.is_open:
                     yield client, None
+
+    def keep_address(self) -> None:
+        """Put the stream's files back if a cleaner has deleted any. Connections are unaffected."""
+        address = self._address
+        if address.is_intact() and not self._is_lost:
+            return
+        try:
+            address.refresh()
+            address.claim()
+            door = self._bind()
+        except (GensocketError, OSError, zmq.ZMQError) as error:
+            if not self._is_lost:
+                log.warning("New trainers cannot find this stream: its files are gone. %s", error)
+            self._is_lost = True
+            return
+        self._accept()
+        self._epoll.unregister(self._socket)
+        self._socket.close()
+        self._socket, self._is_lost = door, False
+        log.warning("This stream's files in %s were deleted, and are back.", address.folder)
 
     def send(self, client: Client, message: Any) -> None:
         # A peer that cannot be reached has gone, which its door is about to tell.
@@ -129,6 +152,32 @@ class Listener:
             self.disconnect(client, ending, text)
         self._epoll.close()
 
+    def _bind(self) -> socket.socket:
+        # An earlier endpoint stays bound, since unbinding it would cut off its peers.
+        self._router.bind(self._address.control)
+        with contextlib.ExitStack() as stack:
+            door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            stack.enter_context(close_in_children(door))
+            door.bind(self._address.door)
+            door.listen(_MAX_CLIENTS)
+            door.setblocking(False)
+            self._epoll.register(door, select.EPOLLIN)
+            stack.pop_all()
+        return door
+
+    def _lack_of_files(self) -> str | None:
+        """ZeroMQ aborts the process if it cannot accept a peer, and the source needs files too."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        spare = max(_SPARE_FILES, limit // 8) if self.clients else _SPARE_FILES // 4
+        spare += sum(not client.has_spoken for client in self.clients.values())
+        with contextlib.suppress(OSError):
+            if len(os.listdir("/proc/self/fd")) + spare <= limit:
+                return None
+        return (
+            f"Its server is near its limit of {limit} open files. "
+            "Start it with a higher `ulimit -n`, or attach fewer trainers."
+        )
+
     def _has_request(self) -> bool:
         return bool(self._router.getsockopt(_EVENTS) & _READABLE)  # type: ignore[operator]
 
@@ -143,6 +192,12 @@ class Listener:
                 time.sleep(_BACK_OFF)
                 return
             door.setblocking(False)
+            if (lack := self._lack_of_files()) is not None:
+                log.warning("This stream refused a newcomer. %s", lack)
+                with door, contextlib.suppress(OSError):
+                    refusal = b"gensocket %d refused %s" % (protocol.VERSION, lack.encode())
+                    door.send(refusal, socket.MSG_NOSIGNAL)
+                continue
             client = Client(secrets.token_hex(8).encode(), door, Peer(door))
             self.clients[client.token] = self._by_fd[door.fileno()] = client
             self._epoll.register(door, select.EPOLLIN)

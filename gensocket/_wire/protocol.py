@@ -5,7 +5,8 @@ socket, carries what ZeroMQ cannot: descriptors, and messages that must arrive b
 of their sender's exit.
 
 The door opens with a greeting whose form never changes: `gensocket <version> <token>`. The token
-is the peer's ZeroMQ identity, so a message meant for an earlier server is ignored.
+is the peer's ZeroMQ identity, so a message meant for an earlier server is ignored. A server with no
+room for a peer says `refused <why>` in the token's place.
 """
 
 from typing import Any
@@ -88,9 +89,11 @@ class Description(_Message, frozen=True):
     """The same for two runs whose samples come in the same order."""
     run: str
     lists: dict[str, bool]
-    """Which of a batch's lists hold samples, so that every trainer cuts them alike."""
+    """Which of a batch's lists hold samples, for saved states."""
     info: dict[str, Any]
     """Has `fields` once a batch has been made."""
+    whole: bool = False
+    """With `fields`: whether the ranks of a job take whole batches in turn."""
 
 
 class Started(_Message, frozen=True):
@@ -113,6 +116,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     regions: tuple[Region, ...] = ()
     skeleton: tuple[int, int] = (0, 0)
     """Where the batch's structure is in the first region."""
+    uncuttable: str = ""
+    """Why it cannot be cut, if it cannot. The server says, so that all ranks decide alike."""
 
 
 class Ready(_Message, frozen=True):
@@ -127,9 +132,10 @@ class Warn(_Message, frozen=True):
 
 
 class Peeked(_Message, frozen=True, tag="Glimpse"):
-    """Copies of the newest samples: for each batch, its memory and where its structure is."""
+    """A copy of the newest samples is ready, and the next `Fetch` gets its descriptor."""
 
-    parts: list[tuple[bytes, tuple[int, int], int]]
+    parts: list[tuple[int, int, int]]
+    """For each batch in it: its bytes, where its structure starts among them, and its samples."""
     info: dict[str, Any]
 
 
