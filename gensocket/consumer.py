@@ -40,6 +40,8 @@ class Consumer:
         shard: `(rank, world_size)`, `"auto"` to ask `torch.distributed`, or `False` for a
             distributed process that wants every sample.
         job: The name that the ranks of one job share.
+        keep_tail: With `shard`, for validation: drop no sample, though some ranks may then have
+            one step fewer than others.
     """
 
     # A subclass in `share` sets these, for jobs that start together.
@@ -61,6 +63,7 @@ class Consumer:
         grace: float = 60,
         shard: tuple[int, int] | Literal["auto", False] | None = None,
         job: str | None = None,
+        keep_tail: bool = False,
     ) -> None:
         steps = steps_per_epoch
         terms = Terms(
@@ -71,7 +74,10 @@ class Consumer:
             steps=None if steps is None else checks.whole("steps_per_epoch", steps),
             drop_last=checks.flag("drop_last", drop_last),
             cohort=self._cohort,
+            keep_tail=checks.flag("keep_tail", keep_tail),
         )
+        if keep_tail and drop_last:
+            raise UsageError("keep_tail keeps the samples that drop_last drops. Pass only one.")
         if not checks.flag("copy", copy) and (batch_size or shard or terms.skip):
             raise UsageError(
                 "copy=False lends the producer's own batch, so it does not combine with "

@@ -6,7 +6,11 @@ from gensocket._base.errors import UsageError, require
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
 from gensocket._batch.compare import check_sendable
-from gensocket._batch.samples import Samples, Splitter, Unjoinable, copy_batch, leaves, map_leaves
+from gensocket._batch.kinds import kind_of
+from gensocket._batch.kinds import restore as restore_kind
+from gensocket._batch.samples import Samples, Unjoinable
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._source.adapters import as_producer
 from gensocket._source.composable import Composable
@@ -14,7 +18,7 @@ from gensocket._source.epochs import set_epoch
 from gensocket._source.generators import OwnGenerators
 from gensocket._source.iterators import opened, read_ahead, tee
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
-from gensocket._source.stage import Stage, splitter_for
+from gensocket._source.stage import Stage, splitter_for, stated_batch_size
 
 __all__ = [
     "Composable",
@@ -34,13 +38,16 @@ __all__ = [
     "epoch_requests",
     "epoch_size",
     "fork_worker",
+    "kind_of",
     "leaves",
     "map_leaves",
     "opened",
     "read_ahead",
     "require",
+    "restore_kind",
     "set_epoch",
     "splitter_for",
+    "stated_batch_size",
     "tee",
     "wait",
 ]

@@ -16,10 +16,10 @@ import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import check_sendable, difference
-from gensocket._batch.samples import copy_batch
+from gensocket._batch.tree import copy_batch
 from gensocket._source.iterators import opened
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
-from gensocket._source.stage import is_one_shot, splitter_for
+from gensocket._source.stage import is_one_shot, splitter_for, stated_batch_size
 from gensocket.producer import Producer
 
 __all__ = ["check_producer"]
@@ -205,7 +205,7 @@ def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
         return
     splitter, count = splitter_for(producer), 0
     for batch in epoch_batches(producer, seed, 0):
-        count += splitter.count(batch, producer.batch_size if producer.indexed else None)
+        count += splitter.count(batch, stated_batch_size(producer))
         _need(count <= size, f"size is {size}, but an epoch has more samples")
     skips = producer.info().get("skipped")
     _need(count == size or skips, f"size is {size}, but an epoch has {count} samples")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
@@ -52,6 +53,8 @@ class DatasetProducer(Producer):
         self._num_workers = checks.whole("num_workers", num_workers, least=0)
         self._pixels = check_pixels(pixels)
         self._parts = with_pixels(with_split(dataset, split), pixels), transform, collate_fn
+        self.collate_fn = collate_fn or default_collate
+        """As on a DataLoader. It tells the server which of a batch's lists hold samples."""
         self._description: Description | None = None
         # The first reads an iterable dataset and the last makes batches. They may be the same.
         self._runners: list[InProcess | Workers] = []

@@ -13,7 +13,7 @@ from gensocket.kit import Stage, UsageError, checks, derive_seed, leaves, splitt
 from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
 from gensocket.producers._models.image import ImageModel
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stages.common import field_of, with_field
+from gensocket.producers._stages.common import field_of, like, with_field
 from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]
@@ -142,7 +142,7 @@ class Encode(Stage):
 
 def _without(batch: Any, field: str | int) -> Any:
     if isinstance(batch, Mapping):
-        return {key: value for key, value in batch.items() if key != field}
+        return like(batch, {key: value for key, value in batch.items() if key != field})
     if not isinstance(batch, list | tuple):
         return ()
     rest = [value for position, value in enumerate(batch) if position != field]

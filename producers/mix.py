@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._stages.common import with_field
+from gensocket.producers._stages.common import like, with_field
 from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
 from gensocket.producers._tensors import upload
@@ -21,6 +21,8 @@ from gensocket.producers._tensors import upload
 __all__ = ["Mix"]
 
 logger = logging.getLogger(__name__)
+_SAME_SHAPE = "Give the sources the same resolution, length, pixels and dtype."
+_SAME_FIELDS = "Make that field alike in both, or remove it, with the map stage."
 
 
 class Mix(kit.Composable):
@@ -51,6 +53,7 @@ class Mix(kit.Composable):
         self._ratio = Ratio({name: (weights or {}).get(name, 1) for name in sources})
         self._used = {name: p for name, p in self.sources.items() if self._ratio.shares[name]}
         self._feeds: dict[str, Feed] = {}
+        self._warnings: list[str] = []
 
     def wrapped(self) -> Iterable[Producer]:
         return self._used.values()
@@ -62,17 +65,26 @@ class Mix(kit.Composable):
             source.setup(device, own_seed)
             self._feeds[name] = Feed(name, source, own_seed)
         examples = {name: feed.example() for name, feed in self._feeds.items()}
-        self._fields = _shared_fields({name: one.batch() for name, one in examples.items()})
+        self._warnings = []
+        _check_alike(examples)
+        self._fields = _shared_fields(
+            {name: one.batch() for name, one in examples.items()}, self._warn
+        )
         on_device = any(
             isinstance(column, torch.Tensor) and not column.is_cpu
             for example in examples.values()
             for column in example.columns.values()
         )
         self._device = device if on_device else torch.device("cpu")
-        self._splitter = kit.splitter_for(self)
         self._join(list(examples.items()))
         infos = {name: source.info() for name, source in self._used.items()}
-        self._classes = _shared_classes(infos, labelled="label" in (self._fields or ()))
+        self._classes = _shared_classes(
+            infos, labelled="label" in (self._fields or ()), warn=self._warn
+        )
+
+    def _warn(self, text: str) -> None:
+        logger.warning(text)
+        self._warnings.append(text)
 
     @property
     def indexed(self) -> bool:
@@ -102,7 +114,12 @@ class Mix(kit.Composable):
         order = np.argsort(rows).tolist()
         joined = self._join([part for part in parts if part[1].count] or parts[:1])
         source = upload([sources[row] for row in order], self._device, torch.int64)
-        return with_field(self._reordered(joined, order).batch(), "source", source)
+        samples = self._reordered(joined, order)
+        batch = samples.batch()
+        batch = (batch, source) if () in samples.columns else with_field(batch, "source", source)
+        splitter = kit.Splitter()
+        splitter.lists = {"batch": False}
+        return splitter.marked(batch, samples.count)
 
     def _reordered(self, samples: Samples, order: list[int]) -> Samples:
         """Like `take`, whose list of rows would be uploaded for each tensor, with a wait."""
@@ -118,14 +135,14 @@ class Mix(kit.Composable):
         for name, samples in parts:
             batch = samples.batch()
             if self._fields is not None:
-                batch = {key: batch[key] for key in self._fields}
-            ready.append(self._splitter.split(kit.map_leaves(self._move, batch), samples.count))
+                batch = like(batch, {key: batch[key] for key in self._fields})
+            ready.append(kit.Splitter().split(kit.map_leaves(self._move, batch), samples.count))
             try:
                 ready[0].check_joins(ready[-1])
             except kit.Unjoinable as error:
                 raise UsageError(
                     f"Cannot mix {parts[0][0]!r} with {name!r}: {error}. "
-                    "Give the sources the same resolution, length, pixels and dtype."
+                    + (_SAME_SHAPE if "samples of shape" in str(error) else _SAME_FIELDS)
                 ) from None
         return Samples.join(ready)
 
@@ -139,7 +156,8 @@ class Mix(kit.Composable):
             info["classes"] = self._classes
         if any(one.get("pixels") == "uint8" for one in infos.values()):
             info["pixels"] = "uint8"
-        if warnings := [text for one in infos.values() for text in one.get("warnings", ())]:
+        theirs = [text for one in infos.values() for text in one.get("warnings", ())]
+        if warnings := theirs + self._warnings:
             info["warnings"] = warnings
         if any("skipped" in one for one in infos.values()):
             info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())
@@ -157,7 +175,26 @@ def _numbers(plans: Iterator[Plan], name: str) -> Iterator[list[int]]:
     return (plan[name].numbers for plan in plans)
 
 
-def _shared_fields(examples: dict[str, Any]) -> list[Any] | None:
+def _check_alike(examples: dict[str, Samples]) -> None:
+    """Refuse batches that are built differently, before their fields are compared."""
+
+    def form(samples: Samples) -> str:
+        batch = samples.batch()
+        if () in samples.columns:
+            return "lists of samples" if isinstance(batch, list | tuple) else "single tensors"
+        return "dicts" if isinstance(batch, Mapping) else f"tuples of {len(batch)} fields"
+
+    forms = {name: form(samples) for name, samples in examples.items()}
+    for (one, ours), (other, theirs) in itertools.pairwise(forms.items()):
+        if ours != theirs:
+            raise UsageError(
+                f"Cannot mix {one!r}, whose batches are {ours}, with {other!r}, whose batches are "
+                f"{theirs}. Name a tuple's fields with the map stage, as in "
+                "Map(source=..., names=['image', 'label']) or producer=map."
+            )
+
+
+def _shared_fields(examples: dict[str, Any], warn: Callable[[str], None]) -> list[Any] | None:
     """The keys that all sources have, or `None` unless all their batches are dicts."""
     if not all(isinstance(batch, Mapping) for batch in examples.values()):
         return None
@@ -167,11 +204,13 @@ def _shared_fields(examples: dict[str, Any]) -> list[Any] | None:
         raise UsageError(f"Cannot mix sources that have no data field in common: {keys}.")
     for name, own in keys.items():
         if dropped := [key for key in own if key not in shared]:
-            logger.warning("The mix leaves out %s of %r: not every source has it.", dropped, name)
+            warn(f"The mix leaves out {dropped} of {name!r}: not every source has it.")
     return shared
 
 
-def _shared_classes(infos: dict[str, dict[str, Any]], labelled: bool) -> list[str]:
+def _shared_classes(
+    infos: dict[str, dict[str, Any]], labelled: bool, warn: Callable[[str], None]
+) -> list[str]:
     """The names that are right for every source's labels, if there are any."""
     named = {name: list(info["classes"]) for name, info in infos.items() if info.get("classes")}
     for (one, ours), (other, theirs) in itertools.combinations(named.items(), 2):
@@ -184,10 +223,9 @@ def _shared_classes(infos: dict[str, dict[str, Any]], labelled: bool) -> list[st
     longest = max(named.values(), key=len, default=[])
     differ = any(names != longest[: len(names)] for names in named.values())
     if differ or (labelled and named and len(named) < len(infos)):
-        logger.warning(
-            "The sources %s do not name the same classes, so the mix names none. Labels stay as "
-            "they are, and info['source_info'] has each source's names.",
-            list(infos),
+        warn(
+            f"The sources {list(infos)} do not name the same classes, so the mix names none. "
+            "Labels stay as they are, and info['source_info'] has each source's names."
         )
         return []
     return longest

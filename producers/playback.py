@@ -45,16 +45,18 @@ class Playback(Producer):
         self._samples = functools.lru_cache(_MAPPED_BATCHES)(self._split)
         self._starts = np.cumsum([0, *reader.counts])
         self.size, recorded = int(self._starts[-1]), max(reader.counts)
+        if reader.joinable:
+            batch = reader.batch(0)
+            # The splitter keeps this reading. An older recording does not mark its lists.
+            reader.joinable = not self._splitter.examine(batch, reader.counts[0])[2]
         if not reader.joinable and self.batch_size not in (0, recorded):
             raise UsageError(
-                f"The batches at {str(self._folder)!r} differ in shape or fields, so they can only "
-                "be served as recorded. Leave batch_size null."
+                f"The batches at {str(self._folder)!r} differ in shape or fields, or cannot be "
+                "cut, so they can only be served as recorded. Leave batch_size null."
             )
         regular = all(count == recorded for count in reader.counts[:-1])
         self._indexed = reader.joinable and (regular or self.shuffle or self.batch_size > 0)
         self.batch_size = self.batch_size or recorded
-        if self._indexed:
-            self._samples(0)  # The splitter keeps its first reading, which must be the recorder's.
         if not reader.manifest["complete"]:
             logger.warning("This recording was stopped early. It has %d samples.", self._starts[-1])
 

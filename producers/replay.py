@@ -90,7 +90,7 @@ class Replay(kit.Composable):
             logger.warning("Replaying without augmentation: no NCHW 'image'. Set field or shift=0.")
             self._shift = 0
             return batch
-        values = field_of(batch, field)
+        values = original = field_of(batch, field)
         if self._shift or self._flip:
             if not _is_images(values):
                 raise UsageError(
@@ -101,9 +101,11 @@ class Replay(kit.Composable):
         if self._transform is not None:
             apply = transformed_bytes if are_byte_pixels(values, field, self) else transformed
             values = apply(values, self._transform)
+        if _is_images(original) and _is_images(values) and not vars(original):
+            values = values.as_subclass(type(original))  # Such as torchvision's Image.
         if isinstance(batch, tuple):
             items = [values if key == field else value for key, value in enumerate(batch)]
-            return getattr(batch, "_make", tuple)(items)
+            return getattr(batch, "_make", type(batch))(items)
         if not isinstance(batch, dict | list):
             return values
         batch[field] = values  # type: ignore[index]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gensocket._batch.layout import Packing
-from gensocket._batch.samples import key_name, leaves
+from gensocket._batch.tree import key_name, leaves
 
 
 def check_sendable(batch: Any) -> None:

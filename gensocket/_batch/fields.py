@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
-from gensocket._batch.samples import Splitter, leaves
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import leaves
 
 _MAX_FIELDS = 256
 

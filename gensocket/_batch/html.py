@@ -12,7 +12,8 @@ from PIL import Image
 
 from gensocket._base.checks import printable
 from gensocket._base.errors import UsageError
-from gensocket._batch.samples import Path, Splitter, leaves
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import Path, leaves
 
 _MAX_IMAGES = 64
 _MAX_ROWS = 32

@@ -8,16 +8,18 @@ import ast
 import functools
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from gensocket._base.errors import UsageError
 from gensocket._base.limits import MAX_BATCH_BYTES, MAX_NESTING, MAX_VALUES
-from gensocket._batch.samples import Path, key_name
+from gensocket._batch.kinds import kind_of, restore
+from gensocket._batch.tree import Path, key_name
 
 _ALIGNMENT = 64
 _PLAIN = (type(None), bool, float, bytes)
@@ -59,6 +61,7 @@ class Packing:
         self.placed: list[Placed] = []
         self._home = home
         self._values = 0
+        self._on_host: set[int] = set()
         self.skeleton = msgspec.msgpack.encode(self._node(batch, ()))
         self.skeleton_span = self._reserve(0, len(self.skeleton)), self.sizes[0]
         if sum(self.sizes) > MAX_BATCH_BYTES:
@@ -66,6 +69,9 @@ class Packing:
                 f"A batch of {sum(self.sizes) / 2**30:.1f} GiB is over the limit of "
                 f"{MAX_BATCH_BYTES // 2**30} GiB. Use a smaller batch size in the producer."
             )
+        for at, placed in enumerate(self.placed):  # Only now, when they are known to fit.
+            if isinstance(placed.source, np.ndarray) and not _is_packed(placed.source):
+                self.placed[at] = replace(placed, source=np.ascontiguousarray(placed.source))
 
     def _reserve(self, region: int, size: int) -> int:
         offset = -(-self.sizes[region] // _ALIGNMENT) * _ALIGNMENT
@@ -75,14 +81,16 @@ class Packing:
     def _node(self, value: Any, path: Path) -> Any:
         kind = type(value)
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
+            return _typed(value, self._tensor(value, path))
         if kind in _PLAIN or (kind is int and -(2**63) <= value < 2**63):
             return value
         if kind is str:
             return value if value.isascii() else ["str", value.encode(errors="surrogatepass")]
         if isinstance(value, (Mapping, list, tuple)):
-            return self._container(value, path)
-        if isinstance(value, (np.ndarray, np.generic)):
+            return _typed(value, self._container(value, path))
+        if isinstance(value, np.ndarray):
+            return _typed(value, self._array(value, path))
+        if isinstance(value, np.generic):
             return self._array(value, path)
         if kind is int:
             return ["int", hex(value)]
@@ -108,6 +116,8 @@ class Packing:
             keys = [self._node(key, (*path, key)) for key in value]
             items = [self._node(item, (*path, key)) for key, item in value.items()]
             return ["ordered" if isinstance(value, OrderedDict) else "dict", keys, items]
+        if isinstance(value, PackedSequence):  # Torch wants these on the CPU.
+            self._on_host.add(id(value.batch_sizes))
         items = [self._node(item, (*path, at)) for at, item in enumerate(value)]
         if hasattr(value, "_fields"):
             return ["named", type(value).__name__, value._fields, items]
@@ -119,9 +129,10 @@ class Packing:
             raise _refusal(path, f"a {kind} tensor ({value.layout})")
         if value.is_meta:
             raise _refusal(path, "a tensor on the meta device")
+        on_host = id(value) in self._on_host
         if type(value) is not torch.Tensor or value.requires_grad:
             value = value.detach().as_subclass(torch.Tensor)
-        home = self._home(value)
+        home = None if on_host else self._home(value)
         if home not in self.homes:
             self.homes.append(home)
             self.sizes.append(0)
@@ -140,10 +151,21 @@ class Packing:
             array = np.asarray(value)
             return ["scalar", repr(np.lib.format.dtype_to_descr(array.dtype)), array.tobytes()]
         offset = self._reserve(0, value.nbytes)
-        is_packed = value.flags.c_contiguous or value.flags.f_contiguous
-        packed = value if is_packed else np.ascontiguousarray(value)
-        self.placed.append(Placed(packed, 0, offset, packed.strides))
-        return ["array", offset, descr, packed.shape, packed.strides]
+        strides = value.strides
+        if not _is_packed(value):
+            rows = torch.empty(value.shape, dtype=torch.uint8, device="meta").stride()
+            strides = tuple(stride * value.itemsize for stride in rows)
+        self.placed.append(Placed(value, 0, offset, strides))
+        return ["array", offset, descr, value.shape, strides]
+
+
+def _is_packed(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous or array.flags.f_contiguous
+
+
+def _typed(value: Any, node: list[Any]) -> list[Any]:
+    kind = kind_of(value)
+    return node if kind is None else ["typed", kind, node]
 
 
 def _refusal(path: Path, what: str) -> UsageError:
@@ -169,6 +191,8 @@ def _build(regions: Sequence[torch.Tensor], node: Any) -> Any:
         case ["dict" | "ordered" as kind, keys, items]:
             pairs = zip(map(build, keys), map(build, items), strict=True)
             return dict(pairs) if kind == "dict" else OrderedDict(pairs)
+        case ["typed", kind, plain]:
+            return restore(kind, build(plain))
         case ["list", items]:
             return [build(item) for item in items]
         case ["tuple", items]:

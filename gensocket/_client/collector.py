@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.samples import Path, Samples, rebuild
+from gensocket._batch.samples import Samples
+from gensocket._batch.tree import Path, rebuild, unmarked
 from gensocket._client.slots import Slots
+from gensocket._memory import runtime
 
 
 class Collector:
@@ -43,15 +45,20 @@ class Collector:
             elif isinstance(rows, np.ndarray):
                 column.append(rows.copy())
             else:
+                if path in piece.kinds and rows and (gpu := runtime.index_of(rows[0])) is not None:
+                    runtime.finish_all(gpu)  # Kernels are still unpacking these sequences.
                 column.extend(self._slots.own(rows))
         self._slots.copier.wait()
         self._filled += piece.count
         self.seen += stop - start
 
-    def batch(self) -> Any:
-        """The batch, cut to the number of samples that every rank has."""
+    def rows(self, keep_tail: bool) -> int:
+        """The samples that this rank has, or without `keep_tail` that every rank has."""
+        return self._filled if keep_tail else self.seen // self._world_size
+
+    def batch(self, rows: int) -> Any:
+        """The batch of the first `rows` samples."""
         assert self._like is not None
-        rows = self.seen // self._world_size
         for path, like in self._like.columns.items():
             column = self._columns[path]
             if isinstance(like, np.ndarray):
@@ -61,7 +68,7 @@ class Collector:
             elif rows < self._rows:  # A view would keep, and save, the unfilled rows too.
                 column = column[:rows].clone()
             self._like.columns[path] = column
-        return self._like.batch()
+        return unmarked(self._like.batch())
 
     def _room(self, column: Any) -> Any:
         if not isinstance(column, torch.Tensor):

@@ -1,21 +1,22 @@
 """Turning the records of a pass into a trainer's batches."""
 
-import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from gensocket._base.errors import StreamEnded, UsageError
-from gensocket._batch.samples import Samples, Splitter, Unjoinable, key_name
+from gensocket._batch.samples import Samples, Unjoinable
+from gensocket._batch.splitter import Splitter
 from gensocket._client.collector import Collector
 from gensocket._client.inbox import PassReader
+from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
-from gensocket._schedule.members import Position
+from gensocket._client.turns import Turns, cannot_cut, cannot_join, warn_of_tail
+from gensocket._schedule.members import Position, Terms
 from gensocket._schedule.scheduler import ONE_SHOT
 from gensocket._schedule.window import Mark, following
 from gensocket._wire.protocol import Description, Record, Started
-
-log = logging.getLogger("gensocket")
 
 
 @dataclass(slots=True)
@@ -66,10 +67,9 @@ class Reading:
 
     def whole(self, *, copy: bool, drop_last: bool) -> Iterator[Step]:
         """The batches as they were made."""
-        slots, full, size = self._slots, self._stream.batch_size or 1, self._stream.size
-        drop_last = drop_last and (size is None or size % full > 0)
+        slots = self._slots
         for record, after, final in self._records():
-            short = drop_last and record.last and record.count < full
+            short = drop_last and self._is_short(record)
             if record.slot is None or short or (record.count == 0 and self._stream.traits.indexed):
                 self._reader.release(after)
                 continue
@@ -84,47 +84,67 @@ class Reading:
                 slots.settle()
                 self._reader.release(after)
 
-    def cut(
-        self, splitter: Splitter, rows: int, rank: int, world_size: int, drop_last: bool
-    ) -> Iterator[Step]:
-        """Batches of `rows` samples for each rank."""
-        wanted, size = rows * world_size, self._stream.size
-        if size is not None and self._stream.traits.indexed and self._started.until is not None:
-            rows = min(rows, size)
-        # Batches that divide the producer's need no joins, except behind a short one.
-        divides = bool(self._stream.batch_size) and (self._stream.batch_size or 0) % wanted == 0
-        collector = Collector(self._slots, rows, rank, world_size)
+    def cut(self, lists: dict[str, bool], rows: int, seat: Seat, terms: Terms) -> Iterator[Step]:
+        """Batches of `rows` samples for each rank. `lists` is from a saved state.
+
+        At the producer's own size, a step whose batches cannot be cut or joined goes to the ranks
+        as whole batches. Every rank sees every batch, so they all decide alike.
+        """
+        stream, slots, rank, world_size = self._stream, self._slots, seat.rank, seat.world_size
+        wanted, made = rows * world_size, stream.batch_size or 0
+        is_own_size = rows == made
+        if stream.size is not None and stream.traits.indexed and self._started.until is not None:
+            rows = min(rows, stream.size)
+        collector = Collector(slots, rows, rank, world_size)
+        turns: Turns | None = None  # The step's batches, if it began with a whole one.
+        in_turn = False
 
         def flush(position: Position, resting: Mark, final: bool) -> Iterator[Step]:
-            nonlocal collector
-            done, collector = collector, Collector(self._slots, rows, rank, world_size)
-            self._slots.copier.recycler.end_batch()
-            if done.seen < wanted and drop_last:
-                return
-            if tail := done.seen % world_size:
-                log.warning("Dropped %d samples: too few for %d ranks.", tail, world_size)
-            if done.seen >= world_size:
-                yield Step(done.batch(), position, resting, final)
+            nonlocal collector, turns, in_turn
+            if turns is not None and in_turn:
+                batches = turns.batch(terms)
+            else:
+                batches = _collected(collector, wanted, world_size, terms)
+            collector, turns, in_turn = Collector(slots, rows, rank, world_size), None, False
+            slots.copier.recycler.end_batch()
+            while batches:
+                yield Step(batches.pop(), position, resting, final)
 
         for record, after, final in self._records():
             at = self._started.position[1] if record.mark == self._started.position[0] else 0
-            samples = self._split(splitter, record) if record.count > at else None
-            if samples is None or self._losses is not None:
+            views, samples = self._views(record) if record.count > at else None, None
+            if record.count <= at or self._losses is not None:
                 self._reader.release(after)
-            while samples is not None and at < samples.count:
-                stop = min(samples.count, at + wanted - collector.seen)
+            while at < record.count:
+                if is_own_size and not (at or collector.seen or in_turn):
+                    is_tail = not stream.whole and self._batches_left(record) < world_size
+                    turns = Turns(slots, rank, world_size, is_tail=is_tail)
+                    in_turn = stream.whole or (world_size == 1 and record.count == made)
+                stop = min(record.count, at + wanted - collector.seen)
                 try:
-                    collector.add(samples, at, stop)
-                except Unjoinable as error:
-                    if not divides:
-                        raise self._cannot_join(error, wanted, world_size) from None
-                    yield from flush((record.mark, 0), record.mark, False)
-                    continue
-                at = stop
-                if at == samples.count and self._losses is None:
+                    if not in_turn:
+                        samples = samples or self._split(views, record, lists)
+                        collector.add(samples, at, stop)
+                except UsageError as error:
+                    # Batches that divide the producer's need no joins, except behind a short one.
+                    divides = isinstance(error, Unjoinable) and made and made % wanted == 0
+                    if turns is not None and not turns.is_full:
+                        in_turn = True
+                    elif collector.seen and (is_own_size or divides):
+                        yield from flush((record.mark, 0), record.mark, False)
+                        continue
+                    elif isinstance(error, Unjoinable):
+                        raise cannot_join(error, made, wanted, world_size) from None
+                    else:
+                        raise cannot_cut(error, made) from None
+                is_left_out = in_turn and terms.drop_last and self._is_short(record)
+                if turns is not None and not is_left_out:
+                    turns.add(record, views, is_needed=in_turn)
+                at = record.count if in_turn else stop
+                used_up = at == record.count
+                if used_up and self._losses is None:
                     self._reader.release(after)
-                if collector.seen == wanted:
-                    used_up = at == samples.count
+                if turns.is_full if turns and in_turn else collector.seen == wanted:
                     position = (after, 0) if used_up else (record.mark, at)
                     yield from flush(position, after, final and used_up)
         yield from flush(self.position, self.position[0], True)
@@ -144,33 +164,43 @@ class Reading:
             self.position = (after, 0)
             yield record, after, final
 
-    def _split(self, splitter: Splitter, record: Record) -> Samples:
+    def _is_short(self, record: Record) -> bool:
+        """Whether it is the remainder of an epoch."""
+        full, size = self._stream.batch_size or 1, self._stream.size
+        return record.last and record.count < full and (size is None or size % full > 0)
+
+    def _batches_left(self, record: Record) -> float:
+        """In this pass, with `record`."""
+        until, batches, (epoch, number) = self._started.until, self._stream.batches, record.mark
+        if until is None or batches is None:
+            return math.inf
+        return (until[0] - epoch) * batches + until[1] - number
+
+    def _views(self, record: Record) -> Any:
         batch = self._slots.views(record)
         if self._losses is not None:  # A skipping trainer keeps no slot between steps.
-            batch = self._slots.own(batch)
+            batch = self._slots.own(batch, marks=True)
             self._slots.copier.wait()
-        try:
-            samples = splitter.split(batch, record.count)
-            if samples.count != record.count:
-                raise UsageError(
-                    f"{key_name(next(iter(samples.columns)))} has {samples.count} rows in a batch "
-                    f"of {record.count} samples"
-                )
-        except UsageError as error:
-            raise UsageError(
-                f"This stream's batches cannot be cut: {error}. Cutting needs one row per sample "
-                "in every field; to take batches whole, leave batch_size and shard unset."
-            ) from None
+        return batch
+
+    def _split(self, batch: Any, record: Record, lists: dict[str, bool]) -> Samples:
+        splitter = Splitter()
+        if record.uncuttable:
+            # A restarted server may begin at a batch too short to read, unlike the saved ones.
+            if not (lists and self._started.resumed and self._is_short(record)):
+                raise UsageError(record.uncuttable)
+            splitter.lists = lists
+        samples = splitter.split(batch, record.count)
+        if samples.count != record.count:
+            raise UsageError(record.uncuttable or f"it does not have {record.count} rows")
         return samples
 
-    def _cannot_join(self, error: Unjoinable, wanted: int, world_size: int) -> UsageError:
-        made = self._stream.batch_size or 0
-        sizes = [n // world_size for n in range(1, made + 1) if made % n == 0 == n % world_size]
-        fix = "Make the producer's batch size a multiple of the world size"
-        if sizes:
-            near = min(sizes, key=lambda size: abs(size * world_size - wanted))
-            fix = f"Use batch_size={near}, which divides the producer's {made}"
-        return UsageError(
-            f"Batches cannot be joined into {wanted} samples: {error}. "
-            f"{fix}, or pad every batch alike."
-        )
+
+def _collected(collector: Collector, wanted: int, world_size: int, terms: Terms) -> list[Any]:
+    """This rank's batch, if there is one."""
+    if collector.seen < wanted and terms.drop_last:
+        return []
+    if not terms.keep_tail:
+        warn_of_tail(collector.seen % world_size, "samples", world_size)
+    rows = collector.rows(terms.keep_tail)
+    return [collector.batch(rows)] if rows else []

@@ -9,7 +9,7 @@ from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import copy_batch
+from gensocket._batch.tree import copy_batch, unmarked
 from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
@@ -60,6 +60,7 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
             file.seek(0)
             parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
     batch = _joined(parts)
+    batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
     if kind is None:
         return batch

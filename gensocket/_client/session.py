@@ -10,7 +10,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from gensocket._base.errors import GensocketError, ProducerError, StreamEnded, UsageError
-from gensocket._batch.samples import Splitter
 from gensocket._client import state as saved
 from gensocket._client.inbox import Inbox, PassReader
 from gensocket._client.passes import Losses, Reading, Step
@@ -46,7 +45,6 @@ class Session:
         self._target = target
         self._copy = copy
         self._timeout = timeout
-        self._splitter = Splitter()
         self._reader: PassReader | None = None
         self._step: Step | None = None
         self._closed = False
@@ -68,18 +66,25 @@ class Session:
         if terms.steps is not None:
             return terms.steps
         stream = self.describe()
-        world_size = self._seat.world_size
-        as_made = terms.step_size is None and world_size == 1
-        if as_made and not terms.drop_last:
+        rank, world_size = self._seat.rank, self._seat.world_size
+        if world_size == 1 and terms.step_size is None and not terms.drop_last:
             return stream.batches
+        if stream.size is None and stream.batches is None:
+            return None
+        if stream.batch_size is None or (world_size > 1 and self._is_own_size(stream)):
+            stream = self.describe(fields=True)
+        if self._takes_whole(stream) and stream.batches is not None:
+            if terms.drop_last and stream.size is None:
+                return None
+            is_short = terms.drop_last and (stream.size or 0) % self._rows(stream) > 0
+            full, rest = divmod(stream.batches - is_short, world_size)
+            return full + (terms.keep_tail and rank < rest)
         if stream.size is None:
             return None
-        if stream.batch_size is None:
-            stream = self.describe(fields=True)
-        full, rest = divmod(stream.size or 0, self._rows(stream) * world_size)
-        if as_made and stream.batches is not None:
-            return stream.batches - (rest > 0)
-        return full + (rest >= world_size and not terms.drop_last)
+        full, rest = divmod(stream.size, self._rows(stream) * world_size)
+        return full + (
+            rank < rest if terms.keep_tail else rest >= world_size and not terms.drop_last
+        )
 
     def one_pass(self) -> Generator[Any, None, None]:
         self._check_usable()
@@ -98,7 +103,7 @@ class Session:
             reading = Reading(reader, self._slots, started, stream, losses)
             steps = self._steps(reading, stream)
             step = next(steps, None)
-            if step is None and not (started.resumed and count):
+            if step is None and not (self._terms.keep_tail or (started.resumed and count)):
                 raise UsageError(
                     f"A pass over stream {self.name!r} holds too few samples for one batch. "
                     "Use a smaller batch_size or world size, or drop_last=False."
@@ -191,13 +196,22 @@ class Session:
     def _rows(self, stream: protocol.Description) -> int:
         return self._terms.step_size or stream.batch_size or 1
 
+    def _is_own_size(self, stream: protocol.Description) -> bool:
+        return self._terms.step_size in (None, stream.batch_size)
+
+    def _takes_whole(self, stream: protocol.Description) -> bool:
+        """Whether no batch is cut or joined. Otherwise some may be, as behind a skipped sample."""
+        if not self._is_own_size(stream) or self._seat.world_size > 1:
+            return self._is_own_size(stream) and stream.whole
+        if_even = stream.size and -(-stream.size // self._rows(stream))
+        is_uneven = stream.batches not in (None, if_even)
+        return self._terms.step_size is None or stream.whole or is_uneven
+
     def _steps(self, reading: Reading, stream: protocol.Description) -> Iterator[Step]:
         terms, seat = self._terms, self._seat
-        if terms.step_size is None and seat.world_size == 1 and reading.position[1] == 0:
+        if seat.world_size == 1 and self._takes_whole(stream) and reading.position[1] == 0:
             return reading.whole(copy=self._copy, drop_last=terms.drop_last)
-        self._splitter.lists = {**self.state.lists, **self._splitter.lists, **stream.lists}
-        rows = self._rows(stream)
-        return reading.cut(self._splitter, rows, seat.rank, seat.world_size, terms.drop_last)
+        return reading.cut(self.state.lists, self._rows(stream), seat, terms)
 
     def _resume(self, stream: protocol.Description) -> Resume | None:
         if not self._resuming or self.state.stream is None:
@@ -233,7 +247,7 @@ class Session:
         state.stream, state.run = stream.identity, stream.run
         state.producer_batch_size = stream.batch_size or 0
         (state.epoch, state.batch), state.offset = mark, offset
-        state.lists = self._splitter.lists or stream.lists
+        state.lists = stream.lists or state.lists
         state.until, state.steps = started.until, steps
         state.cuts = saved.lineage_at(mark, started.until, self._inbox.lineages)
 

@@ -2,15 +2,18 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from gensocket._base.forks import close_in_children
+from gensocket._batch.kinds import kind_of, restore
 from gensocket._batch.layout import unpack
-from gensocket._batch.samples import map_leaves
+from gensocket._batch.tree import CONTAINERS, children, rebuild, rebuild_unmarked
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
@@ -72,13 +75,16 @@ class Slots:
                 return gpu
         return runtime.index_of(tensor)
 
-    def own(self, views: Any) -> Any:
-        """A private copy of some views, which is complete once `copier.wait` has returned."""
-        return map_leaves(self._own, views)
+    def own(self, views: Any, *, marks: bool = False) -> Any:
+        """A private copy of some views, which is complete once `copier.wait` has returned.
+
+        With `marks`, lists still say whether they hold samples.
+        """
+        return _converted(self._own, views, rebuild if marks else rebuild_unmarked)
 
     def borrow(self, views: Any) -> Any:
         """`views` themselves, but for tensors that have to move to another device."""
-        return map_leaves(self._borrow, views)
+        return _converted(self._borrow, views, rebuild_unmarked)
 
     def settle(self) -> None:
         """Wait until no queued kernel can read a borrowed batch."""
@@ -162,3 +168,15 @@ class Slots:
             self._connection.name,
             error,
         )
+
+
+def _converted(convert: Callable[[Any], Any], node: Any, build: Callable[..., Any]) -> Any:
+    """`node` with its types, though `convert` is given and returns plain tensors."""
+    if isinstance(node, PackedSequence):  # Torch wants `batch_sizes` on the CPU.
+        data, *order = (convert(part) for part in (node.data, *node[2:]))
+        return PackedSequence._make([data, node.batch_sizes.clone(), *order])
+    if isinstance(node, CONTAINERS):
+        return build(node, [_converted(convert, item, build) for _, item in children(node)])
+    if isinstance(node, torch.Tensor) and type(node) is not torch.Tensor:
+        return restore(kind_of(node), convert(node.as_subclass(torch.Tensor)))
+    return convert(node)

@@ -18,6 +18,7 @@ from gensocket._batch import fields
 from gensocket._memory.flat import Flat, flatten
 from gensocket._server.produce import explain
 from gensocket._source.composable import configure
+from gensocket._source.stage import splitter_for
 from gensocket.producer import Producer
 
 
@@ -112,6 +113,7 @@ class Replica:
                 configure(producer, recipe.config)
                 producer.setup(device, recipe.seed)
                 check_indexed(producer)
+                self._splitter = splitter_for(producer)
                 outline = Outline(
                     producer.batch_size, producer.size, producer.shuffle, producer.drop_last
                 )
@@ -143,9 +145,10 @@ class Replica:
 
         try:
             answered = 0
-            for batch in producer.make_many(requests(), epoch):
+            for made in producer.make_many(requests(), epoch):
                 if not taken:
                     raise UsageError("The producer's make_many gave more batches than requests.")
+                batch = self._splitter.marked(made, len(taken[0].indices))
                 answer = flatten(batch), Receipt(info=self._new_info(producer))
                 taken.popleft().answer.set_result(answer)
                 answered += 1

@@ -33,6 +33,7 @@ class Stored:
     regions: tuple[Region, ...]
     skeleton: tuple[int, int]
     count: int
+    cuttable: bool
     copied: set[int] = field(default_factory=set)
     """The blocks whose host copy is up to date."""
 
@@ -63,7 +64,9 @@ class Pool:
         """Check `batch`, and plan where its parts go."""
         return Packing(batch, self._home)
 
-    def write(self, slot: int, packing: Packing, count: int, replace: bool) -> Stored:
+    def write(
+        self, slot: int, packing: Packing, count: int, replace: bool, cuttable: bool = True
+    ) -> Stored:
         """Put a batch in a slot. It is all there, on every device, when this returns."""
         with self._peeking[slot], self.lock:
             self.intact.pop(slot, None)
@@ -81,7 +84,8 @@ class Pool:
             if (gpu := runtime.index_of(placed.source)) is not None:
                 pin(block, gpu)
         write_packed(packing, memory, self._writer)
-        stored = Stored(blocks, tuple(region for _, region in held), packing.skeleton_span, count)
+        regions = tuple(region for _, region in held)
+        stored = Stored(blocks, regions, packing.skeleton_span, count, cuttable)
         with self.lock:
             self.intact[slot] = stored
         return stored
@@ -113,8 +117,12 @@ class Pool:
                 if wanted <= 0 or self.intact.get(slot) is not stored:
                     return
                 batch, count = stored.views(), stored.count
+                if not stored.cuttable:  # It goes whole, and alone.
+                    if stored is not batches[-1][1]:
+                        return
+                    wanted = count
                 if count > wanted:
-                    with contextlib.suppress(UsageError):  # A batch that cannot be cut goes whole.
+                    with contextlib.suppress(UsageError):
                         batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
                         count = wanted
                 flat = flatten(batch, self._peeker)

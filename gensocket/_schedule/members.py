@@ -38,6 +38,7 @@ class Terms:
     job: str | None = None
     world_size: int = 1
     cohort: Cohort | None = None
+    keep_tail: bool = False
 
 
 @dataclass(frozen=True)

@@ -91,16 +91,15 @@ class ProducerLoop:
         if made is None:
             self._publish(task, Record(task.mark, True, self._start), None)
             return
-        (batch,) = made
+        batch, count, uncuttable = source.examine(made[0], task)
         packing = stream.pool.pack(batch)
-        count = source.count(batch, task)
         self._skipped = 0 if count else self._skipped + 1
         if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
             raise UsageError(
                 f"The producer skipped every sample of {self._skipped} batches in a row. "
                 "Its log says why."
             )
-        stored = stream.pool.write(task.slot, packing, count, task.replace)
+        stored = stream.pool.write(task.slot, packing, count, task.replace, not uncuttable)
         if not self._facts:
             where = next((region for region in stored.regions if region.gpu), None)
             self._facts = {
@@ -118,7 +117,14 @@ class ProducerLoop:
             last = source.is_last(task, count)
         finally:  # The batch is good, even if looking past it raises.
             record = Record(
-                task.mark, last, self._start, count, task.slot, stored.regions, stored.skeleton
+                task.mark,
+                last,
+                self._start,
+                count,
+                task.slot,
+                stored.regions,
+                stored.skeleton,
+                uncuttable,
             )
             self._publish(task, record, stored)
 
@@ -157,6 +163,7 @@ class ProducerLoop:
             stream.run,
             source.splitter.lists,
             info | self._facts,
+            bool(source.whole),
         )
         self._described_at = time.monotonic()
         old = stream.description

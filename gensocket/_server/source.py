@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset, default_collate
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
@@ -25,6 +26,8 @@ class Source:
         self.batches: int | None = None
         self.batch_size: int | None = None
         self.identity = ""
+        self.whole: bool | None = None
+        """From the first batch: whether ranks take whole batches, as rows cannot be dealt out."""
         self._name = name
         self._seed = seed
         self._late_join = late_join
@@ -86,15 +89,26 @@ class Source:
             raise UsageError(f"The source gave no batches for epoch {epoch}.{again}")
         return None
 
-    def count(self, batch: Any, task: Task) -> int:
-        hint = self.batch_size
-        if self.traits.indexed and hint and self.size is not None:
+    def examine(self, batch: Any, task: Task) -> tuple[Any, int, str]:
+        """The batch with its lists marked, its count, and why it cannot be cut if it cannot."""
+        inner, hint = stage.innermost(self.producer), stage.stated_batch_size(self.producer)
+        loader = inner.given if isinstance(inner, OrderedLoader) else None
+        is_exact = self.traits.indexed or (
+            loader is not None and not isinstance(loader.dataset, IterableDataset)
+        )
+        if is_exact and hint and self.size is not None and self.size > task.mark[1] * hint:
             hint = min(hint, self.size - task.mark[1] * hint)
-        count = self.splitter.count(batch, hint)
-        # More rows than were asked for are not samples: they are crops, say, or time steps.
-        inner = stage.innermost(self.producer)
-        is_loader = isinstance(inner, OrderedLoader) and stage.sets_batch_size(inner)
-        return min(count, hint) if hint and (self.traits.indexed or is_loader) else count
+        at_most = self.traits.indexed or loader is not None
+        batch, count, uncuttable = self.splitter.examine(batch, hint, at_most=at_most)
+        if self.whole is None:
+            is_packed = is_exact and count < (hint or 0) and "skipped" not in self.producer.info()
+            is_bucketed = (
+                loader is not None and not hint and loader.collate_fn is not default_collate
+            )
+            self.whole = (
+                bool(uncuttable) or is_packed or (is_bucketed and loader.batch_sampler is not None)
+            )
+        return batch, count, uncuttable
 
     def is_last(self, task: Task, count: int) -> bool:
         """Whether the batch just made ends its epoch. Call it once that batch has been copied."""

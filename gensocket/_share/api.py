@@ -115,6 +115,7 @@ def share(
     grace: float = 60,
     shard: tuple[int, int] | Literal["auto", False] | None = None,
     job: str | None = None,
+    keep_tail: bool = False,
 ) -> Consumer:
     """A `Consumer` of the producer that `config` describes, which is started unless it runs.
 
@@ -156,4 +157,5 @@ def share(
         grace=grace,
         shard=shard,
         job=job,
+        keep_tail=keep_tail,
     )

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from gensocket._base.careful_fork import CarefulContext
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
-from gensocket._batch.samples import Splitter
+from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
 from gensocket._source.composable import Composable
 from gensocket._source.epochs import has_set_epoch, set_epoch

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
-from gensocket._batch.samples import Splitter
-from gensocket._source.adapters import Adapter, as_producer
+from gensocket._batch.samples import Samples
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import unmarked
+from gensocket._source.adapters import Adapter, Batches, as_producer
 from gensocket._source.composable import Composable, chain, own_order
 from gensocket._source.generators import RowGenerators
 from gensocket._source.iterators import opened, tee
@@ -90,23 +91,30 @@ class Stage(Composable):
     def _transformed(
         self, source: Iterable[Any], epoch: int, requests: Iterator[list[int]]
     ) -> Iterator[Any]:
+        before, after = splitter_for(self.source), Splitter()
+        stated = stated_batch_size(self.source)
         with opened(source) as batches:
-            for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
+            for number, (made, indices) in enumerate(zip(batches, requests, strict=False)):
                 seed = derive_seed(self.transform_seed, epoch, "batch", str(indices or number))
+                hint, samples = len(indices) or stated, None
+                # What cannot be cut can be served whole.
+                with contextlib.suppress(UsageError, RecursionError):
+                    samples = before.split(made, hint)
+                batch = unmarked(made) if samples else made
                 own = copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
-                with RowGenerators(seed, partial(self._row_seeds, batch, indices, epoch)):
+                with RowGenerators(seed, partial(self._row_seeds, samples, indices, epoch)):
                     # The class's, since `self.transform` is a usual name for an argument.
                     result = type(self).transform(self, own)
                 if result is None:
                     raise UsageError(f"{type(self).__name__} got None back. Return the batch.")
+                if samples is not None:
+                    after.follow(batch, samples)
+                    result = after.marked(result, samples.count, counted=samples.count == hint)
                 yield result
 
-    def _row_seeds(self, batch: Any, indices: list[int], epoch: int) -> list[int]:
-        """A seed for each sample of `batch`, or none if their indices are not known."""
-        places = None
-        if indices:
-            with contextlib.suppress(UsageError):  # What cannot be cut can be served whole.
-                places = splitter_for(self.source).split(batch, len(indices)).places(indices)
+    def _row_seeds(self, samples: Samples | None, indices: list[int], epoch: int) -> list[int]:
+        """A seed for each sample, or none if their indices are not known."""
+        places = samples.places(indices) if samples and indices else None
         return [derive_seed(self.transform_seed, epoch, indices[place]) for place in places or ()]
 
 
@@ -151,12 +159,15 @@ def is_one_shot(producer: Producer) -> bool:
     return any(isinstance(source, Iterator) for source in (producer, *given))
 
 
+def stated_batch_size(producer: Producer) -> int | None:
+    """The batch size, if the source itself gives one. That of a list of batches is an estimate."""
+    inner = innermost(producer)
+    if isinstance(inner, Batches):
+        size = getattr(inner.given, "batch_size", None)
+        return size if type(size) is int and size > 0 else None
+    return producer.batch_size if producer.indexed or sets_batch_size(producer) else None
+
+
 def splitter_for(producer: Producer) -> Splitter:
-    """A `Splitter` that knows whether the producer's batches come from torch's default collate."""
-
-    def is_collated(part: Producer) -> bool:
-        if isinstance(part, Composable) and (sources := list(type(part).wrapped(part))):
-            return all(map(is_collated, sources))
-        return getattr(_given(part), "collate_fn", None) is default_collate
-
-    return Splitter(default_collate=is_collated(producer))
+    """A `Splitter` that knows which collate function, if any, makes the producer's batches."""
+    return Splitter(collate_fn=getattr(_given(producer), "collate_fn", None))

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from gensocket.kit import kind_of, restore_kind
+
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
@@ -24,6 +26,15 @@ class Packer:
 
     def pack(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         """`value` as JSON data. Each JSON object in it has a `type`."""
+        node = self._plain(value, path)
+        if isinstance(value, Mapping | list | tuple | torch.Tensor) and (kind := kind_of(value)):
+            return {
+                **(node if isinstance(node, dict) else {"type": "list", "items": node}),
+                "kind": kind,
+            }
+        return node
+
+    def _plain(self, value: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(value, Mapping):
             kind = "OrderedDict" if isinstance(value, collections.OrderedDict) else "dict"
             items = [[self.pack(k, path), self.pack(v, (*path, k))] for k, v in value.items()]
@@ -48,7 +59,9 @@ class Packer:
 
     def _tensor(self, value: torch.Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
         dtype = str(value.dtype).removeprefix("torch.")
-        stored = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+        stored = torch.empty(value.shape, dtype=value.dtype).copy_(
+            value.detach().as_subclass(torch.Tensor)
+        )
         if dtype not in _NATIVE and dtype != "bfloat16":
             stored = stored.view(-1).view(torch.uint8)
         data = self._store(stored, path)
@@ -81,8 +94,14 @@ def unpack(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
         return [unpack(item, tensor) for item in node]
     if not isinstance(node, dict):
         return node
+    return restore_kind(node.get("kind"), _plain(node, tensor))
+
+
+def _plain(node: dict[str, Any], tensor: Callable[[str], torch.Tensor]) -> Any:
     items = unpack(node.get("items"), tensor)
     match node["type"]:
+        case "list":
+            return list(items)
         case "dict":
             return dict(items)
         case "OrderedDict":

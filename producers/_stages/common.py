@@ -1,6 +1,7 @@
 """What the built-in stages share."""
 
 import contextvars
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,12 @@ def field_of(batch: Any, field: str | int) -> Any:
 def with_field(batch: Any, key: str, value: Any) -> Any:
     """`batch` with one more item: under `key` in a dict, and otherwise at the end."""
     if isinstance(batch, Mapping):
-        return {**batch, key: value}
+        return like(batch, {**batch, key: value})
     if isinstance(batch, list):
         return [*batch, value]
     return (*batch, value) if isinstance(batch, tuple) else (batch, value)
+
+
+def like(batch: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """`items` in the type of `batch` if that takes any keys, as a tokenizer's output does."""
+    return type(batch)(items) if isinstance(batch, UserDict) and hasattr(batch, "to") else items

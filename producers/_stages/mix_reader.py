@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gensocket.kit import Samples, UsageError, epoch_requests, epoch_size, opened, splitter_for, tee
+from gensocket.kit import (
+    Samples,
+    UsageError,
+    epoch_requests,
+    epoch_size,
+    opened,
+    splitter_for,
+    stated_batch_size,
+    tee,
+)
 from gensocket.producer import Producer
 from gensocket.producers._stages.common import probing
 
@@ -111,7 +120,7 @@ class Feed:
             empty = True
             with opened(self._source.batches(epoch)) as batches:
                 for batch in batches:
-                    samples = self._splitter.split(batch)
+                    samples = self._splitter.split(batch, stated_batch_size(self._source))
                     if samples.count:
                         empty = False
                         yield samples

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Samples, epoch_batches, leaves, splitter_for, wait
+from gensocket.kit import Samples, epoch_batches, leaves, splitter_for, stated_batch_size, wait
 from gensocket.producer import Producer
 
 
@@ -57,7 +57,9 @@ class Background:
         def job() -> tuple[Samples, Any] | None:
             for batch in batches:
                 self.info = self._source.info()
-                samples = Samples.join([self._splitter.split(batch)])
+                samples = Samples.join(
+                    [self._splitter.split(batch, stated_batch_size(self._source))]
+                )
                 return samples, None if self._stream is None else self._stream.record_event()
             return None
 

@@ -8,7 +8,7 @@ from sources import Numbers, in_thread, indices, status, take
 from torch.utils.data import DataLoader
 
 import gensocket
-from gensocket import Consumer, Server
+from gensocket import Consumer, PerSample, Server
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -104,7 +104,7 @@ def test_a_resume_at_a_short_last_batch_reads_lists_as_before():
 @pytest.mark.parametrize(
     ("samples", "made", "collate"),
     [
-        (range(9), 4, lambda b: {"x": torch.tensor(b), "box": [[n, 1, 2, 3] for n in b]}),
+        (range(9), 4, lambda b: {"x": torch.tensor(b), "box": PerSample([n, 1, 2, 3] for n in b)}),
         ([(torch.full((2,), n), n) for n in range(9)], 2, list),
         ([(torch.full((2,), n), n) for n in range(9)], 2, None),
         ([{"views": [torch.full((2,), n), torch.full((2,), -n)]} for n in range(9)], 2, None),

@@ -1,0 +1,86 @@
+"""Walking a batch's containers, and building them again."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._batch.kinds import kind_of, mark_of, restore
+
+Path = tuple[Any, ...]
+ARRAYS = (torch.Tensor, np.ndarray)
+CONTAINERS = (Mapping, list, tuple)
+
+
+def key_name(path: Path) -> str:
+    """Where a value is, as a user would type it."""
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def children(node: Any) -> Iterator[tuple[Any, Any]]:
+    return iter(node.items()) if isinstance(node, Mapping) else enumerate(node)
+
+
+def builder(like: Any) -> Callable[[Sequence[Any]], Any]:
+    """Makes containers of the same kind as `like`, whose contents it does not keep alive."""
+    kind = kind_of(like)
+    if isinstance(like, Mapping):
+        keys, mapping = list(like), OrderedDict if isinstance(like, OrderedDict) else dict
+        return lambda values: restore(kind, mapping(zip(keys, values, strict=True)))
+    if hasattr(like, "_make"):
+        return type(like)._make
+    sequence = list if isinstance(like, list) else tuple
+    return lambda values: restore(kind, sequence(values))
+
+
+def rebuild(like: Any, values: Sequence[Any]) -> Any:
+    """A container of the same kind as `like` that holds `values`."""
+    return builder(like)(values)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` in new containers, with `function` applied to all that is not a container."""
+    if isinstance(tree, torch.Size):
+        values = [function(value) for value in tree]
+        return tree if all(a is b for a, b in zip(values, tree, strict=True)) else tuple(values)
+    if isinstance(tree, CONTAINERS):
+        return rebuild(tree, [map_leaves(function, value) for _, value in children(tree)])
+    return function(tree)
+
+
+def unmarked(tree: Any) -> Any:
+    """`tree` as a trainer gets it, with plain lists and tuples in place of marked ones."""
+    if not isinstance(tree, CONTAINERS):
+        return tree
+    pairs = [(value, unmarked(value)) for _, value in children(tree)]
+    if mark_of(tree) is None and all(old is new for old, new in pairs):
+        return tree
+    return rebuild_unmarked(tree, [new for _, new in pairs])
+
+
+def rebuild_unmarked(like: Any, values: list[Any]) -> Any:
+    if mark_of(like) is None:
+        return rebuild(like, values)
+    return values if isinstance(like, list) else tuple(values)
+
+
+def copy_batch(batch: Any) -> Any:
+    """`batch` with each tensor and array in memory of its own."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone()
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    return map_leaves(copy, batch)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All that is not a container, with where it is."""
+    if isinstance(node, CONTAINERS):
+        for key, item in children(node):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, node

@@ -1,0 +1,86 @@
+"""Steps whose batches cannot be cut or joined: the ranks take them whole, in turn."""
+
+import logging
+from typing import Any
+
+from gensocket._base.errors import UsageError
+from gensocket._batch.splitter import Splitter
+from gensocket._batch.tree import copy_batch, unmarked
+from gensocket._client.slots import Slots
+from gensocket._schedule.members import Terms
+from gensocket._wire.protocol import Record
+
+log = logging.getLogger("gensocket")
+
+
+class Turns:
+    """Rank k gets the step's batch k. A tail of fewer batches than ranks may be shared out."""
+
+    def __init__(self, slots: Slots, rank: int, world_size: int, *, is_tail: bool) -> None:
+        self.records: list[Record] = []
+        self._slots = slots
+        self._rank = rank
+        self._world_size = world_size
+        self._is_tail = is_tail
+        self._kept: dict[int, Any] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.records) >= self._world_size
+
+    def add(self, record: Record, views: Any, *, is_needed: bool) -> None:
+        """Count a batch. Unless `is_needed`, it is kept only in case a later one does not join."""
+        place = len(self.records)
+        self.records.append(record)
+        if self._is_tail or (place == self._rank and (is_needed or not self.is_full)):
+            self._kept[place] = self._slots.own(views, marks=self._is_tail)
+            self._slots.copier.wait()
+
+    def batch(self, terms: Terms) -> list[Any]:
+        """This rank's batch, if there is one."""
+        if not self.is_full:
+            if terms.drop_last:
+                return []
+            if part := self._shared_out():
+                return part
+            if not terms.keep_tail:
+                warn_of_tail(len(self.records), "batches", self._world_size)
+                return []
+        return [unmarked(self._kept[self._rank])] if self._rank in self._kept else []
+
+    def _shared_out(self) -> list[Any]:
+        """This rank's part of the tail, if every rank can have a part of one batch."""
+        counts = [record.count for record in self.records]
+        cuttable = self._is_tail and not any(record.uncuttable for record in self.records)
+        if not cuttable or sum(counts) < self._world_size:
+            return []
+        parts = [1] * len(counts)
+        while sum(parts) < self._world_size:
+            parts[max(range(len(counts)), key=lambda at: counts[at] / parts[at])] += 1
+        place, part = [(at, n) for at, many in enumerate(parts) for n in range(many)][self._rank]
+        samples = Splitter().split(self._kept[place], counts[place])
+        return [unmarked(copy_batch(samples.take(slice(part, None, parts[place])).batch()))]
+
+
+def warn_of_tail(count: int, what: str, world_size: int) -> None:
+    if count:
+        text = "Dropped %d %s: too few for %d ranks. To validate on them, pass keep_tail=True."
+        log.warning(text, count, what, world_size)
+
+
+def cannot_cut(why: Exception, made: int) -> UsageError:
+    return UsageError(
+        f"This stream's batches cannot be cut: {why}. Cutting needs one row per sample in every "
+        f"field. To take batches whole, leave batch_size unset or give the producer's, {made}."
+    )
+
+
+def cannot_join(why: Exception, made: int, wanted: int, world_size: int) -> UsageError:
+    sizes = [n // world_size for n in range(1, made + 1) if made % n == 0 == n % world_size]
+    fix = "Leave batch_size unset to take batches whole"
+    if sizes:
+        near = min(sizes, key=lambda size: abs(size * world_size - wanted))
+        fix += f", use batch_size={near}, which divides the producer's {made}"
+    return UsageError(
+        f"Batches cannot be joined into {wanted} samples: {why}. {fix}, or pad every batch alike."
+    )

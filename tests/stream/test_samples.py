@@ -1,0 +1,235 @@
+"""What a sample is: a batch is cut rightly or refused."""
+
+import random
+
+import pytest
+import torch
+from sources import in_thread, take
+from torch.utils.data import DataLoader, default_collate
+
+import gensocket
+from gensocket import Consumer, PerSample, Server, kit
+from gensocket.producers.dataset import DatasetProducer
+from gensocket.producers.map import Map
+from gensocket.producers.mix import Mix
+from gensocket.producers.playback import Playback
+from gensocket.producers.record import Record
+from gensocket.producers.replay import Replay
+
+
+def random_sample(rng, depth=0):
+    """A function from a sample's number to its value. Small sizes make many batches square."""
+    form = rng.choice(["tensor", "tensor", "number", "text", "list", "dict"][: 6 - 2 * (depth > 1)])
+    salt, shape = rng.randrange(1000), [rng.randint(1, 3) for _ in range(rng.randint(0, 2))]
+    if form == "tensor":
+        return lambda n: torch.arange(torch.Size(shape).numel()).view(shape) + 1000 * n + salt
+    if form in ("number", "text"):
+        return lambda n: 1000 * n + salt if form == "number" else f"{n}/{salt}"
+    parts = [random_sample(rng, depth + 1) for _ in range(rng.randint(1, 3))]
+    if form == "dict":
+        return lambda n: {f"key{at}": part(n) for at, part in enumerate(parts)}
+    return lambda n: [part(n) for part in parts]
+
+
+def random_collate(rng, say, depth=0):
+    form = rng.choice(["stacked", "loose", "list", "dict"][: 4 - 2 * (depth > 1)])
+    if form in ("stacked", "loose"):
+        sample, loose = (
+            random_sample(rng, 2 if form == "stacked" else 0),
+            PerSample if say else list,
+        )
+        gather = default_collate if form == "stacked" else loose
+        return lambda numbers: gather([sample(n) for n in numbers])
+    parts = [random_collate(rng, say, depth + 1) for _ in range(rng.randint(1, 3))]
+    if form == "dict" or say:
+        return lambda numbers: {f"key{at}": part(numbers) for at, part in enumerate(parts)}
+    return lambda numbers: [part(numbers) for part in parts]
+
+
+def recut(collate, size, hint, collate_fn=None):
+    """Two batches joined, and read by a second splitter as a trainer would, then cut."""
+    splitter = kit.Splitter(collate_fn=collate_fn)
+    parts = []
+    for start in (0, size):
+        marked, count, why_not = splitter.examine(collate(range(start, start + size)), hint)
+        if why_not:
+            return None
+        parts.append(kit.Splitter().split(marked, count))
+    return repr(kit.Samples.join(parts).take(slice(1, None)).batch())
+
+
+@pytest.mark.parametrize("counted", [True, False])
+@pytest.mark.parametrize("say", [True, False])
+def test_random_structures_are_cut_rightly_or_refused(say, counted):
+    cut = 0
+    for seed in range(600):
+        rng = random.Random(seed)
+        collate, size = random_collate(rng, say), rng.randint(1, 4)
+        got = recut(collate, size, size if counted else None)
+        assert got == repr(collate(range(1, 2 * size))) or (got is None and not say), seed
+        cut += got is not None
+    assert cut > 300
+
+
+def test_whatever_the_default_collate_makes_is_cut():
+    for seed in range(300):
+        rng = random.Random(seed)
+        sample, size = random_sample(rng), rng.randint(1, 4)
+
+        def collate(numbers, sample=sample):
+            return default_collate([sample(n) for n in numbers])
+
+        for hint in (size, None):
+            got = recut(collate, size, hint, default_collate)
+            assert got == repr(collate(range(1, 2 * size))), seed
+
+
+def rgb(numbers):
+    return PerSample(torch.full((3, 1, 1), n) for n in numbers)
+
+
+VIEWS = [[torch.tensor([n, n]), torch.tensor([-n, -n])] for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (
+            lambda: DataLoader(range(12), 3, collate_fn=rgb),
+            DataLoader(range(12), 4, collate_fn=rgb),
+        ),
+        (lambda: DataLoader(VIEWS, 2, collate_fn=list), DataLoader(VIEWS, 4, collate_fn=list)),
+        (lambda: DatasetProducer(dataset=VIEWS, batch_size=2, shuffle=False), DataLoader(VIEWS, 4)),
+    ],
+    ids=["said", "uncollated", "dataset"],
+)
+def test_square_batches_keep_their_samples_everywhere(source, expected, tmp_path):
+    def same(batch):
+        return list(batch)
+
+    for make in (
+        lambda: Record(source=Map(source=source(), function=same), path=tmp_path / "kept"),
+        lambda: Playback(path=tmp_path / "kept"),
+    ):
+        with Server(make()), Consumer(batch_size=4) as loader:
+            got = list(loader)
+            assert repr(got) == repr(list(expected)) and type(got[0]) is list
+            assert type(gensocket.peek(n=2)).__bases__[-1] is list
+
+    def samples(batches, hint):
+        splitter = kit.splitter_for(kit.as_producer(expected))
+        found = [splitter.split(kit.copy_batch(batch), hint) for batch in batches]
+        return sorted(repr(one.take([n]).batch()) for one in found for n in range(one.count))
+
+    with Server(Replay(source=source(), reuse=1, shift=0)), Consumer(batch_size=4) as loader:
+        assert samples(loader, 4) == samples(expected, 4)
+
+
+def test_a_mix_adds_its_field_beside_a_list_of_samples():
+    mix = Mix(sources={"a": DataLoader(range(12), 3, collate_fn=rgb)}, batch_size=3)
+    with Server(mix), Consumer(batch_size=2) as loader:
+        [(images, source)] = take(loader, 1)
+    assert repr(images) == repr(rgb([0, 1])) and source.tolist() == [0, 0]
+
+
+def test_a_mix_names_a_tuple_beside_a_dict():
+    sources = {"a": DataLoader([(0.5, 1)] * 4), "b": DataLoader([{"x": 0.5, "y": 1}] * 4)}
+    with pytest.raises(gensocket.GensocketError, match=r"tuples of 2 fields.*dicts.*names="):
+        Mix(sources=sources).setup(torch.device("cpu"), 0)
+
+
+def test_the_trainer_hears_of_a_field_that_a_mix_leaves_out(caplog):
+    sources = {"a": DataLoader([{"x": 0.5}] * 4), "b": DataLoader([{"x": 0.5, "y": 1}] * 4)}
+    with Server(Mix(sources=sources, batch_size=2)), Consumer() as loader:
+        take(loader, 3)
+    assert caplog.text.count("Stream 'default': The mix leaves out ['y'] of 'b'") == 1
+
+
+def boxed(numbers):
+    return torch.tensor(numbers), torch.zeros(1 + 2 * len(numbers), 6)
+
+
+def packed(numbers):
+    return torch.tensor([[n for n in numbers for _ in range(2)]]), torch.zeros(1, 2)
+
+
+def padded(numbers):
+    return torch.tensor(numbers), torch.zeros(len(numbers), 1 + numbers[0] // 8)
+
+
+def stacked(numbers):
+    return torch.tensor(numbers), torch.zeros(len(numbers), 2)
+
+
+def read(state=None, stop=None, **options):
+    with Consumer(**options) as loader:
+        if state:
+            loader.load_state_dict(state)
+        batches = take(loader, stop) if stop else list(loader)
+        return len(loader), [b[0].unique().tolist() for b in batches], loader.state_dict()
+
+
+def job(states=(None,) * 3, **options):
+    ranks = [in_thread(read, states[rank], shard=(rank, 3), **options) for rank in range(3)]
+    return [rank() for rank in ranks]
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize(
+    ("collate", "options", "steps", "served"),
+    [
+        (boxed, {}, [3, 3, 3], 36),
+        (packed, {}, [3, 3, 3], 36),
+        (padded, {}, [4, 4, 4], 43),
+        (stacked, {}, [4, 4, 4], 42),
+        (padded, {"drop_last": True}, [3, 3, 3], 36),
+        (boxed, {"keep_tail": True}, [4, 4, 3], 43),
+        (padded, {"keep_tail": True}, [4, 4, 4], 43),
+        (stacked, {"keep_tail": True}, [4, 4, 4], 43),
+    ],
+)
+def test_ranks_share_any_batches(collate, options, steps, served, batch_size):
+    with Server(DataLoader(range(43), 4, collate_fn=collate), slots=2):
+        results = job(batch_size=batch_size, **options)
+    assert [length for length, _, _ in results] == [len(got) for _, got, _ in results] == steps
+    assert sorted(n for _, got, _ in results for step in got for n in step) == list(range(served))
+
+
+@pytest.mark.parametrize(("size", "steps"), [(1, [1, 0, 0]), (7, [2, 1, 1]), (8, [2, 2, 1])])
+def test_keep_tail_gives_every_sample_once(size, steps):
+    with Server(DataLoader(range(size), 4, collate_fn=stacked)):
+        results = job(batch_size=2, keep_tail=True)
+    assert [length for length, _, _ in results] == [len(got) for _, got, _ in results] == steps
+    assert sorted(n for _, got, _ in results for step in got for n in step) == list(range(size))
+
+
+@pytest.mark.parametrize("collate", [boxed, padded])
+def test_ranks_that_take_turns_resume(collate):
+    def server():
+        return Server(DataLoader(range(43), 4, shuffle=True, collate_fn=collate))
+
+    with server():
+        whole = job()
+    with server():
+        first = job(stop=1)
+    with server():
+        rest = job([state for _, _, state in first])
+    assert [a[1] + b[1] for a, b in zip(first, rest, strict=True)] == [got for _, got, _ in whole]
+
+
+@pytest.mark.parametrize("collate", [boxed, packed, padded])
+@pytest.mark.parametrize("wrap", [lambda loader: loader, list])
+def test_the_producers_own_size_cuts_nothing(collate, wrap):
+    source = DataLoader(range(18), 4, collate_fn=collate)
+    with Server(wrap(source)):
+        with Consumer() as loader:
+            size = loader.info["batch_size"]
+        with Consumer(batch_size=size) as loader:
+            assert len(loader) == 5 and repr(list(loader)) == repr(list(source))
+
+
+def test_fields_are_never_taken_for_samples():
+    with Server(DataLoader(range(8), 2, collate_fn=boxed)), Consumer(batch_size=1) as loader:
+        with pytest.raises(gensocket.GensocketError, match=r"batch\[1\] has 5 rows"):
+            list(loader)
+        assert [part.shape for part in gensocket.peek(n=1)] == [(2,), (5, 6)]
