@@ -3,7 +3,6 @@
 import itertools
 import logging
 import time
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,8 @@ from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
 from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
-from gensocket._server.copies import CopyThread, Snapshot, snapshot
+from gensocket._server.copies import CopyThread
+from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
@@ -34,10 +34,8 @@ class Control:
         self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
-        self._peeks: dict[Client, int] = {}
-        self._snapshots: dict[Client, Snapshot | None] = {}
-        """For each peek that is being answered: its copy, once that is made."""
-        self._peek_thread, self._host_thread = CopyThread(stream), CopyThread(stream)
+        self._peeks = Peeks(stream, self._listener)
+        self._host_thread = CopyThread(stream)
         self._ids = itertools.count()
         self._reporter = Reporter(stream, self._trainers)
         self._described: protocol.Description | None = None
@@ -60,10 +58,8 @@ class Control:
         finally:
             self._stream.stop()
             self._listener.close(*ending)
-            self._peek_thread.close()
+            self._peeks.close()
             self._host_thread.close()
-            for client in list(self._snapshots):
-                self._end_peek(client)
             self._trainers.clear()
             self._by_client.clear()
 
@@ -103,14 +99,13 @@ class Control:
         for action in actions + notices:
             self._act(action, now)
         self._host_thread.finish()
-        self._peek_thread.finish()
         if self._peeks:
-            self._answer_peeks()
+            self._peeks.advance()
         return over
 
     def _is_over(self, now: float) -> bool:
         scheduler, options = self._scheduler, self._stream.options
-        if self._trainers or self._peeks or self._snapshots or self._described is None:
+        if self._trainers or self._peeks or self._described is None:
             self._occupied = now
         elif options.idle_exit is not None and now - self._occupied >= options.idle_exit:
             return True
@@ -142,23 +137,21 @@ class Control:
             case protocol.Stop(position, finished, borrowed) if trainer:
                 with self._stream.lock:
                     self._scheduler.stop(trainer.id, position, finished, borrowed)
-            case protocol.Fetch() if copy := self._snapshots.get(client):
-                handover = protocol.Handover(0, copy.file.tell())
-                self._listener.hand_over(client, handover, copy.file.fileno())
-                self._end_peek(client)
+            case protocol.Fetch() if client in self._peeks.ready:
+                self._peeks.hand_over(client)
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
             case protocol.Attach() if not trainer:
                 self._attach(client, message, now)
             case protocol.Peek(samples):
-                self._peeks[client] = samples
+                self._peeks.waiting[client] = samples
             case protocol.Query():
                 self._listener.send(client, protocol.Report(self.status()))
             case _:
                 self._listener.disconnect(
                     client, "refused" if message else None, "Unexpected message."
                 )
-                self._end_peek(client)
+                self._peeks.forget(client)
                 if trainer:
                     self._forget(trainer)
                     self._detach(trainer)
@@ -260,35 +253,3 @@ class Control:
                 trainer.epoch = entry.mark[0]
                 lineages[trainer.epoch] = entry.lineage
         self._listener.send(trainer.client, protocol.Ready(trainer.number, records, lineages))
-
-    def _answer_peeks(self) -> None:
-        made = self._described is not None and "fields" in self._described.info
-        for client, samples in list(self._peeks.items()):
-            if made and self._stream.pool.intact:
-                self._snapshots[client] = None
-                copy = partial(snapshot, self._stream.pool, samples)
-                self._peek_thread.submit(copy, partial(self._offer, client, samples))
-            elif self._scheduler.failure is not None:
-                self._listener.disconnect(client, "failed", self._scheduler.failure)
-            else:
-                continue
-            del self._peeks[client]
-
-    def _offer(self, client: Client, samples: int, made: Future[Snapshot]) -> None:
-        self._end_peek(client)
-        if (error := made.exception()) is not None:
-            self._listener.disconnect(client, "refused", f"It cannot copy a batch: {error!r}")
-            return
-        copy = made.result()
-        if client.is_open and copy.parts and self._described:
-            self._snapshots[client] = copy
-            self._listener.send(client, protocol.Peeked(copy.parts, self._described.info))
-            return
-        copy.file.close()
-        if client.is_open:  # The batch was overwritten first.
-            self._peeks[client] = samples
-
-    def _end_peek(self, client: Client) -> None:
-        self._peeks.pop(client, None)
-        if copy := self._snapshots.pop(client, None):
-            copy.file.close()

@@ -1,15 +1,11 @@
 """Copies of batches, made beside the control thread so that no trainer waits for another's."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
-from gensocket._base.forks import close_in_children
-from gensocket._memory.pool import Pool
 from gensocket._server.stream import Stream
 
 _Then = Callable[[Future[Any]], None]
@@ -54,25 +50,3 @@ class CopyThread:
         self._done.put((outcome, then))
         with self._stream.lock:
             self._stream.ring()
-
-
-@dataclass
-class Snapshot:
-    """The newest samples in a memfd. In a message, they would be copied with the GIL held."""
-
-    file: BinaryIO
-    parts: list[tuple[int, int, int]]
-
-
-def snapshot(pool: Pool, samples: int) -> Snapshot:
-    file = close_in_children(open(os.memfd_create("gensocket-peek"), "wb"))  # noqa: SIM115
-    parts = []
-    try:
-        for (data, start), count in pool.newest(samples):
-            file.write(data.data)
-            parts.append((len(data), start, count))
-        file.flush()
-    except BaseException:
-        file.close()
-        raise
-    return Snapshot(file, parts)
