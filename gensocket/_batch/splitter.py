@@ -94,7 +94,7 @@ class Splitter:
             if self.lists:  # The source may have changed its structure: read it afresh.
                 self.lists = {}
                 return self.split(batch, hint)
-            self._misfit = _paths(batch), str(error)
+            self._misfit = (paths, str(error)) if (paths := _paths(batch)) else None
             raise UsageError(str(error)) from None
         finally:
             self._before = None

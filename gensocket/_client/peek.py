@@ -1,6 +1,7 @@
 """Looking at a stream without reading it."""
 
 import contextlib
+from collections import UserDict
 from typing import Any
 
 import numpy as np
@@ -63,9 +64,15 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
     batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
     if kind is None:
+        if isinstance(batch, UserDict):  # A tokenizer's batch, which keeps its own class.
+            vars(batch)["_repr_html_"] = _draw(batch, peeked.info)._repr_html_
         return batch
+    return _draw(batch, peeked.info, kind)
+
+
+def _draw(batch: Any, info: dict[str, Any], kind: type = _Dict) -> Any:
     drawn = kind(batch)
-    drawn._info = peeked.info
+    drawn._info = info
     return drawn
 
 

@@ -173,7 +173,7 @@ def test_the_commands_in_the_docs_build_picklable_producers(tmp_path):
     for words in commands:
         assert isinstance(pickle.loads(pickle.dumps(build(words))), gensocket.Producer)
     blend = build([f"hydra.searchpath=[file://{tmp_path}]", "producer=blend"])
-    assert type(blend.sources["synthetic"].source).__name__ == "Diffusion"
+    assert type(blend.sources["synthetic"].source).__name__ == "ClassDiffusion"
 
 
 def test_the_docs_list_every_producer():

@@ -72,6 +72,12 @@ def test_types_survive_cuts_joins_stages_and_recordings(options, tmp_path, caplo
     assert "arrives as a plain" not in caplog.text
 
 
+def test_a_tokenizers_batch_draws_itself():
+    with Server([typed([1, 2])["text"]]):
+        batch = gensocket.peek()
+    assert isinstance(batch, transformers.BatchEncoding) and "input_ids" in batch._repr_html_()
+
+
 def test_any_other_type_is_told_once(caplog):
     class Tally(collections.UserDict):
         pass
@@ -82,7 +88,7 @@ def test_any_other_type_is_told_once(caplog):
 
 
 def test_a_numpy_view_over_the_limit_is_refused_before_any_copy():
-    views = [np.broadcast_to(np.uint8(0), (2**26,))] + [np.broadcast_to(np.uint8(0), (2**50,))]
+    views = [np.broadcast_to(np.uint8(0), (size,)) for size in (2**26, 2**50)]
     tracemalloc.start()
     try:
         with pytest.raises(gensocket.GensocketError, match="over the limit"):
