@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, _DatasetKind
 
 _WRAPPED = (
     *("loader", "dataloader", "base_dataloader", "batch_sampler", "sampler"),
-    *("dataset", "transform", "collate_fn"),
+    *("dataset", "transform", "collate_fn", "collate"),
 )
 _SEVERAL = ("loaders", "samplers", "datasets", "transforms")
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 import torch.distributed as dist
-from processes import ROOT, parent
-from sources import Numbers, in_thread, indices, take, until_waiting
+from processes import ROOT, eventually, parent
+from sources import Numbers, in_thread, indices, status, take, until_waiting
 from sweep_producers import starts, stop_shared_streams
 
 import gensocket
@@ -88,9 +88,9 @@ def _rank(folder, rank, name="a", before=None):
     if before == "a failed try":
         with pytest.raises(gensocket.StreamNotFound):
             Consumer(name, shard="auto", connect_timeout=0)
-        parent().send()
     elif before == "another consumer":
         Consumer(name, shard="auto").close()
+    parent().send()
     parent().receive()
     parent().send(indices(Consumer(name, shard="auto")))
     parent().receive()
@@ -99,7 +99,8 @@ def _rank(folder, rank, name="a", before=None):
 def test_a_rank_that_had_to_try_again_is_in_the_same_job(processes, tmp_path):
     ranks = [processes.call(_rank, tmp_path, 0, before="a failed try")]
     ranks.append(processes.call(_rank, tmp_path, 1))
-    ranks[0].receive()
+    for rank in ranks:
+        rank.receive()
     with Server(Numbers(32), "a"):
         for rank in ranks:
             rank.send()
@@ -116,6 +117,9 @@ def test_a_rank_that_had_to_try_again_is_in_the_same_job(processes, tmp_path):
 def test_ranks_that_would_wait_for_ever_are_told(processes, tmp_path, options, words):
     with Server(Numbers(), "a"), Server(Numbers(), "b"):
         ranks = [processes.call(_rank, tmp_path, 0), processes.call(_rank, tmp_path, 1, **options)]
+        for rank in ranks:
+            rank.receive()
+        eventually(lambda: not status("a")["trainers"])
         ranks[0].send()
         until_waiting(1, "a")
         ranks[1].send()
