@@ -14,10 +14,15 @@ Flat = tuple[np.ndarray, int]
 """The bytes, and where the skeleton starts among them."""
 
 
-def flatten(batch: Any, copier: Copier | None = None) -> Flat:
-    """Copy `batch` to the host. It is refused if a server would refuse it."""
+def flatten(batch: Any, copier: Copier | None = None, room: torch.Tensor | None = None) -> Flat:
+    """Copy `batch` to the host. It is refused if a server would refuse it.
+
+    It goes at the start of `room`, which holds zeros, if it fits there.
+    """
     packing = Packing(batch, lambda tensor: None)
-    memory = torch.zeros(packing.sizes[0], dtype=torch.uint8, device="cpu")
+    if room is None or len(room) < packing.sizes[0]:
+        room = torch.zeros(packing.sizes[0], dtype=torch.uint8, device="cpu")
+    memory = room[: packing.sizes[0]]
     write_packed(packing, [memory], copier or Copier(side_streams=False))
     return memory.numpy(), packing.skeleton_span[0]
 

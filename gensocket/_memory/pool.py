@@ -4,11 +4,11 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.layout import Packing, unpack
@@ -23,6 +23,7 @@ from gensocket._memory.shm import SharedMemory, available_bytes
 
 log = logging.getLogger(__name__)
 _HOST = SharedMemory()
+_PEEK_SLACK = 2**16
 
 
 @dataclass(eq=False, slots=True)
@@ -105,17 +106,18 @@ class Pool:
             stored.copied.add(block.id)
         return copy
 
-    def newest(self, wanted: int) -> Iterator[tuple[Flat, int]]:
+    def newest(self, wanted: int) -> list[tuple[Flat, int]]:
         """Copies of up to `wanted` samples, newest batch first, each with its sample count.
 
-        Only a write to the very slot that is being copied waits.
+        Only a write to the very slot that is being copied waits, and not for page faults.
         """
+        rooms, parts = self._rooms(wanted), []
         with self.lock:
             batches = list(self.intact.items())
         for slot, stored in reversed(batches):
             with self._peeking[slot]:
                 if wanted <= 0 or self.intact.get(slot) is not stored:
-                    return
+                    break
                 batch, count = stored.views(), stored.count
                 if not stored.cuttable:  # It goes whole, and alone.
                     if stored is not batches[-1][1]:
@@ -125,9 +127,10 @@ class Pool:
                     with contextlib.suppress(UsageError):
                         batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
                         count = wanted
-                flat = flatten(batch, self._peeker)
-            yield flat, count
+                room = rooms.pop(0) if rooms else None
+                parts.append((flatten(batch, self._peeker, room), count))
             wanted -= count
+        return parts
 
     def drop_host_copies(self) -> None:
         with self.lock:
@@ -151,6 +154,19 @@ class Pool:
         for slot in self._slots:
             while slot:
                 slot.popitem()[1][0].close()
+
+    def _rooms(self, wanted: int) -> list[torch.Tensor]:
+        """Memory, already touched, for each batch that `newest` would copy now."""
+        with self.lock:
+            batches = list(self.intact.values())
+        rooms = []
+        for stored in reversed(batches):
+            if wanted > 0:
+                share = min(1, wanted / max(1, stored.count))
+                size = int(share * sum(block.size for block in stored.blocks)) + _PEEK_SLACK
+                rooms.append(torch.zeros(size, dtype=torch.uint8, device="cpu"))
+                wanted -= stored.count
+        return rooms
 
     def _fit(self, slot: int, home: int | None, size: int) -> tuple[Block, Region]:
         held = self._slots[slot].get(home)
