@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _DRAWING = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
@@ -15,9 +16,43 @@ _DRAWING = {
     *(Tensor.bernoulli, Tensor.multinomial),
     *(Tensor.bernoulli_, Tensor.exponential_, Tensor.normal_, Tensor.random_, Tensor.uniform_),
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, torch.binomial),
+    *(torch._sample_dirichlet, torch._standard_gamma),
 }
 # Older releases of torch give these no generator argument.
 _LIKE = {torch.rand_like: Tensor.uniform_, torch.randn_like: Tensor.normal_}
+# These take no generator, and make their draws where a function mode does not see them.
+_HIDING = {
+    *(functional.dropout1d, functional.dropout2d, functional.dropout3d),
+    *(functional.alpha_dropout, functional.feature_alpha_dropout, functional.gumbel_softmax),
+    *(functional.fractional_max_pool2d, functional.fractional_max_pool2d_with_indices),
+    *(functional.fractional_max_pool3d, functional.fractional_max_pool3d_with_indices),
+    *(functional._fractional_max_pool2d, functional._fractional_max_pool3d),
+}
+_HIDDEN = {
+    torch.ops.aten.bernoulli_: Tensor.bernoulli_,
+    torch.ops.aten.exponential_: Tensor.exponential_,
+    torch.ops.aten.rand: torch.rand,
+}
+
+
+class _Reveal(TorchDispatchMode):
+    """Hands the draws inside one torch function to `owner`. Too slow to leave on for all."""
+
+    def __init__(self, owner: TorchFunctionMode) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if draw := _HIDDEN.get(func.overloadpacket):
+            return self._owner.__torch_function__(draw, (), tuple(args), kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with self:  # Under inference_mode, a dropout arrives in one piece.
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        return func(*args, **kwargs)
 
 
 class OwnGenerators(TorchFunctionMode):
@@ -40,6 +75,11 @@ class OwnGenerators(TorchFunctionMode):
             func, args, kwargs = _LIKE[func], (torch.empty_like(*args, **options),), {}
         if func is functional.dropout:
             return self._dropout(*args, **kwargs)
+        if func is functional.rrelu:
+            return self._rrelu(*args, **kwargs)
+        if func in _HIDING and kwargs.get("training", True):
+            with _Reveal(self):
+                return func(*args, **kwargs)
         # Those of torch.nn.init name the argument even when they are given none.
         if (func in _DRAWING or "generator" in kwargs) and kwargs.get("generator") is None:
             given = (*args, *kwargs.values())
@@ -57,6 +97,15 @@ class OwnGenerators(TorchFunctionMode):
             return functional.dropout(input, p, training, inplace)
         mask = self.__torch_function__(Tensor.bernoulli_, (), (torch.empty_like(input), 1 - p))
         return (input.mul_ if inplace else input.mul)(mask / (1 - p))
+
+    def _rrelu(
+        self, input: Tensor, lower: float, upper: float, training: bool, inplace: bool
+    ) -> Tensor:
+        if not training:
+            return functional.rrelu(input, lower, upper, training, inplace)
+        empty = torch.empty_like(input)
+        slope = self.__torch_function__(Tensor.uniform_, (), (empty, lower, upper))
+        return (input.mul_ if inplace else input.mul)(slope.masked_fill(input > 0, 1))
 
     def _draw(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
@@ -87,8 +136,9 @@ class RowGenerators(OwnGenerators):
         generators = self._rows[device]
         if not isinstance(whole, Tensor) or whole.shape[:1] != (len(generators),):
             return whole
-        without_replacement = func in (torch.randperm, torch.multinomial, Tensor.multinomial)
-        if (without_replacement and whole.ndim == 1) or kwargs.get("out") is not None:
+        # The items of such a vector depend on each other.
+        joint = (torch.randperm, torch.multinomial, Tensor.multinomial, torch._sample_dirichlet)
+        if (func in joint and whole.ndim == 1) or kwargs.get("out") is not None:
             return whole
         if func in (torch.rand, torch.randn) and args:
             args = (whole.shape,)
