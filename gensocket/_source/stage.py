@@ -19,6 +19,7 @@ from gensocket._source.adapters import Adapter, Batches, as_producer
 from gensocket._source.composable import Composable, chain, own_order
 from gensocket._source.generators import RowGenerators
 from gensocket._source.iterators import opened, tee
+from gensocket._source.rows import check_rows
 from gensocket.producer import Producer
 
 
@@ -50,7 +51,7 @@ class Stage(Composable):
         raise UsageError(f"{type(self).__name__} needs a method transform(self, batch).")
 
     def setup(self, device: torch.device, seed: int) -> None:
-        source, wanted = self.source, vars(self).get("batch_size")
+        source, wanted = _source_of(self), vars(self).get("batch_size")
         if wanted:
             _check_resizable(source, wanted)
             source.batch_size = wanted
@@ -69,24 +70,26 @@ class Stage(Composable):
         self.transform_seed = derive_seed(seed, "stage", len(list(chain(source))))
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        _check_set_up(self)
         ours, theirs = tee(requests)
         return self._transformed(self.source.make_many(theirs, epoch), epoch, ours)
 
     def batches(self, epoch: int) -> Iterator[Any]:
+        _check_set_up(self)
         return self._transformed(self.source.batches(epoch), epoch, itertools.repeat([]))
 
     def epoch_order(self, epoch: int) -> Any:
         return own_order(self.source, epoch)
 
     def info(self) -> dict[str, Any]:
-        return self.source.info()
+        return _source_of(self).info()
 
     def close(self) -> None:
-        self.source.close()
+        _source_of(self).close()
 
     @property
     def indexed(self) -> bool:
-        return self.source.indexed
+        return _source_of(self).indexed
 
     def _transformed(
         self, source: Iterable[Any], epoch: int, requests: Iterator[list[int]]
@@ -103,19 +106,46 @@ class Stage(Composable):
                 batch = unmarked(made) if samples else made
                 own = copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
                 with RowGenerators(seed, partial(self._row_seeds, samples, indices, epoch)):
-                    # The class's, since `self.transform` is a usual name for an argument.
-                    result = type(self).transform(self, own)
+                    result = self._call_transform(own)
                 if result is None:
                     raise UsageError(f"{type(self).__name__} got None back. Return the batch.")
                 if samples is not None:
                     after.follow(batch, samples)
-                    result = after.marked(result, samples.count, counted=samples.count == hint)
+                    found = None
+                    with contextlib.suppress(UsageError, RecursionError):
+                        found = after.split(result, samples.count)
+                    check_rows(type(self).__name__, samples, hint, result, found)
+                    if found is not None:
+                        result = found.marked(result, counted=found.count == samples.count == hint)
                 yield result
+
+    def _call_transform(self, batch: Any) -> Any:
+        # The class's, since `self.transform` is a usual name for an argument.
+        return type(self).transform(self, batch)
 
     def _row_seeds(self, samples: Samples | None, indices: list[int], epoch: int) -> list[int]:
         """A seed for each sample, or none if their indices are not known."""
         places = samples.places(indices) if samples and indices else None
         return [derive_seed(self.transform_seed, epoch, indices[place]) for place in places or ()]
+
+
+def _source_of(stage: Stage) -> Producer:
+    source = getattr(stage, "source", None)
+    if not isinstance(source, Producer):
+        raise UsageError(
+            f"{type(stage).__name__}.__init__ must call super().__init__(source), and leave "
+            "self.source as that sets it."
+        )
+    return source
+
+
+def _check_set_up(stage: Stage) -> None:
+    _source_of(stage)
+    if not hasattr(stage, "transform_seed"):
+        raise UsageError(
+            f"{type(stage).__name__} is not set up. Call its setup first. If it has a setup of "
+            "its own, that must call super().setup(device, seed)."
+        )
 
 
 def _check_resizable(source: Producer, wanted: int) -> None:

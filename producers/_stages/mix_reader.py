@@ -71,6 +71,12 @@ class Feed:
                 for _, indices in plan:
                     _keep_last(parts)
                     samples = self._splitter.split(next(batches), len(indices))
+                    if samples.count > len(indices):
+                        raise UsageError(
+                            f"The source {self._name!r} gave {samples.count} rows for "
+                            f"{len(indices)} samples. A mix needs one row per sample: stack "
+                            "several views along a later dimension."
+                        )
                     places = samples.places(indices) or range(samples.count)
                     parts.append(([start + place for place in places], samples))
                     start += len(indices)
