@@ -8,18 +8,21 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import check_sendable, difference
-from gensocket._batch.tree import copy_batch
+from gensocket._batch.tree import copy_batch, key_name, leaves
+from gensocket._source.composable import chain
 from gensocket._source.iterators import opened
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
-from gensocket._source.stage import is_one_shot, splitter_for, stated_batch_size
+from gensocket._source.stage import Stage, is_one_shot, splitter_for, stated_batch_size
 from gensocket.producer import Producer
 
 __all__ = ["check_producer"]
@@ -36,12 +39,13 @@ def check_producer(
     max_samples: int = 10_000,
     device: str | torch.device = "cpu",
     seed: int = 0,
+    per_batch: bool = False,
 ) -> None:
     """Raise `AssertionError`, naming the rule, if a producer breaks the `Producer` contract.
 
     It checks that batches can be sent, that the seed fixes them, that `size` and `endless` are
-    true, that an index gives the same sample in any batch, and that `close` leaves no thread,
-    process or open file.
+    true, that an index gives the same sample in any batch, that no stage changes its source's
+    tensors, and that `close` leaves no thread, process or open file.
 
     Args:
         factory: returns a new producer, not yet set up, each time that it is called.
@@ -51,6 +55,8 @@ def check_producer(
         max_samples: the longest epoch to count. Of a longer one, only the start is read, and the
             last index if there is one.
         device, seed: what `setup` is given.
+        per_batch: a sample may depend on its batch, as under a stage that draws once per batch
+            or mixes rows. The same indices must still give the same batch.
     """
     if isinstance(factory, Producer) or not callable(factory):
         raise UsageError("Pass a function that makes the producer: check_producer(lambda: Mine()).")
@@ -67,6 +73,9 @@ def check_producer(
             f"close() must work when setup() did not finish, but raised {error!r}"
         ) from error
 
+    for part in chain(first):
+        if isinstance(part, Stage):
+            vars(part)["_call_transform"] = partial(_watched_transform, part)
     with _running(first, device, seed):
         _check_attributes(first)
         expected = [_start(first, seed, epoch, batches) for epoch in _epochs(first)]
@@ -78,7 +87,7 @@ def check_producer(
             new = _start(second, seed, epoch, batches)
             _need_same(old, new, tolerance, "the same seed must give the same batches")
         if second.indexed:
-            _check_indices(second, seed, tolerance)
+            _check_indices(second, seed, tolerance, per_batch)
         _check_size(second, seed, max_samples)
     deadline = time.monotonic() + _CLEANUP_SECONDS
     while (left := _resources() - before) and time.monotonic() < deadline:
@@ -101,16 +110,37 @@ def _running(producer: Producer, device: str | torch.device, seed: int) -> Itera
             ) from error
 
 
+def _watched_transform(stage: Stage, batch: Any) -> Any:
+    held = {path: leaf for path, leaf in leaves(batch) if _is_dense(leaf)}
+    before = copy_batch(held)
+    result = Stage._call_transform(stage, batch)
+    for path, leaf in held.items():
+        _need(
+            not difference(before[path], leaf),
+            f"a stage must leave its source's tensors alone, but {type(stage).__name__} changed "
+            f"{key_name(path)} in place. Write x = x * 2 for x.mul_(2), or clone it first",
+        )
+    return result
+
+
+def _is_dense(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
 def _need(condition: object, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 
 
-def _need_same(ours: list[Any], theirs: list[Any], tolerance: float, rule: str) -> None:
+def _need_same(
+    ours: list[Any], theirs: list[Any], tolerance: float, rule: str, fix: str = ""
+) -> None:
     _need(len(ours) == len(theirs), f"{rule}, but there are {len(ours)}, then {len(theirs)}")
     for old, new in zip(ours, theirs, strict=True):
         found = difference(old, new, tolerance)
-        _need(not found, f"{rule}, but {found}")
+        _need(not found, f"{rule}, but {found}{fix}")
 
 
 def _check_attributes(producer: Producer) -> None:
@@ -164,7 +194,7 @@ def _copy(batch: Any) -> Any:
     return copy_batch(batch)
 
 
-def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
+def _check_indices(producer: Producer, seed: int, tolerance: float, per_batch: bool) -> None:
     splitter = splitter_for(producer)
 
     def samples(requests: list[list[int]]) -> list[Any]:
@@ -189,11 +219,18 @@ def _check_indices(producer: Producer, seed: int, tolerance: float) -> None:
     if producer.size is not None and producer.size - 1 not in indices:
         indices[-1] = producer.size - 1
     whole = samples([indices])
+    if per_batch:
+        again = samples([indices])
+        _need_same(whole, again, tolerance, "the same indices must give the same batch")
+        return
+    fix = ""
+    if any(isinstance(part, Stage) for part in chain(producer)):
+        fix = ". If a stage draws once per batch or mixes rows, pass per_batch=True"
     for how, again in {
         "in reverse order": samples([indices[::-1]])[::-1],
         "in smaller batches": samples([part for part in (indices[:1], indices[1:]) if part]),
     }.items():
-        _need_same(whole, again, tolerance, f"an index must give the same sample {how}")
+        _need_same(whole, again, tolerance, f"an index must give the same sample {how}", fix)
 
 
 def _check_size(producer: Producer, seed: int, max_samples: int) -> None:

@@ -153,14 +153,22 @@ def describe_mistake(error: BaseException) -> str:
         keys = [str(key) for key in cause.parent_node if key not in ("hydra", "_target_")]
         if choice := {"producer": "dataset", "cluster": "ray"}.get(str(cause.key)):
             return f"Choose a {cause.key!s} before setting its keys: add {cause.key!s}={choice}."
+        if not keys and cause.key in ("_target_", "_partial_"):
+            parent = str(cause.full_key).rpartition(".")[0]
+            return (
+                f"There is no key {cause.full_key!r}. Give {parent} as one value: "
+                f"'{parent}={{_target_:my_module.my_function,_partial_:true}}'. "
+                "Leave out _partial_ to pass what the call returns, such as a class's instance."
+            )
         groups: Any = OmegaConf.to_container(cause.parent_node)
         for group in keys:
             if isinstance(groups[group], dict) and cause.key in groups[group]:
                 meant = f"{str(cause.full_key).removesuffix(str(cause.key))}{group}.{cause.key!s}"
                 return f"There is no key {cause.full_key!r}. Did you mean {meant!r}?"
+        listed = f"The keys there are {', '.join(keys)}. " if keys else ""
         return (
             f"There is no key {cause.full_key!r}.{_suggest(str(cause.key), keys)} "
-            f"The keys there are {', '.join(keys)}. To add a new one, write +{cause.full_key}=..."
+            f"{listed}To add a new one, write +{cause.full_key}=..."
         )
     if override := getattr(error, "override", None):
         return (

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import distributions
+from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import gensocket
@@ -154,6 +156,118 @@ def test_map_is_built_from_its_config():
     assert (batch["note"], len(batch["image"])) == ("hello", 2)
 
 
+DRAWS = {
+    "beta": lambda x: distributions.Beta(x, x).sample(),
+    "dirichlet": lambda x: distributions.Dirichlet(x).rsample(),
+    "gamma": lambda x: distributions.Gamma(x, x).sample(),
+    "student": lambda x: distributions.StudentT(x).sample(),
+    "dropout1d": lambda x: functional.dropout1d(x[:, :, 0]),
+    "dropout2d": functional.dropout2d,
+    "inference": torch.inference_mode()(lambda x: functional.dropout2d(x)),
+    "dropout3d": lambda x: functional.dropout3d(x[..., None]),
+    "alpha": torch.nn.AlphaDropout(),
+    "feature alpha": torch.nn.FeatureAlphaDropout(),
+    "gumbel": functional.gumbel_softmax,
+    "rrelu": lambda x: torch.nn.RReLU()(-x),
+    "pool": lambda x: torch.nn.FractionalMaxPool2d(2, output_size=4)(x.cumsum(-1)),
+}
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_draws_that_take_no_generator_follow_the_seed_and_the_index(kind):
+    def drawn(size, seed):
+        loader = DataLoader(torch.ones(4, 6, 9, 9), size)
+        return torch.cat(epoch(Map(source=loader, function=DRAWS[kind]), seed=seed))
+
+    before = torch.get_rng_state()
+    assert torch.equal(drawn(4, 0), drawn(3, 0))
+    assert not torch.equal(drawn(4, 0), drawn(4, 1))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_one_beta_draw_is_not_taken_for_a_batch_of_two():
+    def weigh(batch):
+        return distributions.Beta(2.0, 2.0).sample().expand(2)
+
+    drawn = torch.cat(epoch(Map(source=DataLoader(PAIRS, 2), function=weigh)))
+    assert len(drawn.unique()) == 5
+
+
+IMAGES = TensorDataset(torch.ones(8, 3), torch.arange(8))
+
+
+@pytest.mark.parametrize(
+    ("names", "function"),
+    [
+        (None, lambda b: [b[0][:4], b[1]]),
+        (None, lambda b: [b[0], b[1][:4]]),
+        (None, lambda b: [b[0][:4], b[1], b[1]]),
+        (None, lambda b: [b[0][:4], b[1][:4]]),
+        (None, lambda b: [torch.cat([one, one]) for one in b]),
+        (["x", "y"], lambda b: {**b, "x": b["x"][:4]}),
+    ],
+)
+def test_a_transform_that_changes_the_rows_is_refused(names, function):
+    with pytest.raises(kit.UsageError, match=r"given 8 samples, but returned (4|16) rows in batch"):
+        epoch(Map(source=DataLoader(IMAGES, 8), names=names, function=function))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda b: [*b, b[0].mean(0, keepdim=True)], lambda b: [b[0], torch.ones(1), b[1]]]
+)
+def test_whole_batch_fields_and_skipped_samples_are_no_change_of_rows(function):
+    loader = DataLoader(IMAGES, 8, collate_fn=lambda rows: list(IMAGES[: len(rows) - 1]))
+    [batch] = epoch(Map(source=loader, function=function))
+    assert sorted(map(len, batch)) == [1, 7, 7]
+
+
+def test_a_mix_names_a_source_with_extra_rows():
+    loader = DataLoader(IMAGES, 4, collate_fn=lambda rows: list(IMAGES[: 2 * len(rows)]))
+    with pytest.raises(kit.UsageError, match="'a' gave 2 rows for 1 samples"):
+        epoch(Mix(sources={"a": loader}))
+
+
+def test_a_stage_that_mixes_rows_is_checked_per_batch():
+    def mixup(batch):
+        return batch[0] + batch[0][torch.randperm(len(batch[0]))] * torch.rand(())
+
+    with pytest.raises(AssertionError, match="pass per_batch=True"):
+        check_producer(lambda: Map(source=shuffled(), function=mixup))
+    check_producer(lambda: Map(source=shuffled(), function=mixup), per_batch=True)
+
+
+def test_the_check_catches_a_change_in_place_at_any_depth():
+    class Doubles(kit.Stage):
+        def transform(self, batch):
+            return [batch[0].mul_(2), batch[1]]
+
+    with pytest.raises(AssertionError, match=r"Doubles changed batch\[0\] in place"):
+        check_producer(lambda: Noisy(Doubles(shuffled())))
+
+
+def test_a_dotted_target_is_shown_its_spelling():
+    hydra = pytest.importorskip("hydra")
+    from gensocket._cli.hydra_app import describe_mistake
+
+    conf = Path(gensocket.__file__).with_name("conf")
+    with (
+        hydra.initialize_config_dir(str(conf), version_base=None),
+        pytest.raises(hydra.errors.HydraException) as caught,
+    ):
+        hydra.compose("config", ["producer=map", "producer.function._target_=my.crop"])
+    assert "'producer.function={_target_:" in describe_mistake(caught.value)
+
+
+class NoInit(Noisy):
+    def __init__(self, source):
+        self.loader = source
+
+
+class NoSetup(Noisy):
+    def setup(self, device, seed):
+        self.device = device
+
+
 class Repeats(Noisy):
     def epoch_order(self, epoch):
         return [0] * self.size
@@ -167,6 +281,8 @@ class Repeats(Noisy):
         (lambda: Noisy(SOURCES["sampler"](), batch_size=2), "DataLoader has no batch_size"),
         (lambda: Noisy(Noisy(SOURCES["uneven list"]()), batch_size=2), "list has no batch_size"),
         (lambda: kit.Stage(shuffled()), "needs a method transform"),
+        (lambda: NoInit(shuffled()), r"must call super\(\).__init__"),
+        (lambda: NoSetup(shuffled()), r"must call super\(\).setup"),
         (lambda: Repeats(shuffled()), "exactly once"),
         (lambda: Map(source=shuffled()), "function must be callable"),
         (lambda: Map(source=shuffled(), function="my.crop"), "_partial_"),
