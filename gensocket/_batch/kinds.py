@@ -72,7 +72,7 @@ def is_named(value: Any) -> bool:
 
 def kind_of(value: Any) -> Kind | None:
     """What a container, tensor or array is beyond the plain one, if anything."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in _PLAIN:
         return None
     if cls in _MARKS:

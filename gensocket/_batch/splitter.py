@@ -5,7 +5,7 @@ in this order: a mark on the list, the collate function, earlier batches, and th
 column has as many items as the batch has samples, and its arrays are of one dtype and rank.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,18 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from torch.utils.data import default_collate
 
 from gensocket._base.errors import UsageError
-from gensocket._batch.kinds import is_named, kind_of, mark_of
+from gensocket._batch.kinds import kind_of, mark_of
 from gensocket._batch.samples import Branch, Samples
-from gensocket._batch.tree import ARRAYS, CONTAINERS, Path, builder, children, key_name, leaves
+from gensocket._batch.shapes import (
+    are_fields,
+    has_rows,
+    is_batched,
+    is_list,
+    is_sized,
+    lengths,
+    sorts_of,
+)
+from gensocket._batch.tree import CONTAINERS, Path, builder, children, key_name, leaves
 
 _SAY = (
     "If its items are samples, make it a gensocket.PerSample(items). If they are fields, make it "
@@ -75,7 +84,7 @@ class Splitter:
                 return batch, hint, f"{name} has {samples.count} rows in a batch of {hint} samples"
             return samples.marked(batch, counted=samples.count == hint), samples.count, ""
         except UsageError as error:
-            return batch, hint or next(_lengths(batch), 1), str(error)
+            return batch, hint or next(lengths(batch), 1), str(error)
         except RecursionError:  # Too deep to serve, which packing it will say.
             return batch, 1, "it is nested too deep"
 
@@ -130,19 +139,19 @@ class Splitter:
         # Only its own length speaks for a lone list, which may as well be fields of any sizes.
         (path, column), *others = first.columns.items()
         is_lone = not others and path in first.lists and self._known(column, path) is None
-        if is_lone and len(column) and all(_is_sized(item) for item in column):
+        if is_lone and len(column) and all(is_sized(item) for item in column):
             raise _Doubt(f"nothing says that {key_name(path)} is {first.count} samples. {_SAY}")
         return first
 
     def _walk(self, node: Any, path: Path, found: Samples, stated: bool) -> Branch | None:
         """File `node` under `found`, and return its containers without their contents."""
-        is_column = _has_rows(node)
+        is_column = has_rows(node)
         if isinstance(node, PackedSequence):
             found.kinds[path] = ["PackedSequence", node.sorted_indices is None]
             node, is_column = unpack_sequence(node), True
         elif isinstance(node, torch.Tensor) and is_column and (kind := kind_of(node)):
             found.kinds[path], node = kind, node.as_subclass(torch.Tensor)
-        elif _is_list(node):
+        elif is_list(node):
             known = self._known(node, path)
             is_column = self._is_column(node, path, found.count, stated) if known is None else known
             found.lists[path] = is_column
@@ -171,13 +180,13 @@ class Splitter:
     def _is_column(self, items: Sequence[Any], path: Path, count: int, stated: bool) -> bool:
         if len(items) != count:
             return False
-        sorts = _sorts(items)
+        sorts = sorts_of(items)
         if len(sorts) > 1:
             if any(sort[-1] == "array" for sort in sorts):
                 return False
-            if all(_is_sized(item) and (not stated or _is_batched(item, count)) for item in items):
+            if all(is_sized(item) and (not stated or is_batched(item, count)) for item in items):
                 return False
-        if not _are_fields(items, count):
+        if not are_fields(items, count):
             return True
         if (kept := self._as_before(items, path)) is not None:
             return kept
@@ -199,90 +208,15 @@ class Splitter:
             return None
         for key in path:
             old = old[key]
-        is_alike = [_has_rows(item) for item in old] == [_has_rows(item) for item in items]
+        is_alike = [has_rows(item) for item in old] == [has_rows(item) for item in items]
         return samples.lists[path] if is_alike else None
 
 
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, ARRAYS) and value.ndim > 0
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) and not (is_named(value) or type(value) is torch.Size)
-
-
-def _is_sized(value: Any) -> bool:
-    """Whether it is an array or list, or a dict of them."""
-    if isinstance(value, Mapping):
-        return all(map(_is_sized, value.values())) and bool(value)
-    return _has_rows(value) or (isinstance(value, (list, tuple)) and type(value) is not torch.Size)
-
-
-def _is_batched(value: Any, count: int) -> bool:
-    """Whether it could be a field of a batch of `count` samples."""
-    if _has_rows(value):
-        return len(value) == count
-    if isinstance(value, PackedSequence):
-        return int(value.batch_sizes[0]) == count
-    is_column = _is_list(value) and mark_of(value) is not False and len(value) == count
-    if is_column and (mark_of(value) or len(_sorts(value)) <= 1):
-        return True
-    return isinstance(value, CONTAINERS) and _are_fields([v for _, v in children(value)], count)
-
-
-def _are_fields(items: Sequence[Any], count: int) -> bool:
-    """Whether some are batched, and the rest could describe the whole batch."""
-    found = False
-    for item in items:
-        if not isinstance(item, (*ARRAYS, *CONTAINERS)) or isinstance(item, torch.Size):
-            continue
-        if _is_batched(item, count):
-            found = True
-        elif any(_has_rows(leaf) for _, leaf in leaves(item)):
-            return False
-    return found
-
-
-def _sorts(items: Sequence[Any]) -> set[tuple[Any, ...]]:
-    """What the items are. `None` and empty ones could stand for any sample."""
-    return {sort for item in items if (sort := _sort(item))}
-
-
-def _sort(value: Any) -> tuple[Any, ...]:
-    if _has_rows(value):
-        is_text = getattr(value.dtype, "kind", "") in ("S", "U")
-        return (value.ndim, is_text or str(value.dtype), "array") if len(value) else ()
-    if isinstance(value, (list, tuple)):
-        return ("list", *inner) if value and (inner := _sort(value[0])) else ()
-    if isinstance(value, (int, float, *ARRAYS)):
-        return ("number",)
-    return (
-        () if value is None else ("dict" if isinstance(value, Mapping) else type(value).__name__,)
-    )
-
-
 def _paths(batch: Any) -> list[Path]:
-    return [path for path, leaf in leaves(batch) if _has_rows(leaf)]
-
-
-def _lengths(node: Any) -> Iterator[int]:
-    """Numbers that could be the sample count of `node`, the likeliest first."""
-    if _has_rows(node):
-        yield len(node)
-    elif isinstance(node, PackedSequence):
-        yield int(node.batch_sizes[0])
-    elif isinstance(node, Mapping):
-        for value in node.values():
-            yield from _lengths(value)
-    elif isinstance(node, (list, tuple)):
-        if mark_of(node) or (node and all(isinstance(item, Mapping) for item in node)):
-            yield len(node)
-        for item in node[:8]:
-            yield from _lengths(item)
-        yield len(node)
+    return [path for path, leaf in leaves(batch) if has_rows(leaf)]
 
 
 def _candidates(batch: Any, hint: int | None) -> Iterator[int]:
     if hint is not None:
         yield hint
-    yield from (count for count in dict.fromkeys(_lengths(batch)) if count != hint)
+    yield from (count for count in dict.fromkeys(lengths(batch)) if count != hint)

@@ -103,11 +103,12 @@ class Source:
         if self.whole is None:
             is_packed = is_exact and count < (hint or 0) and "skipped" not in self.producer.info()
             is_bucketed = (
-                loader is not None and not hint and loader.collate_fn is not default_collate
+                loader is not None
+                and loader.batch_sampler is not None
+                and loader.collate_fn is not default_collate
+                and not hint
             )
-            self.whole = (
-                bool(uncuttable) or is_packed or (is_bucketed and loader.batch_sampler is not None)
-            )
+            self.whole = bool(uncuttable) or is_packed or is_bucketed
         return batch, count, uncuttable
 
     def is_last(self, task: Task, count: int) -> bool:
