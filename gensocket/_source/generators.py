@@ -26,7 +26,6 @@ _HIDING = {
     *(functional.alpha_dropout, functional.feature_alpha_dropout, functional.gumbel_softmax),
     *(functional.fractional_max_pool2d, functional.fractional_max_pool2d_with_indices),
     *(functional.fractional_max_pool3d, functional.fractional_max_pool3d_with_indices),
-    *(functional._fractional_max_pool2d, functional._fractional_max_pool3d),
 }
 _HIDDEN = {
     torch.ops.aten.bernoulli_: Tensor.bernoulli_,
