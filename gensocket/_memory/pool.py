@@ -121,7 +121,7 @@ class Pool:
                 batch, count = stored.views(), stored.count
                 if not stored.cuttable:  # It goes whole, and alone.
                     if stored is not batches[-1][1]:
-                        return
+                        break
                     wanted = count
                 if count > wanted:
                     with contextlib.suppress(UsageError):

@@ -165,7 +165,9 @@ def test_a_disk_that_fills_up(tmp_path):
     assert column(first(Playback(path=tmp_path / "kept")), "index") == list(range(72))
 
 
-def test_the_commands_in_the_docs_build_picklable_producers(tmp_path):
+def test_the_commands_in_the_docs_build_picklable_producers(tmp_path, monkeypatch):
+    (tmp_path / "my_code.py").write_text("def prepare(batch):\n    return batch\n")
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "producer").mkdir()
     (tmp_path / "producer" / "blend.yaml").write_text(blocks("producers.md", "yaml")[0])
     commands = [overrides(block) for block in blocks("producers.md", "bash") if " -m " in block]
