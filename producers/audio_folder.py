@@ -11,6 +11,7 @@ import torch
 from gensocket.kit import checks
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.sounds import Sound, Sounds
+from gensocket.producers._files.waves import Wave
 
 __all__ = ["AudioFolder"]
 
@@ -63,12 +64,17 @@ class AudioFolder(Folder):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._sounds = Sounds()
-        self._measured: dict[str, Sound] = {}
+        self._measured: dict[str, Sound | Wave] = {}
         super().setup(device, seed)
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._measured:
-            self._measured[path] = self._sounds.measure(path)
+            self._measured[path] = found = self._sounds.measure(path)
+            if isinstance(found, Wave) and found.is_cut:
+                self._warnings.of_file(
+                    f"{path!r} ends before its header says, after {found.length / found.rate:.3f} "
+                    "seconds. Clips come from the part that is there. Copy it again, or remove it."
+                )
         sound = self._measured[path]
         rate = sound.rate
         wanted = math.ceil(self._samples * rate / self._rate)

@@ -11,6 +11,7 @@ from gensocket.kit import UsageError, checks
 log = logging.getLogger(__name__)
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_MOST_FILE_WARNINGS = 10
 
 
 def list_files(
@@ -18,17 +19,19 @@ def list_files(
     extensions: Collection[str],
     labelled: bool = False,
     warn: Callable[[str], None] = log.warning,
+    accepts: Callable[[str], bool] = lambda path: True,
 ) -> list[str]:
     """Paths under `root` and relative to it, in an order that is the same on any file system.
 
     `labelled` says that the sub-folders of `root` are classes, numbered by their order.
+    `accepts` has the last word on a file with one of the extensions.
     """
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
     found, dead, others = [], [], Counter[str]()
     for path in _walk(root, "", frozenset()):
         extension = os.path.splitext(path)[1].lower()
-        if extension in extensions:
+        if extension in extensions and accepts(os.path.join(root, path)):
             found.append(path)
         elif not os.path.exists(os.path.join(root, path)):
             dead.append(path)
@@ -44,6 +47,8 @@ def list_files(
             )
         warn(f"The link {link!r} leads nowhere, and is not read.")
     ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
+    if not found and others.keys() & extensions:
+        raise UsageError(f"No file in {root!r} holds what this producer reads. It has {ignored}.")
     if not found:
         raise UsageError(
             f"{root!r} has no file that ends in {', '.join(sorted(extensions))}."
@@ -85,6 +90,30 @@ def readable(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
+class Warnings:
+    """Logs warnings, and keeps them for the trainers, who may never see the server's log."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._of_files = 0
+
+    def add(self, text: str) -> None:
+        log.warning("%s", text)
+        self._texts.append(text)
+
+    def of_file(self, text: str) -> None:
+        """There may be one for each of a million files, so only the first few are kept."""
+        log.warning("%s", text)
+        self._of_files += 1
+        if self._of_files <= _MOST_FILE_WARNINGS:
+            self._texts.append(text)
+        elif self._of_files == _MOST_FILE_WARNINGS + 1:
+            self._texts.append("The server's log has warnings about more files.")
+
+    def info(self) -> dict[str, list[str]]:
+        return {"warnings": list(self._texts)} if self._texts else {}
+
+
 class BrokenFiles:
     """What `on_error` asks for."""
 
@@ -95,14 +124,13 @@ class BrokenFiles:
     def __len__(self) -> int:
         return len(self._seen)
 
-    def report(self, name: str, error: Exception) -> None:
+    def report(self, name: str, error: Exception, fix: str | None = None) -> None:
         """Raise an error that names the file, or log and count the file once."""
         cause = (str(error) or type(error).__name__).rstrip(".")
         cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in cause)
         if not self._skip:
-            raise UsageError(
-                f"Cannot read {name!r}: {cause}. Fix or remove it, or set on_error=skip."
-            ) from error
+            fix = fix or "Fix or remove it, or set on_error=skip"
+            raise UsageError(f"Cannot read {name!r}: {cause}. {fix}.") from error
         if name not in self._seen:
             self._seen.add(name)
             log.warning("Skipping %r: %s.", name, cause)

@@ -1,6 +1,5 @@
 """What the image, audio and video folders share: threads that decode straight into the batch."""
 
-import logging
 import math
 import os
 import random
@@ -15,10 +14,8 @@ import torch
 
 from gensocket.kit import Recycler, checks, derive_seed, opened, read_ahead, wait
 from gensocket.producer import Producer
-from gensocket.producers._files.files import BrokenFiles, list_files
+from gensocket.producers._files.files import BrokenFiles, Warnings, list_files
 from gensocket.producers._files.labels import Labelled, check_classes, label_by_folder
-
-log = logging.getLogger(__name__)
 
 _MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
 _ROWS_PER_TASK = 16
@@ -67,7 +64,7 @@ class Folder(Producer):
         )
         self._broken = BrokenFiles(on_error)
         self._classes = check_classes(classes, labels)
-        self._warnings: list[str] = []
+        self._warnings = Warnings()
         self._files = Labelled([], [], [])
         self._pool: ThreadPoolExecutor | None = None
 
@@ -75,13 +72,18 @@ class Folder(Producer):
         """Fill `row` from a file, in any thread. `rng` is `None` unless augmenting."""
         raise NotImplementedError
 
+    def _accepts(self, path: str) -> bool:
+        """Whether a file with one of the extensions is a sample."""
+        return True
+
     def setup(self, device: torch.device, seed: int) -> None:
-        self._warnings = []
+        self._warnings = Warnings()
+        warn = self._warnings.add
         by_order = self._wants_labels and self._classes is None
-        paths = list_files(self._root, self._extensions, by_order, self._warn)
+        paths = list_files(self._root, self._extensions, by_order, warn, self._accepts)
         self._files = Labelled(paths, [], [])
         if self._wants_labels:
-            self._files = label_by_folder(self._root, paths, self._classes, self._warn)
+            self._files = label_by_folder(self._root, paths, self._classes, warn)
         self.size = len(self._files.paths)
         self._seed = seed
         self._buffers = Recycler(keep=4)
@@ -103,8 +105,8 @@ class Folder(Producer):
             yield from map(self._finish, begun)
 
     def info(self) -> dict[str, Any]:
-        lists = {"classes": self._files.classes, "warnings": self._warnings}
-        return {"skipped": len(self._broken)} | {key: one for key, one in lists.items() if one}
+        classes = {"classes": self._files.classes} if self._files.classes else {}
+        return {"skipped": len(self._broken), **classes, **self._warnings.info()}
 
     def close(self) -> None:
         if self._pool is not None:
@@ -165,11 +167,6 @@ class Folder(Producer):
             labels = [self._files.labels[index] for index in indices]
             made["label"] = torch.tensor(labels, dtype=torch.int64)
         return made | {"index": torch.tensor(indices, dtype=torch.int64)}
-
-    def _warn(self, text: str) -> None:
-        """Log `text`, and keep it for the trainers, who may never see the server's log."""
-        log.warning("%s", text)
-        self._warnings.append(text)
 
     def _path(self, index: int) -> str:
         return os.path.join(self._root, self._files.paths[index])

@@ -1,4 +1,4 @@
-"""Reading an exact stretch of a sound file through FFmpeg.
+"""Reading an exact stretch of a sound file through FFmpeg, unless it is one for `waves`.
 
 A header's length may be missing, estimated, or that of the first of several joined files, and a
 seek lands only near its target. So a file is decoded once to count its samples, which leaves marks
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gensocket.kit import require
+from gensocket.producers._files.waves import Wave, Waves
 
 _BARE_FRAMES = {"mp3", "aac"}  # Tags may lie between their frames, and reach the decoder.
 _MP3_DELAY = 529  # Samples of the decoder's own, which FFmpeg cuts only if a header tells it to.
@@ -35,8 +36,11 @@ class Sounds:
     def __init__(self) -> None:
         self._av = require("av", "audio")
         self.resample = require("soxr", "audio").resample
+        self._waves = Waves()
 
-    def measure(self, path: str) -> Sound:
+    def measure(self, path: str) -> Sound | Wave:
+        if (wave := self._waves.measure(path)) is not None:
+            return wave
         with self._open(path) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound track")
@@ -56,8 +60,10 @@ class Sounds:
             raise ValueError("it holds no sound")
         return Sound(path, rate, round(at), origin, np.array(marks, np.int64).reshape(-1, 3))
 
-    def read(self, sound: Sound, start: int, count: int) -> np.ndarray:
+    def read(self, sound: Sound | Wave, start: int, count: int) -> np.ndarray:
         """Mono float32 samples at `sound.rate`: fewer than `count` only at the file's end."""
+        if isinstance(sound, Wave):
+            return self._waves.read(sound, start, count)
         mark = int(np.searchsorted(sound.marks[:, 0], start, "right")) - 1
         at, frames = self._frames(sound, mark, start + count) if mark > 1 else (0, [])
         if not frames:  # Near the beginning, or the seek missed the mark.
