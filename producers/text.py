@@ -14,7 +14,8 @@ import torch
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._files.documents import Piece, corpus_files, read_pieces
-from gensocket.producers._files.files import BrokenFiles
+from gensocket.producers._files.files import BrokenFiles, Warnings
+from gensocket.producers._files.tables import WrongField
 from gensocket.producers._files.text import READ_ERRORS
 from gensocket.producers._models.checkpoint import Checkpoint
 
@@ -64,11 +65,13 @@ class Text(Producer):
             None if field is None else str(field),
         )
         self._broken = BrokenFiles(on_error)
+        self._warnings = Warnings()
         self._about: dict[str, int] = {}
         self._tokens: IO[bytes] | None = None
 
     def setup(self, device: torch.device, seed: int) -> None:
-        paths = corpus_files(self._path)
+        self._warnings = Warnings()
+        paths = corpus_files(self._path, self._warnings.add)
         tokenizer, end = self._load_tokenizer()
         self._about = {"vocab_size": len(tokenizer), "eos_token_id": end}
         log.info("Tokenising %d file(s) in %r.", len(paths), self._path)
@@ -79,11 +82,16 @@ class Text(Producer):
                 for group in self._groups(path):
                     tokens.write(_encode(tokenizer, group, end))
             except _Unreadable as error:
-                self._broken.report(path, error)
+                self._broken.report(path, error, _fix(error.__cause__))
                 tokens.seek(start)
         tokens.flush()
         count = tokens.tell() // _TOKEN.itemsize
         self.size, rest = divmod(count, self._length)
+        if count == 0 and len(self._broken):
+            raise UsageError(
+                f"{self._path!r} has 0 tokens, since {len(self._broken)} file(s) or record(s) were "
+                "skipped. Check field= and encoding=, or set on_error=raise to see the cause."
+            )
         if self.size == 0:
             raise UsageError(
                 f"{self._path!r} has {count} tokens, fewer than length={self._length}. "
@@ -102,7 +110,7 @@ class Text(Producer):
         }
 
     def info(self) -> dict[str, Any]:
-        return {"skipped": len(self._broken), **self._about}
+        return {"skipped": len(self._broken), **self._about, **self._warnings.info()}
 
     def close(self) -> None:
         if self._tokens is not None:
@@ -125,12 +133,12 @@ class Text(Producer):
 
     def _groups(self, path: str) -> Iterator[list[Piece]]:
         def bad_record(where: str, error: Exception) -> None:
-            self._broken.report(f"{path}:{where}", error)
+            self._broken.report(f"{path}:{where}", error, _fix(error))
 
         group: list[Piece] = []
         characters = 0
         try:
-            for piece in read_pieces(path, *self._reading, bad_record):
+            for piece in read_pieces(path, *self._reading, bad_record, self._warnings.of_file):
                 group.append(piece)
                 characters += len(piece[0])
                 if characters >= _GROUP:
@@ -146,6 +154,11 @@ class Text(Producer):
 
 class _Unreadable(Exception):
     """The input's fault, unlike a full disk or a failing tokenizer, and so fit to be skipped."""
+
+
+def _fix(error: BaseException | None) -> str | None:
+    is_field = isinstance(error, WrongField)
+    return "Set field= to the column or key that holds the text" if is_field else None
 
 
 def _encode(tokenizer: Any, pieces: list[Piece], end: int) -> bytes:

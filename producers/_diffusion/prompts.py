@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import os
 import re
 import unicodedata
@@ -13,8 +14,12 @@ from typing import Any
 from gensocket.kit import UsageError, checks
 from gensocket.producers._diffusion.classes import find_class
 from gensocket.producers._files.records import STRUCTURED, Record, read_records
+from gensocket.producers._files.tables import WrongField
 from gensocket.producers._files.text import read_text, suffix_of, tidy
 
+log = logging.getLogger(__name__)
+
+_NAME_FIELD = "Set prompt_field= to the column or key that holds the prompts."
 _PROMPT_COLUMNS = ("prompt", "prompts", "caption", "text")
 _MOST_CLASSES = 1_000_000
 
@@ -72,7 +77,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[tuple[str, str, A
 
     fields = _PROMPT_COLUMNS if field is None else [field]
     try:
-        found = read_records(path, lambda: io.StringIO(content()), fields)
+        found = read_records(path, lambda: io.StringIO(content()), fields, log.warning)
         if found is None and field is not None:
             raise ValueError(f"is plain text, with no field {field!r}. Leave prompt_field out")
         if found is None:
@@ -80,10 +85,14 @@ def read_prompts(path: Path, field: str | None = None) -> list[tuple[str, str, A
         records = list(found)
     except UsageError:
         raise
+    except WrongField as error:
+        raise UsageError(f"{path} {error}. {_NAME_FIELD}") from None
     except ValueError as error:
         raise UsageError(f"{path} {error}.") from None
-    rows = []
-    for where, text, label, problem in records:
+    rows: list[tuple[str, str, Any]] = []
+    for where, text, label, problem, wrong_field in records:
+        if wrong_field and not rows:
+            raise UsageError(f"{path}, {where}, {problem}. {_NAME_FIELD}")
         if not (prompt := tidy(text or "").strip()):
             problem = problem or f"has no prompt: it is {'null' if text is None else 'empty'}"
             raise UsageError(f"{path}, {where}, {problem}.")

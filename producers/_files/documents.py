@@ -1,6 +1,5 @@
 """A corpus's files, and their documents, the same however they were saved."""
 
-import logging
 import os
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -10,9 +9,8 @@ from typing import IO
 from gensocket.kit import UsageError
 from gensocket.producers._files.files import list_files
 from gensocket.producers._files.records import JSON_LINES, STRUCTURED, read_records, undecodable
+from gensocket.producers._files.tables import Warn, WrongField
 from gensocket.producers._files.text import OPENERS, open_text, suffix_of
-
-log = logging.getLogger(__name__)
 
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
 _TEXT = JSON_LINES | {".txt", ".text", ".md", ".rst"}
@@ -22,13 +20,15 @@ Piece = tuple[str, bool]
 """Some text, and whether it ends its document."""
 
 
-def corpus_files(root: str) -> list[str]:
+def corpus_files(root: str, warn: Warn) -> list[str]:
     """The files to read, in order. Beside text files, a .json or a table is taken as metadata."""
     if os.path.isfile(root):
         return [root]
     if not os.path.isdir(root):
         raise UsageError(f"There is no file or folder {root!r}. Check the path.")
-    found = [Path(name) for name in list_files(root, _TEXT | STRUCTURED | OPENERS.keys())]
+    found = [
+        Path(name) for name in list_files(root, _TEXT | STRUCTURED | OPENERS.keys(), warn=warn)
+    ]
     unpacked = set(found)
     single = [
         p for p in found if p.suffix.lower() not in OPENERS or p.with_suffix("") not in unpacked
@@ -38,10 +38,10 @@ def corpus_files(root: str) -> list[str]:
     has_text = any(path.stem.lower() not in _ABOUT - {"state"} for path in texts)
     chosen = texts if has_text else others or texts or single
     if left := sorted(unpacked - set(chosen)):
-        log.warning(
-            "%d file(s) in %r, such as %r, are taken for metadata or packed copies, and are not "
-            "read. If they are the corpus, give them a folder of their own.",
-            *(len(left), root, str(left[0])),
+        warn(
+            f"{len(left)} file(s) in {root!r}, such as {str(left[0])!r}, are taken for metadata or "
+            "packed copies, and are not read. If they are the corpus, give them a folder of their "
+            "own."
         )
     return [os.path.join(root, path) for path in chosen]
 
@@ -52,6 +52,7 @@ def read_pieces(
     by_line: bool,
     field: str | None,
     bad_record: Callable[[str, Exception], None],
+    warn: Warn,
 ) -> Iterator[Piece]:
     """A file's documents without the blank space around them; long ones in several pieces.
 
@@ -74,23 +75,25 @@ def read_pieces(
             yield from map(_unmarked, file)
 
     try:
-        if field is None or (records := read_records(path, lines, [field])) is None:
+        if field is None or (records := read_records(path, lines, [field], warn)) is None:
             with open_text(path, encoding) as file:
                 if by_line:
                     yield from ((text, True) for line in file if (text := _clean(line).strip()))
                 else:
                     yield from _whole(file)
             return
-        nulls = 0
+        nulls, field_fits = 0, False
         for record in records:
+            field_fits = field_fits or not record.problem
             if record.problem:
-                bad_record(record.where.removeprefix("line "), ValueError(f"it {record.problem}"))
+                kind = WrongField if record.wrong_field and not field_fits else ValueError
+                bad_record(record.where.removeprefix("line "), kind(f"it {record.problem}"))
             elif record.text is None:
                 nulls += 1
             elif text := _clean(record.text).replace("\r\n", "\n").strip():
                 yield text, True
         if nulls:
-            log.warning("%d record(s) in %r have a null %r, and are left out.", nulls, name, field)
+            warn(f"{nulls} record(s) in {name!r} have a null {field!r}, and are left out.")
     except UnicodeDecodeError as error:
         raise ValueError(
             f"it is not {error.encoding} text ({error.reason}). "
@@ -98,6 +101,8 @@ def read_pieces(
         ) from None
     except UsageError:
         raise
+    except WrongField as error:
+        raise WrongField(f"it {error}") from None
     except ValueError as error:
         raise ValueError(f"it {error}") from None
 

@@ -6,7 +6,6 @@ A `ValueError` here is worded to follow the name of the file or the record: "has
 import contextlib
 import itertools
 import json
-import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gensocket.kit import require
-from gensocket.producers._files.tables import LABEL_NAMES, Lines, looks_like_table, read_table
+from gensocket.producers._files.tables import (
+    LABEL_NAMES,
+    Lines,
+    Warn,
+    WrongField,
+    looks_like_table,
+    read_table,
+)
 from gensocket.producers._files.text import suffix_of
-
-log = logging.getLogger(__name__)
 
 JSON_LINES = frozenset({".jsonl", ".ndjson"})
 _TABLES = frozenset({".csv", ".tsv", ".tab"})
@@ -32,6 +36,7 @@ _REFUSED = {
         ".yaml .yml .toml .xml .html .htm .ipynb .json5 .jsonc"
     ),
 }
+_MOST_NAMES = 200
 _SPACE = re.compile(r"\s*")
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` spells one.
 
@@ -47,21 +52,25 @@ class Record(NamedTuple):
     """None if the record has no such key, and '' if it is null."""
     problem: str | None = None
     """Why this record, though not the whole file, cannot be read."""
+    wrong_field: bool = False
+    """Another field might not have the problem."""
 
 
-def read_records(path: Path, lines: Lines, fields: Sequence[str]) -> Iterator[Record] | None:
+def read_records(
+    path: Path, lines: Lines, fields: Sequence[str], warn: Warn
+) -> Iterator[Record] | None:
     """The file's records, with the first of `fields` as the text, or None for plain text."""
     suffix, wanted = suffix_of(path), [_key(field) for field in fields]
     for what, suffixes in _REFUSED.items():
         if suffix in suffixes.split():
             raise ValueError(f"is {what}")
-    if suffix not in STRUCTURED and not (suffix := _suffix_by_content(path, lines, fields)):
+    if suffix not in STRUCTURED and not (suffix := _suffix_by_content(path, lines, fields, warn)):
         return None
     values: _Values
     if suffix in _COLUMNS:
         values = _columns(path, wanted)
     elif suffix in _TABLES:
-        values = ((f"line {n}", row) for n, row in read_table(str(path), lines, wanted))
+        values = ((f"line {n}", row) for n, row in read_table(str(path), lines, wanted, warn))
     else:
         values = _json(lines, fields, suffix in JSON_LINES)
     return (_record(where, value, fields) for where, value in values)
@@ -74,25 +83,30 @@ def undecodable(text: str) -> str | None:
     return "holds NUL characters. If it is text, try encoding=utf-16-le" if "\0" in text else None
 
 
-def _suffix_by_content(path: Path, lines: Lines, fields: Sequence[str]) -> str:
+def _suffix_by_content(path: Path, lines: Lines, fields: Sequence[str], warn: Warn) -> str:
     """Records are often saved as .txt, or with no suffix. Only clear cases count."""
     head = list(itertools.islice(filter(str.strip, lines()), 20))
     if looks_like_table(head, [_key(field) for field in fields]):
-        log.warning("%s starts with a header row, so it is read as a table.", path)
+        warn(f"{path} starts with a header row, so it is read as a table.")
         return ".csv"
     if re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', "".join(line[:99] for line in head)):
         with contextlib.suppress(ValueError):
             first = list(itertools.islice(_json(lines, fields, False), 2))
             if first and not any(isinstance(value, ValueError) for _, value in first):
                 if _record(*first[0], fields).problem is None:
-                    log.warning("%s holds JSON records, so it is read as JSON.", path)
+                    warn(f"{path} holds JSON records, so it is read as JSON.")
                     return ".json"
-                log.warning("%s holds JSON with no %r key, and is read as text.", path, fields[0])
+                warn(f"{path} holds JSON with no {fields[0]!r} key, and is read as text.")
     return ""
 
 
 def _key(name: object) -> str:
     return str(name).strip().lower()
+
+
+def _names(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return f"{names[:_MOST_NAMES]} and {rest} more" if rest > 0 else str(names)
 
 
 def _find(record: dict[str, Any], names: Sequence[str]) -> str | None:
@@ -111,15 +125,17 @@ def _record(where: str, value: Any, fields: Sequence[str]) -> Record:
     text, label = value, None
     if isinstance(value, dict):
         if (key := _find(value, fields)) is None:
-            keys = list(value)[:10]
-            return Record(where, problem=f"has no field {fields[0]!r}; its keys are {keys}")
+            lack = f"has no field {fields[0]!r}; its keys are {_names(list(value))}"
+            return Record(where, problem=lack, wrong_field=True)
         text = value[key]
         if (key := _find(value, LABEL_NAMES)) is not None:
             label = "" if _is_null(value[key]) else value[key]
     if _is_null(text):
         return Record(where, None, label)
     if not isinstance(text, str):
-        return Record(where, problem=f"has {text!r:.60} where a text should be")
+        keys = f"; its keys are {_names(list(value))}" if isinstance(value, dict) else ""
+        misfit = f"has {text!r:.60} where a text should be{keys}"
+        return Record(where, problem=misfit, wrong_field=bool(keys))
     if "\0" in text:
         return Record(where, problem="has a NUL character in its text")
     if problem := undecodable(text):
@@ -228,5 +244,5 @@ def _columns(path: Path, wanted: Sequence[str]) -> _Values:
 def _kept(names: list[str], wanted: Sequence[str]) -> list[str]:
     """Other columns may hold whole images."""
     if not any(_key(name) in wanted for name in names):
-        raise ValueError(f"has no {wanted[0]!r} column; its columns are {names[:10]}")
+        raise WrongField(f"has no {wanted[0]!r} column; its columns are {_names(names)}")
     return [name for name in names if _key(name) in (*wanted, *LABEL_NAMES)]

@@ -2,22 +2,24 @@
 
 import csv
 import itertools
-import logging
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-log = logging.getLogger(__name__)
-
 Lines = Callable[[], Iterator[str]]
 """Reads a file from its start. A table takes several passes, and may not fit in memory."""
+Warn = Callable[[str], None]
 _Rows = Iterator[tuple[int, list[str]]]
 
 LABEL_NAMES = ("label", "labels", "class")
 _ONE_COLUMN = "\x1f"  # As the delimiter: commas and semicolons then belong to the text.
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
+
+
+class WrongField(ValueError):
+    """The file may be sound, with its texts under another column or key."""
 
 
 @dataclass
@@ -34,7 +36,7 @@ class _Header:
 
 
 def read_table(
-    name: str, lines: Lines, wanted: Collection[str]
+    name: str, lines: Lines, wanted: Collection[str], warn: Warn
 ) -> Iterator[tuple[int, dict[str, str] | ValueError]]:
     """Each row's last line, and its cells by lower-case column name or else what is wrong."""
     csv.field_size_limit(2**31 - 1)  # A cell may hold a book.
@@ -47,7 +49,7 @@ def read_table(
             fix = f"Put double quotes around a text that holds {header.delimiter!r}"
             yield line, ValueError(f"has more cells than the header. {fix}")
         elif not following[0] and _is_total(cells, rows):
-            log.warning("%s, line %d, holds totals, and is not read.", name, line)
+            warn(f"{name}, line {line}, holds totals, and is not read.")
         else:  # Reversed, so that the first of two columns with one name counts.
             yield line, dict(reversed(list(itertools.zip_longest(names, cells, fillvalue=""))))
 
@@ -100,10 +102,11 @@ def _find_header(head: list[str], wanted: Collection[str]) -> _Header:
         _may_be_data(found[0], wanted)
         and rows_between(0, found[0]) > (len(found[0].filled) == 1)  # One may be a title.
     ):
-        start = next((line.strip()[:80] for line in head if line.strip()), "")
-        raise ValueError(
+        start = next((line.strip() for line in head if line.strip()), "")
+        start = start if len(start) <= 2000 else f"{start[:2000]}..."
+        raise WrongField(
             f"has no header row with a {next(iter(wanted))!r} column; it starts with {start!r}. "
-            "Add one or name the right column, or name the file .txt if it is plain text"
+            "If it has no header, add one, or name the file .txt if it is plain text"
         )
     first = found[0]
     if len(found) == 1 or rows_between(first.line, second := found[1]):

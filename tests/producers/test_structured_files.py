@@ -84,7 +84,7 @@ def documents(path):
     def bad_record(where, error):
         raise UsageError(f"{where}: {error}")
 
-    return [text for text, _ in read_pieces(str(path), "utf-8", True, "text", bad_record)]
+    return [text for text, _ in read_pieces(str(path), "utf-8", True, "text", bad_record, print)]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -187,3 +187,12 @@ def test_an_empty_table_is_empty(save):
     assert documents(save("a.csv", "\n")) == []
     with pytest.raises(UsageError, match="no prompts"):
         from_file(save("a.csv", "\n"), None)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_wrong_column_names_prompt_field_and_every_column(save, name):
+    row = {f"long_column_{n}": "a" for n in range(15)}
+    pq.write_table(pa.Table.from_pylist([row]), out := io.BytesIO())
+    content = {"a.jsonl": json.dumps(row), "a.csv": table([row]), "a.parquet": out.getvalue()}
+    with pytest.raises(UsageError, match=r"long_column_14.*Set prompt_field="):
+        from_file(save(name, content[name]), None)

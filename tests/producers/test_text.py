@@ -51,6 +51,7 @@ def test_documents_are_packed_without_padding(load, tokenizer, tmp_path):
     expected = tokenizer.encode(f"Short<end>{STORY}<end>")
     assert ids.dtype == torch.int64 and ids.shape == (len(expected) // 5, 5)
     assert ids.flatten().tolist() == expected[: ids.numel()]
+    assert "1 of type '.png'" in info.pop("warnings")[0]
     assert info == {"skipped": 0, "vocab_size": len(tokenizer), "eos_token_id": expected[-1]}
     options = {"tokenizer": tokenizer.name_or_path, "length": 2, "batch_size": 3}
     check_producer(lambda: Text(path=tmp_path / "a.txt", **options))
@@ -159,3 +160,27 @@ def test_a_truncated_archive_is_a_broken_file(load):
     assert load(files, on_error="skip")[1] == "Two<end>"
     with pytest.raises(UsageError, match=r"a\.txt\.gz.*ended before"):
         load({})
+
+
+def test_trainers_get_the_warnings_but_not_one_for_every_file(load):
+    files = {f"{n}.jsonl": '{"text": "One"}\n{"text": null}' for n in range(1, 15)}
+    warnings = load(files | {"0.txt": "text,id\na,1\n", "a.csv": "text\nno"})[2]["warnings"]
+    assert "'a.csv'" in warnings[0] and "as a table" in warnings[1] and "null" in warnings[2]
+    assert len(warnings) == 12 and "more files" in warnings[-1]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"a.jsonl": '{"body": "a"}'}, {"a.jsonl": '{"text": 1, "body": "a"}'}, {"a.csv": "body\na"}],
+)
+def test_a_wrong_column_names_field(load, files):
+    with pytest.raises(UsageError, match=r"body.*Set field=") as caught:
+        load(files)
+    assert "on_error" not in str(caught.value)
+    with pytest.raises(UsageError, match="Check field="):
+        load(files, on_error="skip")
+
+
+def test_one_record_without_the_field_can_be_skipped(load):
+    with pytest.raises(UsageError, match="on_error=skip"):
+        load({"a.jsonl": '{"text": "a"}\n{"body": "b"}'})
