@@ -10,8 +10,14 @@ from typing import Any
 from gensocket.kit import UsageError
 from gensocket.producers._files.files import entries, readable
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|eval|dev)(ing)?(set)?(?![a-z])")
-_ROLE = re.compile(r"(image|img|jpegimage|video|audio|wav|mask|label|annotation)s?")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val|valid|validation|eval|dev)(ing)?(set|[ab])?(?![a-z])"
+)
+_SHARD = re.compile(r"(fold|split|part|shard|batch|chunk)[\s_-]*\d+")
+_ROLE = re.compile(
+    r"(image|img|jpegimage|video|audio|wav|mask|label|annotation|trimap|depth|rgb|gt|ground_?truth"
+    r"|segmentation(class|object)?(aug)?|(left|right)img(8|16)bit|gt(fine|coarse)|disparity)s?"
+)
 _SHOWN = 5
 
 
@@ -70,11 +76,24 @@ def label_by_folder(
             if absent := sorted(places.keys() - names.values()):
                 problem += f", and there are no files for {_some(absent)}"
             fix = "Spell each name as its folder does, and quote one such as '01'."
+            if nested := _holder(inside, places.keys() - names.values()):
+                fix = f"If the classes are further down, set root={os.path.join(root, nested)!r}."
             if not numbers:
                 raise UsageError(f"{problem}. {fix}")
             warn(f"{problem}. A folder that is not listed is not read. {fix}")
     kept = [path for path, folder in zip(inside, folders, strict=True) if folder in numbers]
     return Labelled(kept, [numbers[folder] for folder in folders if folder in numbers], classes)
+
+
+def _holder(paths: list[str], classes: set[str]) -> str | None:
+    """A deeper folder that has one of `classes` in it: the training split's, if there is one."""
+    holders = {
+        "/".join(parts[:depth])
+        for parts in (folder.split("/") for folder in set(map(os.path.dirname, paths)))
+        for depth in range(1, len(parts))
+        if readable(parts[depth]) in classes
+    }
+    return min(holders, key=lambda name: ("train" not in name.lower(), name), default=None)
 
 
 def _doubts(root: str, classes: list[str]) -> Iterator[str]:
@@ -100,7 +119,12 @@ def _doubts(root: str, classes: list[str]) -> Iterator[str]:
             f"{_some(list(splits))} in {root!r} look like splits, but are read as classes. Set "
             f"root={os.path.join(root, split)!r}, or if they are classes, list them in classes."
         )
-    elif all(_ROLE.fullmatch(name.lower()) for name in classes):
+    elif all(_SHARD.fullmatch(name.lower()) for name in classes):
+        yield (
+            f"{_some(classes)} in {root!r} look like folds or shards, but are read as classes. "
+            "Set labels=false, or if they are classes, list them in classes."
+        )
+    elif 2 * sum(bool(_ROLE.fullmatch(name.lower())) for name in classes) > len(classes):
         yield (
             f"{_some(classes)} in {root!r} look like parts of a dataset, but are read as classes. "
             "Set root to one of them, or if they are classes, list them in classes."

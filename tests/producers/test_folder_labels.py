@@ -47,6 +47,10 @@ def served(root, **options):
         (["testing set", "TrainingSet"], ["splits", "/TrainingSet'"]),
         (["dev-clean", "test-clean"], ["splits"]),
         (["images", "masks"], ["'images', 'masks'", "Set root"]),
+        (["JPEGImages", "SegmentationClass", "SegmentationObject"], ["parts of a dataset"]),
+        (["gtFine", "leftImg8bit"], ["parts of a dataset"]),
+        (["testA", "testB", "trainA", "trainB"], ["splits", "/trainA'"]),
+        (["fold1", "fold2", "fold10"], ["folds", "labels=false"]),
         (["Cat", "cat ", "dog"], ["'Cat', 'cat '", "Merge"]),
         (["1", "2", "10"], ["classes=['1','2','10']"]),
     ],
@@ -64,6 +68,8 @@ def test_a_doubtful_layout_is_named_until_classes_settles_it(tmp_path, caplog, f
     [
         ["bus", "train"],
         ["a", "b", "c", "test tube", "train"],
+        ["mask", "no mask"],
+        ["class1", "class2"],
         ["01", "02", "10"],
         ["a", "b", ".c/"],
     ],
@@ -113,3 +119,10 @@ def test_sounds_and_videos_have_the_same_classes(tmp_path, kind, suffix):
 def test_mistakes_are_explained(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         described(lay_out(tmp_path, ["a"]), **options)
+
+
+@pytest.mark.parametrize("above", ["", "pets/"])
+def test_classes_that_lie_deeper_suggest_their_root(tmp_path, above):
+    lay_out(tmp_path, [f"{above}{split}/cat" for split in ("test", "train")])
+    with pytest.raises(UsageError, match=f"set root='{tmp_path}/{above}train'"):
+        described(tmp_path, classes=["cat", "dog"])
