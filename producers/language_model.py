@@ -76,6 +76,7 @@ class LanguageModel(Producer):
             raise UsageError(f"{self._name!r} reads at most {most} tokens. Lower length.")
         self._tokenizer = checkpoint.tokenizer()
         self._starts = [self._tokenize(prompt) for prompt in self._prompts]
+        self._check_room(most)
         self._model = model.to(device)
         _run_in_float32(model.get_output_embeddings())
         for module in model.modules():
@@ -95,12 +96,20 @@ class LanguageModel(Producer):
             tokens = [token for token in special if token is not None][:1]
         if not tokens:
             raise UsageError(f"{self._name!r} has no start token. Give it prompts.")
-        if len(tokens) >= self._length:
-            raise UsageError(
-                f"The prompt {prompt[:60]!r} has {len(tokens)} tokens, which leaves none of "
-                f"length={self._length} to sample. Raise length."
-            )
         return tokens
+
+    def _check_room(self, most: int | None) -> None:
+        sizes = [len(start) for start in self._starts]
+        if count := sum(size >= self._length for size in sizes):
+            longest = max(sizes)
+            fix = f"Raise length to at least {longest + 1}, or shorten them."
+            if most and 0 < most <= longest:
+                fix = f"Shorten them: {self._name!r} reads at most {most} tokens."
+            raise UsageError(
+                f"{count} of {len(sizes)} prompts leave none of length={self._length} to sample. "
+                f"The longest, {self._prompts[sizes.index(longest)][:60]!r}, has {longest} tokens. "
+                f"{fix}"
+            )
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         given = np.full((len(indices), self._length), -1, np.int64)

@@ -86,6 +86,8 @@ def test_distilgpt2_gives_the_same_text_at_any_batch_size():
     [
         ({"length": 33}, "at most 32 tokens"),
         ({"length": 3, "prompts": ["a b c"]}, "Raise length"),
+        ({"length": 3, "prompts": ["a b c", "a", "d a b c"]}, "2 of 3.*'d a b c'.*at least 5"),
+        ({"length": 3, "prompts": ["a " * 32]}, "Shorten them.*at most 32"),
         ({"prompts": [1]}, "list of strings"),
         ({"top_p": 0}, "top_p must be"),
         ({"temperature": -1}, "temperature must be"),
