@@ -11,10 +11,12 @@ import torch
 from gensocket.kit import checks, require
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.pixels import Resampler, choose_crop
-from gensocket.producers._files.timeline import Timeline, measure, shown_at
+from gensocket.producers._files.timeline import Timeline, measure, shown_at, track
 from gensocket.producers._pixel_option import check_pixels, pixels_info
 
 __all__ = ["VideoFolder"]
+
+_OFTEN_SOUND = (".ogg", ".3g2")
 
 
 class VideoFolder(Folder):
@@ -29,7 +31,7 @@ class VideoFolder(Folder):
     _extensions = frozenset(
         {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"}
         | {".ts", ".mts", ".m2ts", ".vob", ".3gp", ".asf", ".mxf", ".y4m"}
-        | {".h264", ".264", ".h265", ".hevc"}
+        | {".h264", ".264", ".h265", ".hevc", *_OFTEN_SOUND}
     )
 
     def __init__(
@@ -76,6 +78,15 @@ class VideoFolder(Folder):
 
     def info(self) -> dict[str, Any]:
         return super().info() | pixels_info(self._pixels)
+
+    def _accepts(self, path: str) -> bool:
+        if path.lower().endswith(_OFTEN_SOUND):
+            try:
+                with self._av.open(path, metadata_errors="ignore") as container:
+                    track(self._av, container)
+            except (self._av.FFmpegError, ValueError):
+                return False
+        return True
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._timelines:

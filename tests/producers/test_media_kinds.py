@@ -298,3 +298,15 @@ def test_a_png_s_metadata_does_not_hide_its_picture(tmp_path, extra):
     picture = Image.fromarray(np.rint(LEVELS * 255).astype(np.uint8))
     picture.save(tmp_path / "a.png", pnginfo=text, **options.get(extra, {}))
     assert_picture(tmp_path, LEVELS)
+
+
+def test_a_file_that_may_be_only_sound_is_a_video_if_it_has_pictures(tmp_path):
+    (tmp_path / "a.ogg").write_bytes(sound("ogg", "libopus", 1))
+    with pytest.raises(UsageError, match="holds what this producer reads"):
+        sample(VideoFolder, tmp_path)
+    video(tmp_path / "b.3g2", bars(range(8)), "mpeg4")
+    assert numbers_shown(tmp_path, 8) == list(range(8))
+    (tmp_path / "b.3g2").unlink()
+    video(tmp_path / "b.ogv", bars(range(8)), "libvpx")
+    (tmp_path / "b.ogv").rename(tmp_path / "b.OGG")
+    assert numbers_shown(tmp_path, 8) == list(range(8))
