@@ -115,7 +115,7 @@ def shown_at(av: Any, path: str, timeline: Timeline, times: list[float]) -> Iter
             stream = track(av, container)
             stream.codec_context.thread_count = 1  # The pool already has a thread per core.
             decoded = _after_seek(container, stream, latest - back) if seeks else None
-            frames = _timed(decoded or container.decode(stream), timeline)
+            frames = _timed(decoded or _decoded(container.demux(stream)), timeline)
             frames = _sorted_times(frames) if timeline.shuffled else frames
             current = next(frames, None)
             if seeks and (current is None or current[0] > latest + _SLACK):
@@ -139,8 +139,15 @@ def _after_seek(container: Any, stream: Any, time: float) -> Iterator[Any]:
         # wrong until the next block of the file.
         packets = itertools.dropwhile(lambda p: p.pos is None, itertools.islice(packets, 1, None))
     packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
-    frames = (frame for packet in packets for frame in packet.decode())
-    return itertools.dropwhile(lambda frame: frame.time is None, frames)
+    return itertools.dropwhile(lambda frame: frame.time is None, _decoded(packets))
+
+
+def _decoded(packets: Iterator[Any]) -> Iterator[Any]:
+    for packet in packets:
+        # Theora repeats a picture with an empty packet, which a decoder refuses. The empty one
+        # at the end has no time or memory, and brings out the frames that the decoder holds.
+        if packet.size or (packet.pts is None and not packet.buffer_ptr):
+            yield from packet.decode()
 
 
 def _timed(frames: Iterator[Any], timeline: Timeline) -> Timed:

@@ -15,6 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from gensocket._base.errors import UsageError
 from gensocket.producers._files.sounds import Sounds
+from gensocket.producers._files.timeline import _decoded
 from gensocket.producers.audio_folder import AudioFolder
 from gensocket.producers.image_folder import ImageFolder
 from gensocket.producers.video_folder import VideoFolder
@@ -310,3 +311,13 @@ def test_a_file_that_may_be_only_sound_is_a_video_if_it_has_pictures(tmp_path):
     video(tmp_path / "b.ogv", bars(range(8)), "libvpx")
     (tmp_path / "b.ogv").rename(tmp_path / "b.OGG")
     assert numbers_shown(tmp_path, 8) == list(range(8))
+
+
+def test_an_empty_packet_does_not_end_a_video(tmp_path):
+    """Only Theora files hold them, and PyAV cannot write one."""
+    video(tmp_path / "a.mp4", bars(range(20)), options=B_FRAMES)
+    with av.open(str(tmp_path / "a.mp4")) as saved:
+        packets, empty = list(saved.demux()), av.Packet(b"")
+        empty.stream, empty.pts = saved.streams.video[0], 5
+        frames = list(_decoded(iter([*packets[:5], empty, *packets[5:]])))
+    assert [f.to_ndarray(format="gray").mean(1).argmax() for f in frames] == list(range(20))
