@@ -128,6 +128,9 @@ class Splitter:
                 readings.append(found)
         if not readings:
             raise failure or _Misfit("the batch holds no tensor, array or list of samples")
+        if hint is None and type(batch) is tuple and all(map(has_rows, batch)):
+            # What `yield x, y` makes. With no count stated, its items are fields if they can be.
+            readings = [one for one in readings if not one.lists[()]] or readings
         first = readings[0]
         if len(readings) > 1:
             other = readings[1]

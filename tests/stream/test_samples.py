@@ -233,3 +233,10 @@ def test_fields_are_never_taken_for_samples():
         with pytest.raises(gensocket.GensocketError, match=r"batch\[1\] has 5 rows"):
             list(loader)
         assert [part.shape for part in gensocket.peek(n=1)] == [(2,), (5, 6)]
+
+
+def test_a_tuple_of_arrays_from_a_plain_iterable_is_fields():
+    pairs = ((torch.arange(4.0) + n, -torch.arange(4.0) - n) for n in (0, 4))
+    with Server(pairs), Consumer(batch_size=8) as loader:
+        [(x, y)] = loader
+    assert x.tolist() == list(range(8)) and torch.equal(x, -y)
