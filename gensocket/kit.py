@@ -14,6 +14,7 @@ from gensocket._batch.tree import copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._source.adapters import as_producer
 from gensocket._source.composable import Composable
+from gensocket._source.describe import Description, describe
 from gensocket._source.epochs import set_epoch
 from gensocket._source.generators import OwnGenerators
 from gensocket._source.iterators import opened, read_ahead, tee
@@ -22,6 +23,7 @@ from gensocket._source.stage import Stage, splitter_for, stated_batch_size
 
 __all__ = [
     "Composable",
+    "Description",
     "OwnGenerators",
     "Recycler",
     "Samples",
@@ -34,6 +36,7 @@ __all__ = [
     "checks",
     "copy_batch",
     "derive_seed",
+    "describe",
     "epoch_batches",
     "epoch_requests",
     "epoch_size",

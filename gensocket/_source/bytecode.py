@@ -1,0 +1,126 @@
+"""What a function does and what it reads from outside, found without its source text."""
+
+import dis
+import functools
+import importlib.metadata
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+Steps = tuple[tuple[str, Any], ...]
+"""What follows a name: `args.crop["size"]` has (".", "crop") and ("[", "size")."""
+
+_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if one.opname not in ("EXTENDED_ARG", "NOP")]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def listing(code: CodeType) -> str:
+    """The code as text, without its file, line numbers, comments and docstring."""
+
+    def shown(one: dis.Instruction) -> str:
+        if one.opcode not in dis.hasconst:
+            return repr(one.argval)
+        # dis leaves some constants unresolved, such as a call's keywords.
+        value = code.co_consts[one.arg or 0]
+        if isinstance(value, CodeType):
+            return listing(value)
+        return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+
+    lines = [f"{one.opname} {shown(one)}" for one in _instructions(code)]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return repr((arguments, getattr(code, "co_exceptiontable", b""), lines))
+
+
+def texts(code: CodeType) -> list[str]:
+    """The strings written in the code."""
+    return [one.argval for part in _nested(code) for one in _instructions(part) if _is_text(one)]
+
+
+def _is_text(one: dis.Instruction) -> bool:
+    return one.opname == "LOAD_CONST" and isinstance(one.argval, str)
+
+
+def reads(code: CodeType) -> Iterator[tuple[bool, str, Steps]]:
+    """Each use of a global (true) or enclosed (false) name, with what is taken from it."""
+    for part in _nested(code):
+        found = _instructions(part)
+        for at, one in enumerate(found):
+            if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                yield True, one.argval, tuple(_steps(found, at + 1))
+            elif one.opname.startswith("LOAD_") and one.opname.endswith("DEREF"):
+                yield False, one.argval, tuple(_steps(found, at + 1))
+
+
+def _steps(found: list[dis.Instruction], at: int) -> Iterator[tuple[str, Any]]:
+    # After `(a if x else b).size`, the attribute follows only b; a is then taken whole.
+    while at + 1 < len(found):
+        one, after = found[at : at + 2]
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield ".", one.argval
+            at += 1
+        elif one.opname in _CONSTANT and (after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"):
+            yield "[", one.argval
+            at += 2
+        else:
+            return
+
+
+def imports(code: CodeType, package: str | None) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The modules that the code imports when it runs, each with the names that it takes."""
+    for part in _nested(code):
+        found = _instructions(part)
+        for at, one in enumerate(found):
+            if one.opname == "IMPORT_NAME":
+                name = "." * found[at - 2].argval + one.argval
+                yield importlib.util.resolve_name(name, package), found[at - 1].argval or ()
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file is Python's or an installed package's, which no one edits."""
+    inside = "/site-packages/" in file or "/dist-packages/" in file
+    return inside or file.startswith((sysconfig.get_path("stdlib") + "/", "<frozen "))
+
+
+def library_of(module: str | None) -> str | None:
+    """The name and release of the library that has this module, or `None` for a user's own."""
+    top = (module or "builtins").partition(".")[0]
+    if top == "gensocket":
+        return top
+    if top == "__main__":
+        return None
+    if top in sys.modules:
+        loaded = vars(sys.modules[top])
+        file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), None)
+    else:
+        file = getattr(importlib.util.find_spec(top), "origin", None)
+    if file in (None, "built-in", "frozen"):
+        return "python" if top in sys.stdlib_module_names else None
+    if not is_installed(file):
+        return None
+    return "python" if top in sys.stdlib_module_names else f"{top} {_release(top)}".strip()
+
+
+@functools.cache
+def _release(top: str) -> str:
+    try:
+        release = importlib.metadata.version(top)
+    except importlib.metadata.PackageNotFoundError:  # It is installed under another name.
+        names = _distributions().get(top, ())
+        release = " ".join(sorted(map(importlib.metadata.version, names)))
+    return release.partition("+")[0]
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
