@@ -1,18 +1,20 @@
 """Serving each costly sample several times."""
 
+import contextlib
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from gensocket import kit
-from gensocket.kit import Samples, UsageError, checks
+from gensocket.kit import UsageError, checks
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.augment import shifted, transformed, transformed_bytes
 from gensocket.producers._stages.common import field_of, is_endless
+from gensocket.producers._stages.gil import quick_switches
+from gensocket.producers._stages.reuse import AutoReuse, FixedReuse
 from gensocket.producers._stages.thread import Background
 
 __all__ = ["Replay"]
@@ -25,6 +27,9 @@ class Replay(kit.Composable):
 
     Batches are drawn at random from a buffer of at most `capacity` samples, while the source makes
     its next batch on another thread. It is sequential, because a batch depends on the buffer.
+
+    With `reuse="auto"` the source runs flat out, and each sample is served as often as it takes
+    for no trainer to wait, up to `max_reuse` times. The batches then depend on timing.
     `conf/producer/replay.yaml` describes the arguments.
     """
 
@@ -32,7 +37,8 @@ class Replay(kit.Composable):
         self,
         *,
         source: Any,
-        reuse: int = 4,
+        reuse: int | Literal["auto"] = 4,
+        max_reuse: int | None = None,
         capacity: int = 4096,
         batch_size: int | None = None,
         shift: float = 0.125,
@@ -41,7 +47,13 @@ class Replay(kit.Composable):
         field: str | int | None = None,
     ) -> None:
         self.source = kit.as_producer(source, "source")
-        self.reuse = checks.whole("reuse", reuse)
+        self.reuse = _check_reuse(reuse)
+        self.max_reuse = None if max_reuse is None else checks.whole("max_reuse", max_reuse)
+        if max_reuse is not None and reuse != "auto":
+            raise UsageError(
+                f"max_reuse bounds reuse=auto, but reuse is {reuse}. "
+                "Set reuse=auto, or leave max_reuse null."
+            )
         self.capacity = checks.whole("capacity", capacity)
         self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
         self._check_capacity()
@@ -51,32 +63,31 @@ class Replay(kit.Composable):
         self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform
         self._field = field
         self._background: Background | None = None
+        self._policy: AutoReuse | FixedReuse | None = None
 
     def setup(self, device: torch.device, seed: int) -> None:
         source, self._seed = self.source, seed
+        self._held = contextlib.ExitStack()
         self._background = Background(source)
         self._background.setup(device, seed)
         self.batch_size = self.batch_size or source.batch_size
         self._check_capacity()
         self.endless = is_endless(source)
-        size = kit.epoch_size(source)
-        self.size = None if size is None else size * self.reuse
+        if self.reuse == "auto":
+            self.size = None
+            self._held.enter_context(quick_switches())
+            self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size)
+        else:
+            size = kit.epoch_size(source)
+            self.size = None if size is None else size * self.reuse
+            self._policy = FixedReuse(self.reuse, self.capacity, self.batch_size)
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        assert self._background is not None
+        assert self._background is not None and self._policy is not None
         random = np.random.default_rng(kit.derive_seed(self._seed, "replay", epoch))
-        buffer = _Buffer(self.reuse, random)
-        # Twice the rate at which samples wear out, so that the buffer fills while it is in use.
-        intake = math.ceil(2 * self.batch_size / self.reuse)
-        with kit.opened(self._background.epoch(epoch)) as made:
-            samples = (batch.take(slice(n, n + 1)) for batch in made for n in range(batch.count))
-            while True:
-                goal = min(max(len(buffer) + intake, self.batch_size), self.capacity)
-                while len(buffer) < goal and (sample := next(samples, None)) is not None:
-                    buffer.add(sample)
-                if not buffer:
-                    return
-                batch = buffer.draw(self.batch_size).batch()
+        with contextlib.closing(self._background.epoch(epoch, self._policy.ahead)) as arrivals:
+            for samples in self._policy.epoch(arrivals, random):
+                batch = samples.batch()
                 with kit.OwnGenerators(int(random.integers(2**63))):
                     batch = self._augment(batch)
                 yield batch
@@ -116,50 +127,28 @@ class Replay(kit.Composable):
             raise UsageError(f"capacity must be at least batch_size, {self.batch_size}.")
 
     def info(self) -> dict[str, Any]:
-        return dict(self._background.info) if self._background else {}
+        if self._background is None or self._policy is None:
+            return {}
+        return {**self._background.info, "reuse_reached": self._policy.tally.reuse}
 
     def close(self) -> None:
         background, self._background = self._background, None
+        self._policy = None
         if background is not None:
-            background.close()
+            with self._held:
+                background.close()
+
+
+def _check_reuse(reuse: Any) -> int | Literal["auto"]:
+    if isinstance(reuse, str) and reuse == "auto":
+        return "auto"
+    try:
+        return checks.whole("reuse", reuse)
+    except UsageError:
+        raise UsageError(
+            f"reuse must be a whole number from 1 up, or auto, not {reuse!r}."
+        ) from None
 
 
 def _is_images(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim == 4
-
-
-class _Buffer:
-    """Single samples, each with a count of the uses that it has left."""
-
-    def __init__(self, reuse: int, random: np.random.Generator) -> None:
-        self._reuse, self._random = reuse, random
-        self._samples: list[Samples] = []
-        self._left: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def add(self, sample: Samples) -> None:
-        # A copy, because a view would keep its whole batch in memory.
-        self._samples.append(Samples.join([sample]))
-        self._left.append(self._reuse)
-
-    def draw(self, count: int) -> Samples:
-        """Up to `count` samples. They differ, unless fewer than `count` are left."""
-        drawn: list[Samples] = []
-        while len(drawn) < count and self._samples:
-            wanted = min(count - len(drawn), len(self))
-            slots = self._random.choice(len(self), wanted, replace=False).tolist()
-            drawn += [self._samples[slot] for slot in slots]
-            for slot in sorted(slots, reverse=True):
-                self._left[slot] -= 1
-                if not self._left[slot]:
-                    self._samples[slot], self._left[slot] = self._samples[-1], self._left[-1]
-                    del self._samples[-1], self._left[-1]
-        try:
-            return Samples.join(drawn)
-        except kit.Unjoinable as error:
-            raise UsageError(
-                f"Replay joins samples of different batches, but {error}. "
-                "Make the source's batches alike, such as by padding to a fixed length."
-            ) from None

@@ -3,7 +3,8 @@ defaults:
   - /producer@source: shapes  # choose with producer@producer.source=NAME
   - _self_
 _target_: gensocket.producers.replay.Replay
-reuse: 4  # how many times each sample is served
+reuse: 4  # how many times each sample is served; auto: as often as keeps trainers from waiting
+max_reuse: null  # with reuse=auto, wait rather than serve a sample more often than this
 capacity: 4096  # the most samples in the buffer; more spreads a sample's uses further apart
 batch_size: null  # samples in a batch; null takes the source's
 shift: 0.125  # move each image by up to this fraction of its side

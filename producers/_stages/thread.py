@@ -1,8 +1,10 @@
-"""Running a producer on a thread of its own, one batch ahead of its reader."""
+"""Running a producer on a thread of its own, ahead of its reader."""
 
 import contextlib
+import functools
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -11,6 +13,9 @@ import torch
 
 from gensocket.kit import Samples, epoch_batches, leaves, splitter_for, stated_batch_size, wait
 from gensocket.producer import Producer
+
+_Made = tuple[Samples, Any] | None
+"""A batch and the CUDA event that follows its writing, or `None` after the last."""
 
 
 class Background:
@@ -27,7 +32,8 @@ class Background:
         self._splitter = splitter_for(source)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
-        self._reading: list[Any] = []
+        self._reading: list[Arrivals] = []
+        self._largest = 0
         self._stream: Any = None
         # Not an executor, which would hold up the process's exit for as long as a batch takes.
         self._thread = threading.Thread(target=self._work, name="gensocket-source", daemon=True)
@@ -49,39 +55,33 @@ class Background:
         self._seed = seed
         wait(self._submit(job))
 
-    def epoch(self, epoch: int) -> Iterator[Samples]:
-        """One epoch's batches, each in memory of its own."""
-        batches: Any = epoch_batches(self._source, self._seed, epoch)
-        self._reading.append(batches)
-
-        def job() -> tuple[Samples, Any] | None:
-            for batch in batches:
-                self.info = self._source.info()
-                samples = Samples.join(
-                    [self._splitter.split(batch, stated_batch_size(self._source))]
-                )
-                return samples, None if self._stream is None else self._stream.record_event()
-            return None
-
-        try:
-            coming = self._submit(job)
-            while (made := wait(coming)) is not None:
-                coming = self._submit(job)
-                yield self._receive(*made)
-        finally:
-            self._submit(batches.close)
-            self._reading.remove(batches)
+    def epoch(self, epoch: int, ahead: int = 0) -> "Arrivals":
+        """Start an epoch. The producer runs one batch ahead of the reader, or `ahead` samples."""
+        return Arrivals(self, epoch_batches(self._source, self._seed, epoch), ahead)
 
     def close(self) -> None:
         """Close the producer, once the batch in hand is made."""
-        for batches in self._reading:
-            self._submit(batches.close)
+        for arrivals in list(self._reading):
+            arrivals.close()
         closed = self._submit(self._close_source)
         self._jobs.put(None)
         with contextlib.suppress(Exception):
             wait(closed)
         self._thread.join()
         closed.result()
+
+    def _make(self, batches: Iterator[Any], finish: bool) -> _Made:
+        """The next batch, in memory of its own. With `finish`, its kernels have all run."""
+        for batch in batches:
+            self.info = self._source.info()
+            samples = Samples.join([self._splitter.split(batch, stated_batch_size(self._source))])
+            self._largest = max(self._largest, samples.count)
+            if self._stream is None:
+                return samples, None
+            if finish:
+                self._stream.synchronize()
+            return samples, self._stream.record_event()
+        return None
 
     def _receive(self, samples: Samples, written: Any) -> Samples:
         """Make `samples` safe to use on the calling thread's stream."""
@@ -108,7 +108,60 @@ class Background:
 
     def _work(self) -> None:
         for future, job in iter(self._jobs.get, None):
+            if not future.set_running_or_notify_cancel():
+                continue
             try:
                 future.set_result(job())
             except BaseException as error:
                 future.set_exception(error)
+
+
+class Arrivals:
+    """One epoch's samples, in order, in pieces of the reader's choice. Close it when done."""
+
+    def __init__(self, background: Background, batches: Any, ahead: int) -> None:
+        self.ended = False
+        """Whether `take` has found the end of the epoch."""
+        self._background, self._batches, self._ahead = background, batches, ahead
+        self._coming: deque[Future[_Made]] = deque()
+        self._rest: Samples | None = None
+        background._reading.append(self)
+        self._order()
+
+    def take(self, most: int, block: bool = True) -> Samples | None:
+        """From 1 to `most` samples. `None` at the end, or without `block` if none is ready."""
+        while self._rest is None or not self._rest.count:
+            if self.ended or not (block or self._coming[0].done()):
+                return None
+            made = wait(self._coming[0])
+            self._coming.popleft()
+            if made is None:
+                self.ended = True
+            else:
+                self._order()
+                self._rest = self._background._receive(*made)
+        rest = self._rest
+        if rest.count <= most:
+            self._rest = None
+            return rest
+        self._rest = rest.take(slice(most, None))
+        return rest.take(slice(most))
+
+    def close(self) -> None:
+        """Stop the producer after the batch in hand, without waiting for it."""
+        if self in self._background._reading:
+            self._background._reading.remove(self)
+            self.ended = True
+            while self._coming:
+                self._coming.pop().cancel()
+            self._background._submit(self._batches.close)
+
+    def _order(self) -> None:
+        background = self._background
+        depth = 1
+        if self._ahead:
+            depth = max(2, self._ahead // (background._largest or self._ahead))
+        # A reader that takes only what is ready must not find its stream waiting for the source's.
+        job = functools.partial(background._make, self._batches, finish=bool(self._ahead))
+        while len(self._coming) < depth:
+            self._coming.append(background._submit(job))

@@ -13,7 +13,12 @@ from gensocket.producers.replay import Replay
 CUDA = torch.device("cuda")
 
 
-def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch):
+def batches(arrivals):
+    return iter(lambda: arrivals.take(1000), None)
+
+
+@pytest.mark.parametrize("ahead", [0, 8])
+def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch, ahead):
     class Stream:
         """`queued` is its own work, and `follows` the work that it has waited for."""
 
@@ -53,10 +58,13 @@ def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: setattr(local, "stream", stream))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: getattr(local, "stream", default))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: kept.append(pair))
-    with closing(Background(Source(size=12))) as background:
+    source = Source(size=12)
+    with closing(Background(source)) as background:
         background.setup(CUDA, 0)
-        for number, samples in enumerate(background.epoch(0)):
+        for number, samples in enumerate(batches(background.epoch(0, ahead))):
             assert default.follows == set(range(0, 4 * number + 1, 4))
+            if ahead:  # Such a reader never waits, on the host or on the GPU.
+                assert default.follows <= set(source.stream.finished)
             held = {id(tensor) for tensor, stream in kept if stream is default}
             assert held >= set(map(id, samples.columns.values()))
     assert default.queued == ["the caller's"] and default.follows == {0, 4, 8}
@@ -74,9 +82,10 @@ class Late(Numbers):
 
 
 @pytest.mark.cuda
-def test_replay_reads_a_late_source_whole():
+@pytest.mark.parametrize("options", [{"reuse": 1}, {"reuse": "auto", "max_reuse": 1}])
+def test_replay_reads_a_late_source_whole(options):
     source = Late(size=32)
-    batches = first(Replay(source=source, reuse=1, shift=0), device=CUDA)
+    batches = first(Replay(source=source, shift=0, **options), device=CUDA)
     assert sorted(column(batches, "index")) == list(range(32))
     assert source.stream != torch.cuda.current_stream()
 
@@ -86,7 +95,7 @@ def test_a_late_reader_keeps_its_batch():
     copies = []
     with closing(Background(Late(size=32))) as background:
         background.setup(CUDA, 0)
-        for samples in background.epoch(0):
+        for samples in batches(background.epoch(0)):
             torch.cuda._sleep(300_000_000)
             copies.append(samples.batch()["index"].clone())
     assert torch.cat(copies).tolist() == list(range(32))

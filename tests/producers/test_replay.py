@@ -34,6 +34,14 @@ def test_each_sample_is_served_exactly_reuse_times(source, reuse, capacity):
     assert {len(batch["index"]) for batch in batches[:-1]} == {8}
 
 
+def test_a_seed_gives_the_samples_that_it_gave_in_the_first_release():
+    replay = Replay(source=Numbers(size=10, shuffle=True), reuse=3, capacity=6)
+    with running(replay, epoch=1, seed=7) as batches:
+        served = column(list(batches), "index")
+        assert replay.info()["reuse_reached"] == 3
+    assert "".join(map(str, served)) == "752443955479307636080192168281"
+
+
 def test_the_buffer_fills_while_in_use_and_stays_bounded():
     source, uses, held = Numbers(), collections.Counter(), []
     with running(Replay(source=source, reuse=8, capacity=40, batch_size=16)) as batches:
@@ -113,6 +121,9 @@ def test_torchvision_transforms_are_seeded_without_the_global_generator():
     ("options", "message"),
     [
         ({"reuse": 0}, "reuse must be"),
+        ({"reuse": "Auto"}, "or auto, not 'Auto'"),
+        ({"max_reuse": 8}, "Set reuse=auto"),
+        ({"reuse": "auto", "max_reuse": 0}, "max_reuse must be"),
         ({"capacity": 2}, "capacity must be at least batch_size, 4"),
         ({"shift": 4}, "fraction"),
         ({"flip": True}, "no 'image'"),
