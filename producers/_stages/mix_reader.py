@@ -1,6 +1,7 @@
 """Reading a producer without end, epoch after epoch, any number of samples at a time."""
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,7 +33,10 @@ class Feed:
         self._name = name
         self._source = source
         self._seed = seed
-        self._shuffled: tuple[int, np.ndarray] | None = None
+        self._orders: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        """By epoch, for as long as a reader is in it, so readers far apart do not reshuffle."""
+        self._newest: np.ndarray | None = None
+        """Kept for a reader that is yet to come."""
         self._splitter = splitter_for(source)
         self._unread: tuple[Samples, Iterator[Samples]] | None = None
 
@@ -63,7 +67,7 @@ class Feed:
                 self._unread = None
 
     def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
-        plans, ahead = tee(map(self._plan, requests))
+        plans, ahead = tee(self._plans(requests))
         with opened(self._make(itertools.chain.from_iterable(ahead))) as batches:
             for plan in plans:
                 parts: list[Part] = []
@@ -87,22 +91,24 @@ class Feed:
         for epoch, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
             yield from self._source.make_many((indices for _, indices in group), epoch)
 
-    def _plan(self, numbers: list[int]) -> list[tuple[int, list[int]]]:
-        """The producer's own (epoch, indices) requests that cover these samples."""
+    def _plans(self, requests: Iterable[list[int]]) -> Iterator[list[tuple[int, list[int]]]]:
+        """For each request, the producer's own (epoch, indices) requests that cover it."""
         size, step = epoch_size(self._source), self._source.batch_size
-        plan = []
-        for epoch, run in itertools.groupby(numbers, key=lambda n: n // size if size else 0):
-            indices = [number % size if size else number for number in run]
-            if size and self._source.shuffle:
-                indices = self._epoch_order(epoch)[indices].tolist()
-            plan += [(epoch, indices[at : at + step]) for at in range(0, len(indices), step)]
-        return plan
+        for numbers in requests:
+            plan = []
+            for epoch, run in itertools.groupby(numbers, key=lambda n: n // size if size else 0):
+                indices = [number % size if size else number for number in run]
+                if size and self._source.shuffle:
+                    order = self._epoch_order(epoch)  # This name keeps it in `_orders`.
+                    indices = order[indices].tolist()
+                plan += [(epoch, indices[at : at + step]) for at in range(0, len(indices), step)]
+            yield plan
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            order = itertools.chain.from_iterable(epoch_requests(self._source, self._seed, epoch))
-            self._shuffled = epoch, np.fromiter(order, np.int64)
-        return self._shuffled[1]
+        if (order := self._orders.get(epoch)) is None:
+            drawn = itertools.chain.from_iterable(epoch_requests(self._source, self._seed, epoch))
+            order = self._newest = self._orders[epoch] = np.fromiter(drawn, np.int64)
+        return order
 
     def _follow(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
         rest, source = self._unread or (None, self._batches())

@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import itertools
+import random
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from torch.utils.data import DataLoader, RandomSampler
 from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
 from gensocket._base.errors import UsageError
+from gensocket.producers._stages import mix_reader
+from gensocket.producers.map import Map
 from gensocket.producers.mix import Mix
 from gensocket.producers.replay import Replay
 from gensocket.producers.shapes import Shapes
@@ -169,3 +173,74 @@ def test_a_loader_smaller_than_its_share_draws_each_epoch_once(monkeypatch):
     served = first(Mix(sources={"a": loader()}, batch_size=6), 3)
     assert column(served, "value") == expected
     assert len(draws) <= 8  # The mix plans one batch, or two epochs, ahead.
+
+
+class Recycling(Numbers):
+    """Makes every batch in the same memory."""
+
+    memory = torch.empty(64, 1)
+
+    def make(self, indices, epoch):
+        batch = super().make(indices, epoch)
+        return {**batch, "value": self.memory[: len(indices)].copy_(batch["value"])}
+
+
+def shuffled_loader(**options):
+    rows = [{"value": torch.tensor([float(n)]), "index": n} for n in range(11)]
+    return DataLoader(rows, 3, shuffle=True, **options)
+
+
+def noisy(batch):
+    return {**batch, "value": torch.rand_like(batch["value"])}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: ReadsAhead(size=11, shuffle=True),
+        lambda: Recycling(size=7, shuffle=True),
+        lambda: Skipping(size=11, shuffle=True),
+        lambda: Map(source=Numbers(size=9, shuffle=True), function=noisy),
+        lambda: Mix(sources={"x": Numbers(size=5, shuffle=True), "y": ReadsAhead()}, batch_size=3),
+        shuffled_loader,
+    ],
+)
+def test_several_iterators_at_once_in_any_order_and_epoch_give_the_same_batches(source):
+    def mix():
+        return Mix(sources={"a": source(), "b": Numbers(size=13, shuffle=True)}, batch_size=8)
+
+    def plain(batch):
+        return {key: value.tolist() for key, value in batch.items()}
+
+    expected, chance, shared = list(map(plain, first(mix(), 20))), random.Random(0), mix()
+
+    def reader(epoch):
+        numbers = [chance.randrange(20) for _ in range(4)] * 2 + list(range(chance.randrange(20)))
+        requests = (list(range(8 * number, 8 * number + 8)) for number in numbers)
+        with contextlib.closing(shared.make_many(requests, epoch)) as batches:
+            for number, batch in zip(numbers, batches, strict=True):
+                assert plain(batch) == expected[number]
+                yield True
+
+    with running(shared):
+        readers = [reader(epoch) for epoch in (0, 0, 3)]
+        for _ in range(100):
+            at = chance.randrange(3)
+            if not next(readers[at], False) or chance.random() < 0.1:
+                readers[at].close()
+                readers[at] = reader(chance.randrange(3))
+        for one in readers:
+            one.close()
+
+
+def test_readers_far_apart_shuffle_a_source_once_each(monkeypatch):
+    mix, drawn, draw = (
+        Mix(sources={"a": Numbers(size=100, shuffle=True)}),
+        [],
+        mix_reader.epoch_requests,
+    )
+    monkeypatch.setattr(mix_reader, "epoch_requests", lambda *a: drawn.append(a[2]) or draw(*a))
+    with running(mix):
+        readers = [mix.make_many([[n] for n in range(at, at + 20)], 0) for at in (0, 300, 700)]
+        assert len(list(zip(*readers, strict=True))) == 20
+    assert drawn == [0, 3, 7]
