@@ -4,7 +4,7 @@ import logging
 import pickle
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -25,6 +25,19 @@ def cached(name: str, file: str, revision: str | None = None) -> Path | None:
 
     path = try_to_load_from_cache(name, file, revision=revision)
     return Path(path) if isinstance(path, str) else None
+
+
+def cached_commits(name: str, revision: str) -> str:
+    """The commit that `revision` means here for a downloaded model or dataset, if `name` is one."""
+    from huggingface_hub import constants
+
+    repository = "--".join(name.split("/")[:2])  # A file's name may follow.
+    found = []
+    for kind in ("models", "datasets"):
+        with suppress(OSError, ValueError):
+            ref = Path(constants.HF_HUB_CACHE, f"{kind}--{repository}", "refs", revision)
+            found.append(ref.read_text().strip())
+    return " ".join(found)
 
 
 def list_files(name: str, revision: str | None = None) -> set[str]:

@@ -1,0 +1,138 @@
+"""All that decides a source's samples: its code and settings, its files, and its models."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from gensocket.kit import Composable, Description, Stage, UsageError, describe
+from gensocket.producer import Producer
+from gensocket.producers._cache.store import SUFFIX
+from gensocket.producers._models import hub
+from gensocket.producers.encode import Encode
+
+GENERATORS = {"Diffusion", "ClassDiffusion", "TextToImage", "LanguageModel", "Shapes"}
+"""Their sample i follows from the seed, the split and i, whatever their size."""
+
+# Attributes of producers and DataLoaders, without any leading underscore.
+_SPEED = {
+    *("num_workers", "prefetch_factor", "persistent_workers", "timeout"),
+    *("pin_memory", "pin_memory_device", "DataLoader__multiprocessing_context", "iterator"),
+    *("compile", "cache_gb", "cache_folder", "cache_bytes"),
+}
+_ORDER = {"batch_size", "shuffle", "drop_last"}
+_OWN_ORDER = {"wants_shuffle", "sampler", "batch_sampler", "generator"}
+_WORDS = re.compile(r"\.(split|classes|prompts|texts|field|key|output|pixels)$")
+_PLACES = re.compile(r"(root|dir|directory|path|folder|model)\W*$", re.IGNORECASE)
+
+
+def built_in(producer: Any) -> str | None:
+    """Its class's name, if that is one of ours and not a subclass, which may do anything."""
+    kind = type(producer)
+    return kind.__name__ if kind.__module__.startswith("gensocket.producers.") else None
+
+
+def parts_of(producer: Producer) -> Iterator[Producer]:
+    """The producer, and those that it wraps at any depth."""
+    yield producer
+    kind: Any = type(producer) if isinstance(producer, Composable) else Composable
+    for source in kind.wrapped(producer):
+        yield from parts_of(source)
+
+
+def line_of(producer: Producer) -> list[Producer]:
+    """The producer, and those under it whose sample i is its sample i."""
+    return [producer, *(line_of(producer.source) if isinstance(producer, Stage) else ())]
+
+
+class Key:
+    """Made before the source's `setup`, while its attributes are still its arguments."""
+
+    def __init__(self, source: Producer, device: torch.device, seed: int, version: Any) -> None:
+        parts, line = list(parts_of(source)), line_of(source)
+        # Under a mix, a source's order decides which of its samples is the mix's sample i.
+        unordered = {id(one) for part in line for one in (part, getattr(part, "given", part))}
+        models = [part._model for part in parts if isinstance(part, Encode)]
+        modules = [one.modules() for one in models if isinstance(one, torch.nn.Module)]
+        in_eval = {id(module) for found in modules for module in found}
+        order: list[Any] = []
+
+        def leave_out(owner: Any, attribute: str) -> bool:
+            name = attribute.lstrip("_")
+            if not isinstance(owner, Producer | DataLoader):
+                return name == "training" and id(owner) in in_eval
+            is_ours = type(owner).__module__.startswith(("gensocket.", "torch."))
+            is_order = name in _ORDER or (is_ours and name in _OWN_ORDER)
+            is_order |= name == "size" and built_in(owner) in GENERATORS
+            if is_order and id(owner) in unordered:
+                value = getattr(owner, attribute)
+                order.append((name, value if isinstance(value, int | None) else type(value)))
+                return True
+            return name in _SPEED and (is_ours or name == "num_workers")
+
+        self._inside = found = describe(source, "source", leave_out)
+        if found.unseen and version is None:
+            named = ", ".join(f"{path} ({kind})" for path, kind in list(found.unseen.items())[:3])
+            raise UsageError(
+                f"The cache cannot look into {named}, so it would not notice a change there. Set "
+                "version=1, and give it a new value whenever that changes the samples."
+            )
+        found.facts |= {"seed": str(seed), "device": device.type, "version": str(version)}
+        self.order = describe(repr(order), "order").digest
+        """Stands for the options that group and order the samples, which are not in the key."""
+        self.told_epoch = next((path for path in found.facts if path.endswith(".set_epoch")), None)
+
+    def now(self) -> Description:
+        """The facts, with the files and revisions as they are at this moment."""
+        facts = dict(self._inside.facts)
+        known: dict[str, bytes] = {}
+        for path, texts in self._inside.texts.items():
+            if _WORDS.search(path):
+                continue
+            names = sorted({text for text in texts if len(text) < 4096 and text.isprintable()})
+            # "." and "/" are far more often separators than folders.
+            names = [name for name in names if name.strip("./~*") or _PLACES.search(path)]
+            known |= {name: _state(name) for name in names if name not in known}
+            if states := b"".join(known[name] for name in names):
+                facts[f"{path} (its files)"] = "#" + hashlib.sha256(states).hexdigest()[:32]
+            revision = self._inside.texts.get(path.rpartition(".")[0] + ".revision")
+            for name in names if len(names) < 100 else ():
+                if commits := hub.cached_commits(name, revision[0] if revision else "main"):
+                    facts[f"{path} (revision of {name})"] = commits
+        return Description(facts)
+
+
+def _state(name: str) -> bytes:
+    """A digest of the names, sizes and times of the files that `name` means. Empty for none."""
+    name = os.path.expanduser(name)
+    is_pattern = "*" in name and "." in os.path.basename(name) and not name.startswith("/*")
+    if not (is_pattern or os.path.exists(name)):
+        return b""
+    digest, count = hashlib.sha256(), 0
+    for top in sorted(glob.glob(name, recursive=True)) if is_pattern else [name]:
+        for file in _files(top, set()):
+            with contextlib.suppress(OSError):
+                status = os.stat(file)
+                digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+                count += 1
+    return digest.digest() if count else b""
+
+
+def _files(path: str, above: set[str]) -> Iterator[str]:
+    if os.path.isfile(path):
+        yield path
+    elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
+        with contextlib.suppress(OSError):
+            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+                if entry.name.startswith((".", "__pycache__")) or SUFFIX in entry.name:
+                    continue
+                if entry.is_file(follow_symlinks=False):
+                    yield entry.path
+                else:
+                    yield from _files(entry.path, above | {real})

@@ -1,0 +1,113 @@
+"""Each sample of a batch as bytes, and any of them as a batch again."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from gensocket.kit import Samples, Splitter, Unjoinable, UsageError, leaves, map_leaves
+from gensocket.producers._recording.codec import Packer, unpack
+from gensocket.producers._tensors import upload
+
+
+def dumps(value: Any) -> bytes:
+    """A line of JSON, and then any tensors as a safetensors file."""
+    packer = Packer("")
+    line = json.dumps(packer.pack(value), separators=(",", ":")).encode() + b"\n"
+    return line + (safetensors.torch.save(packer.tensors) if packer.tensors else b"")
+
+
+def loads(data: bytes) -> Any:
+    line, _, rest = data.partition(b"\n")
+    return unpack(json.loads(line), (safetensors.torch.load(rest) if rest else {}).__getitem__)
+
+
+def form_of(samples: Samples) -> bytes:
+    """What a `Form` is made from: one sample, and which fields were on the GPU."""
+    one = samples.take([0])
+    fields = {**one.columns, **one.constants}
+    on_gpu = [path for path, field in fields.items() if _is_on_gpu(field)]
+    return dumps([one.marked(one.batch(), counted=False), on_gpu])
+
+
+class Form:
+    """What all the samples of a source have in common: containers, types, dtypes and shapes."""
+
+    def __init__(self, data: bytes, device: torch.device) -> None:
+        batch, self._on_gpu = loads(data)
+        self._example, self._device = Splitter().split(batch, 1), device
+        columns = self._example.columns
+        self._widths = {path: one.nbytes for path, one in columns.items() if _is_fixed(one)}
+        self._loose = [path for path in columns if path not in self._widths]
+
+    def cut(self, samples: Samples) -> list[bytes]:
+        """Each sample's bytes: its rows of the tensors and arrays, and then the rest."""
+        try:
+            self._example.check_joins(samples)
+        except Unjoinable as error:
+            raise UsageError(
+                f"A cache puts samples of different batches together, but {error}. Pad to a fixed "
+                "length, or keep samples loose in a gensocket.PerSample list, and pad or add what "
+                "describes a whole batch in a map stage around the cache."
+            ) from None
+        tables = [_bytes(samples.columns[path], width) for path, width in self._widths.items()]
+        loose = [samples.columns[path] for path in self._loose]
+        rows = []
+        for row in range(samples.count):
+            rest = dumps([column[row] for column in loose]) if loose else b""
+            rows.append(b"".join([*(table[row].data for table in tables), rest]))
+        return rows
+
+    def join(self, rows: Sequence[bytes]) -> Samples:
+        """These samples, in new memory, and on the device where the source made them."""
+        columns, start = dict(self._example.columns), 0
+        for path, width in self._widths.items():
+            like = columns[path]
+            empty: Any = torch.empty if isinstance(like, torch.Tensor) else np.empty
+            columns[path] = empty((len(rows), *like.shape[1:]), dtype=like.dtype)
+            table = _bytes(columns[path], width)
+            for number, row in enumerate(rows):
+                table[number] = np.frombuffer(row, np.uint8, width, start)
+            start += width
+        rests = [loads(row[start:]) for row in rows] if self._loose else []
+        for number, path in enumerate(self._loose):
+            like, items = columns[path], [rest[number] for rest in rests]
+            if isinstance(like, np.ndarray):
+                columns[path] = np.stack(items) if items else like[:0]
+            else:
+                columns[path] = type(like)(items)
+        constants = dict(self._example.constants)
+        for path in self._on_gpu:
+            fields = columns if path in columns else constants
+            fields[path] = map_leaves(self._upload, fields[path])
+        changes: Any = {"count": len(rows), "columns": columns, "constants": constants}
+        return dataclasses.replace(self._example, **changes)
+
+    def _upload(self, value: Any) -> Any:
+        return upload(value, self._device) if isinstance(value, torch.Tensor) else value
+
+
+def _is_on_gpu(field: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for _, leaf in leaves(field))
+
+
+def _is_fixed(column: Any) -> bool:
+    """Whether each row has as many bytes in any batch. An array of text is as wide as it needs."""
+    is_numbers = isinstance(column, np.ndarray) and column.dtype.kind not in "SU"
+    return is_numbers or isinstance(column, torch.Tensor)
+
+
+def _bytes(column: Any, width: int) -> np.ndarray:
+    """A row of bytes for each sample. It is a view, if the column is contiguous on the host."""
+    if not math.prod(column.shape):
+        return np.empty((len(column), width), np.uint8)
+    if isinstance(column, torch.Tensor):
+        flat = column.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+        # A single item is contiguous at any stride, which a view as bytes refuses.
+        column = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return np.ascontiguousarray(column).reshape(-1).view(np.uint8).reshape(-1, width)

@@ -1,0 +1,218 @@
+"""Making each sample once, and reading it from disk from then on."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from gensocket.kit import Description, Stage, UsageError, checks, opened, tee
+from gensocket.producers._cache.key import Key, built_in, parts_of
+from gensocket.producers._cache.maker import Maker, Rows, refuse_augmenting
+from gensocket.producers._cache.store import Store, other_facts
+
+__all__ = ["Cache"]
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_GAP = 64
+"""Requests that need nothing of the source, after which it stops reading ahead."""
+
+
+class _Plan(NamedTuple):
+    indices: list[int]
+    missing: list[int]
+
+
+class Cache(Stage):
+    """Serves an indexed source's samples from the folder `path`, and adds those that it lacks.
+
+    A change to the source's code, arguments, files or models, or to the seed or `version`, starts
+    another file there. `freeze` allows a source that differs by epoch, and keeps its epoch 0.
+    `docs/cache.md` says what is noticed, and what is not.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: Any,
+        path: str | os.PathLike[str],
+        max_gb: float | None = 20,
+        version: str | float | None = None,
+        freeze: bool = False,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(source, batch_size)
+        if not isinstance(version, str | int | float | None):
+            raise UsageError(f"version must be a text or a number, not {version!r}.")
+        if any(built_in(part) == "Record" for part in parts_of(self.source)):
+            raise UsageError(
+                "A recorder under a cache would miss the cached samples. Put it around the cache."
+            )
+        self._check_indexed()
+        self._cache_folder = checks.location("path", path)
+        is_unlimited = max_gb is None or max_gb == math.inf
+        gigabytes = math.inf if is_unlimited else checks.number("max_gb", max_gb, above=0)
+        self._cache_bytes = gigabytes * 1e9
+        self._version, self._freeze = version, checks.flag("freeze", freeze)
+        self._store: Any = None
+        self._saved_info: dict[str, Any] | None = None
+        """The source's info from an earlier run, for as long as it is not set up."""
+        self._hits = self._misses = 0
+        self._skipped: set[int] = set()
+        self._warned = False
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._device, self._seed = device, seed
+        self._key = Key(self.source, device, seed, self._version)
+        if not self._freeze:
+            refuse_augmenting(self.source, self._key.told_epoch)
+        wanted = vars(self).get("batch_size")
+        self._open(self._key.now())
+        known = json.loads(self._store.note(f"source {self._key.order}") or "{}")
+        if known and (wanted or known["batch_size"]) and self._can_wait(known):
+            self.size, self.shuffle, self.drop_last, self.endless = known["outline"]
+            self.batch_size, self._saved_info = wanted or known["batch_size"], known["info"]
+        else:
+            self._first_setup(wanted, known.get("batch_size"))
+        logger.info("Caching samples in %s", self._store.file)
+
+    def _can_wait(self, known: dict[str, Any]) -> bool:
+        """Whether the source's setup can be left until a sample is missing."""
+        size = known["outline"][0]
+        if known["own_order"] or self._needs_check(size):
+            return False
+        # Loading a model switches off weight initialisation for the whole process, and on
+        # another thread than the main one a trainer may be building its own meanwhile.
+        is_main = threading.current_thread() is threading.main_thread()
+        return is_main or (size is not None and self._store.has_all(size))
+
+    def _needs_check(self, size: int | None) -> bool:
+        """An endless source has only one epoch."""
+        return bool(size) and not (self._freeze or self._store.note("steady"))
+
+    def _first_setup(self, wanted: int | None, usual: int | None) -> None:
+        self._saved_info = None
+        super().setup(self._device, self._seed)
+        self._check_indexed()
+        if (facts := self._key.now()).digest != self._facts.digest:  # It downloaded something.
+            self._open(facts)
+        store = self._store
+        if not store.note("facts"):
+            changes = min(map(facts.differences, other_facts(store.file)), key=len, default=[])
+            if changes:
+                logger.info("Starting a new cache file, since %s.", "; ".join(changes[:3]))
+            store.set_note("facts", json.dumps(facts.facts))
+        if self.size and self._needs_check(self.size):
+            self._maker.check_steady(self.size)
+            store.set_note("steady", "true")
+        known = {
+            "outline": [self.size, self.shuffle, self.drop_last, self.endless],
+            "batch_size": usual if wanted else self.batch_size,
+            "own_order": bool(self.shuffle) and self.epoch_order(0) is not None,
+            "info": self.source.info(),
+        }
+        store.set_note(f"source {self._key.order}", json.dumps(known, default=_plain))
+
+    def _open(self, facts: Description) -> None:
+        self._close_store()
+        self._facts, self._store = facts, Store(self._cache_folder, facts.digest, self._cache_bytes)
+        self._maker = Maker(self.source, self._store, self._device)
+
+    def _late_setup(self) -> None:
+        size = self.size
+        super().setup(self._device, self._seed)
+        changes = self._key.now().differences(self._facts.facts)
+        if changes or self.size != size:
+            raise UsageError(
+                f"The source is no longer the one that was cached: {(changes or ['its size'])[0]}. "
+                "Start the server again, with a new version= if the cache cannot see the cause."
+            )
+        self._saved_info = None
+
+    def _check_indexed(self) -> None:
+        if not self.source.indexed:
+            raise UsageError(
+                "A cache finds samples by their index, but this source yields batches in its own "
+                "order. Cache the indexed source under it, as in Replay(source=Cache(...)). Or "
+                "keep its batches with producer=record, and serve them with producer=playback."
+            )
+
+    def epoch_order(self, epoch: int) -> Any:
+        return super().epoch_order(epoch) if self._saved_info is None else None
+
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        plans = map(self._plan, requests)
+        for first in plans:
+            if not first.missing:
+                yield self._batch(first, {})
+                continue
+            if self._saved_info is not None:
+                self._late_setup()
+            ours, theirs = tee(_until_gap(itertools.chain([first], plans)))
+            wanted = (plan.missing for plan in theirs if plan.missing)
+            with opened(self.source.make_many(wanted, 0)) as batches:
+                for plan in ours:
+                    if not plan.missing:
+                        yield self._batch(plan, {})
+                        continue
+                    if (made := next(batches, None)) is None:
+                        raise UsageError("The cache's source gave no batch for a request.")
+                    rows = self._maker.keep(self._maker.rows(made, plan.missing))
+                    yield self._batch(plan, rows, made)
+
+    def _plan(self, request: list[int]) -> _Plan:
+        indices = list(map(int, request))
+        present = self._store.present(indices)
+        return _Plan(indices, [index for index in dict.fromkeys(indices) if index not in present])
+
+    def _batch(self, plan: _Plan, rows: Rows, made: Any = None) -> Any:
+        rows = rows | self._store.samples([index for index in plan.indices if index not in rows])
+        self._misses += len(plan.missing)
+        self._hits += len(plan.indices) - len(plan.missing)
+        self._skipped.update(index for index, row in rows.items() if row is None)
+        if self._store.stopped and not self._warned:
+            self._warned = True
+            logger.warning("%s", self._store.stopped)
+        samples = self._maker.join([row for i in plan.indices if (row := rows[i]) is not None])
+        if samples is None:  # The source has skipped all so far.
+            return made
+        return samples.marked(samples.batch(), counted=samples.count == len(plan.indices))
+
+    def info(self) -> dict[str, Any]:
+        info = dict(self.source.info() if self._saved_info is None else self._saved_info)
+        if self._skipped:
+            info["skipped"] = max(info.get("skipped", 0), len(self._skipped))
+        if self._store is not None and self._store.stopped:
+            info["warnings"] = [*info.get("warnings", ()), self._store.stopped]
+        return info | {"cache_hits": self._hits, "cache_misses": self._misses}
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._close_store()
+
+    def _close_store(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
+
+
+def _until_gap(plans: Iterator[_Plan]) -> Iterator[_Plan]:
+    """A source that reads ahead must not look through endless cached requests for its next."""
+    gap = 0
+    for plan in plans:
+        yield plan
+        gap = 0 if plan.missing else gap + 1
+        if gap == _LONGEST_GAP:
+            return
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
