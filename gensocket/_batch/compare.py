@@ -29,7 +29,7 @@ def _leaf_difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
     if _kind(ours) != _kind(theirs):
         return f"is {_kind(ours)}, then {_kind(theirs)}"
     if isinstance(ours, torch.Tensor):
-        ours, theirs = _as_array(ours), _as_array(theirs)
+        ours, theirs = as_array(ours), as_array(theirs)
     elif isinstance(ours, (str, bytes)):  # NumPy would drop trailing zeros.
         return None if ours == theirs else "differs"
     ours, theirs = np.asarray(ours), np.asarray(theirs)
@@ -48,7 +48,7 @@ def _kind(value: Any) -> str:
     return type(value).__name__
 
 
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
+def as_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         tensor = tensor.to(torch.complex128)

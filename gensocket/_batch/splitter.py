@@ -81,12 +81,18 @@ class Splitter:
             samples = self.split(batch, hint)
             if at_most and hint and samples.count > hint:
                 name = key_name(next(iter(samples.columns)))
-                return batch, hint, f"{name} has {samples.count} rows in a batch of {hint} samples"
+                why = f"{name} has {samples.count} rows in a batch of {hint} samples"
+                return batch, hint, self.refuse(batch, why)
             return samples.marked(batch, counted=samples.count == hint), samples.count, ""
         except UsageError as error:
             return batch, hint or next(lengths(batch), 1), str(error)
         except RecursionError:  # Too deep to serve, which packing it will say.
             return batch, 1, "it is nested too deep"
+
+    def refuse(self, batch: Any, why: str) -> str:
+        """Cut no batch with the fields of `batch` from now on. Returns `why`."""
+        self._misfit = _paths(batch), why
+        return why
 
     def follow(self, batch: Any, samples: Samples) -> None:
         """The next batch is made from `batch`, so a list that it kept has kept its meaning."""

@@ -12,7 +12,7 @@ from gensocket._client.collector import Collector
 from gensocket._client.inbox import PassReader
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
-from gensocket._client.turns import Turns, cannot_cut, cannot_join, warn_of_tail
+from gensocket._client.turns import Turns, cannot_cut, cannot_join, is_one_row, warn_of_tail
 from gensocket._schedule.members import Position, Terms
 from gensocket._schedule.scheduler import ONE_SHOT
 from gensocket._schedule.window import Mark, following
@@ -93,6 +93,10 @@ class Reading:
         stream, slots, rank, world_size = self._stream, self._slots, seat.rank, seat.world_size
         wanted, made = rows * world_size, stream.batch_size or 0
         is_own_size = rows == made
+        is_packed = not is_own_size and is_one_row(stream)
+        packed = f"its {made} samples are packed into one row"
+        if is_packed and rows == 1:
+            raise cannot_cut(packed, made)
         if stream.size is not None and stream.traits.indexed and self._started.until is not None:
             rows = min(rows, stream.size)
         collector = Collector(slots, rows, rank, world_size)
@@ -128,13 +132,19 @@ class Reading:
                 except UsageError as error:
                     # Batches that divide the producer's need no joins, except behind a short one.
                     divides = isinstance(error, Unjoinable) and made and made % wanted == 0
+                    if stream.whole and collector.seen % world_size:
+                        divides = (
+                            False  # Short batches are the rule here, and each would lose rows.
+                        )
                     if turns is not None and not turns.is_full:
                         in_turn = True
+                    elif is_packed:
+                        raise cannot_cut(packed, made) from None
                     elif collector.seen and (is_own_size or divides):
                         yield from flush((record.mark, 0), record.mark, False)
                         continue
                     elif isinstance(error, Unjoinable):
-                        raise cannot_join(error, made, wanted, world_size) from None
+                        raise cannot_join(error, stream, rows, world_size) from None
                     else:
                         raise cannot_cut(error, made) from None
                 is_left_out = in_turn and terms.drop_last and self._is_short(record)

@@ -74,8 +74,8 @@ class Session:
         if stream.batch_size is None or (world_size > 1 and self._is_own_size(stream)):
             stream = self.describe(fields=True)
         if self._takes_whole(stream) and stream.batches is not None:
-            if terms.drop_last and stream.size is None:
-                return None
+            if terms.drop_last and stream.size is None and stream.batches % world_size == 0:
+                return None  # The last step depends on whether the last batch is short.
             is_short = terms.drop_last and (stream.size or 0) % self._rows(stream) > 0
             full, rest = divmod(stream.batches - is_short, world_size)
             return full + (terms.keep_tail and rank < rest)

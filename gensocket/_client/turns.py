@@ -8,7 +8,7 @@ from gensocket._batch.splitter import Splitter
 from gensocket._batch.tree import copy_batch, unmarked
 from gensocket._client.slots import Slots
 from gensocket._schedule.members import Terms
-from gensocket._wire.protocol import Record
+from gensocket._wire.protocol import Description, Record
 
 log = logging.getLogger("gensocket")
 
@@ -68,19 +68,30 @@ def warn_of_tail(count: int, what: str, world_size: int) -> None:
         log.warning(text, count, what, world_size)
 
 
-def cannot_cut(why: Exception, made: int) -> UsageError:
+def is_one_row(stream: Description) -> bool:
+    """Whether the source packs the samples of a batch into a single row."""
+    shapes = [field["shape"] for field in stream.info.get("fields", {}).values()]
+    rows = {shape[0] for shape in shapes if shape}
+    return stream.whole and (stream.batch_size or 1) > 1 and rows == {1}
+
+
+def cannot_cut(why: Exception | str, made: int) -> UsageError:
     return UsageError(
         f"This stream's batches cannot be cut: {why}. Cutting needs one row per sample in every "
         f"field. To take batches whole, leave batch_size unset or give the producer's, {made}."
     )
 
 
-def cannot_join(why: Exception, made: int, wanted: int, world_size: int) -> UsageError:
-    sizes = [n // world_size for n in range(1, made + 1) if made % n == 0 == n % world_size]
+def cannot_join(why: Exception, stream: Description, rows: int, world_size: int) -> UsageError:
+    made, step = stream.batch_size or 0, f"{rows} samples"
+    sizes = [size for size in range(1, made + 1) if made % (size * world_size) == 0]
     fix = "Leave batch_size unset to take batches whole"
-    if sizes:
-        near = min(sizes, key=lambda size: abs(size * world_size - wanted))
-        fix += f", use batch_size={near}, which divides the producer's {made}"
+    if sizes and not stream.whole:  # Otherwise its batches are not all of that size.
+        near = min(sizes, key=lambda size: abs(size - rows))
+        what = "which" if world_size == 1 else f"since {near} x {world_size} ranks"
+        fix += f", use batch_size={near}, {what} divides the producer's {made}"
+    if world_size > 1:
+        step = f"a step of batch_size={rows} x {world_size} ranks"
     return UsageError(
-        f"Batches cannot be joined into {wanted} samples: {why}. {fix}, or pad every batch alike."
+        f"Batches cannot be joined into {step}: {why}. {fix}, or pad every batch alike."
     )

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, default_collate
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._schedule.window import Task, Traits
+from gensocket._server import collating
 from gensocket._source import stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.order import Order, epoch_size
@@ -101,7 +102,12 @@ class Source:
         at_most = self.traits.indexed or loader is not None
         batch, count, uncuttable = self.splitter.examine(batch, hint, at_most=at_most)
         if self.whole is None:
-            is_packed = is_exact and count < (hint or 0) and "skipped" not in self.producer.info()
+            uncuttable = uncuttable or collating.settle_rows(
+                inner, self.splitter, batch, count, hint
+            )
+            is_one_row = count == 1 and collating.own_collate(inner) is not None
+            is_packed = (is_exact or is_one_row) and count < (hint or 0)
+            is_packed = is_packed and "skipped" not in self.producer.info()
             is_bucketed = (
                 loader is not None
                 and loader.batch_sampler is not None
@@ -109,6 +115,8 @@ class Source:
                 and not hint
             )
             self.whole = bool(uncuttable) or is_packed or is_bucketed
+            if self.size is None and not hint and not self.traits.endless:
+                self.size = collating.size_if_full(loader, count)
         return batch, count, uncuttable
 
     def is_last(self, task: Task, count: int) -> bool:

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 from sources import in_thread, take
-from torch.utils.data import DataLoader, default_collate
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 import gensocket
 from gensocket import Consumer, PerSample, Server, kit
@@ -240,3 +241,128 @@ def test_a_tuple_of_arrays_from_a_plain_iterable_is_fields():
     with Server(pairs), Consumer(batch_size=8) as loader:
         [(x, y)] = loader
     assert x.tolist() == list(range(8)) and torch.equal(x, -y)
+
+
+def yolo(boxes):
+    def collate(numbers):
+        rows = [[at, n, n] for at, n in enumerate(numbers) for _ in range(boxes[n % 4])]
+        return torch.tensor(numbers), torch.tensor(rows)
+
+    return collate
+
+
+def time_first(steps):
+    return lambda numbers: pad_sequence([torch.full((steps - n % 2,), 100 + n) for n in numbers])
+
+
+def ranks_read(world_size=2, **options):
+    def one(rank):
+        with Consumer(shard=(rank, world_size), **options) as loader:
+            try:
+                return list(loader)
+            except gensocket.GensocketError as error:
+                return str(error)
+
+    return [rank() for rank in [in_thread(one, rank) for rank in range(world_size)]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda collate: DataLoader(range(16), 4, collate_fn=collate),
+        lambda collate: DataLoader(range(16), 4, collate_fn=collate, num_workers=1),
+        lambda collate: DatasetProducer(
+            dataset=range(16), batch_size=4, shuffle=False, collate_fn=collate
+        ),
+    ],
+    ids=["loader", "worker", "dataset"],
+)
+@pytest.mark.parametrize(
+    "collate", [yolo([2, 0, 1, 1]), yolo([1, 1, 1, 1]), time_first(4), time_first(3)]
+)
+def test_rows_that_add_up_by_chance_are_not_cut(make, collate):
+    expected = list(DataLoader(range(16), 4, collate_fn=collate))
+    with Server(make(collate)):
+        assert repr(ranks_read()) == repr([expected[0::2], expected[1::2]])
+        with (
+            Consumer(batch_size=2) as loader,
+            pytest.raises(gensocket.GensocketError, match=r"cannot be cut.*could"),
+        ):
+            next(iter(loader))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_square_rows_that_are_samples_are_cut_though_sorted_or_random(workers):
+    def collate(numbers):
+        rows = torch.tensor(sorted(numbers))[:, None].repeat(1, 4)
+        return rows, torch.rand(len(numbers), 4, generator=noise)
+
+    noise = torch.Generator()
+    source = DataLoader(range(8), 4, collate_fn=collate, num_workers=workers)
+    with Server(source), Consumer(batch_size=2) as loader:
+        assert [rows[:, 0].tolist() for rows, _ in loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def flattened(numbers):
+    return {"ids": torch.tensor([[n for n in numbers for _ in range(1 + n)]])}
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(16))
+
+
+@pytest.mark.parametrize("dataset", [range(16), Counting()], ids=["map", "iterable"])
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_samples_packed_into_one_row_are_not_cut(dataset, world_size, batch_size):
+    with Server(DataLoader(dataset, 4, collate_fn=flattened)):
+        for got in ranks_read(world_size, batch_size=batch_size):
+            assert "packed into one row" in got and "leave batch_size unset" in got
+    with Server(DataLoader(dataset, 4, collate_fn=flattened)):
+        ids = [batch["ids"][0] for got in ranks_read(world_size) for batch in got]
+    assert torch.cat(ids).unique().tolist() == list(range(16))
+
+
+def test_packed_rows_of_one_length_are_joined():
+    with Server(DataLoader(range(16), 4, collate_fn=packed)), Consumer(batch_size=2) as loader:
+        assert [ids.shape for ids, _ in loader] == [(2, 8)] * 2
+
+
+def test_ranks_do_not_lose_a_row_of_every_packed_batch():
+    def collate(numbers):
+        return torch.zeros(3, 9 + numbers[0])
+
+    with Server(DataLoader(range(32), 8, collate_fn=collate)):
+        for got in ranks_read(batch_size=2):
+            assert "Leave batch_size unset" in got and "use batch_size" not in got
+
+
+def test_the_size_that_ranks_are_advised_works():
+    def server():
+        return Server(DataLoader(range(48), 12, collate_fn=padded))
+
+    with server():
+        for got in ranks_read(batch_size=4):
+            assert "batch_size=4 x 2 ranks" in got and "use batch_size=3, since 3 x 2 ranks" in got
+    with server():
+        steps = [ids.tolist() for got in ranks_read(batch_size=3) for ids, _ in got]
+    assert sorted(n for step in steps for n in step) == list(range(48))
+
+
+class Buckets(BatchSampler):
+    pass
+
+
+@pytest.mark.parametrize("collate", [None, stacked])
+def test_drop_last_keeps_the_len_of_a_sampler_of_full_batches(collate):
+    def server(drop_last):
+        sampler = Buckets(range(23), 4, drop_last)
+        return Server(DataLoader(range(23), batch_sampler=sampler, collate_fn=collate))
+
+    with server(True), Consumer(drop_last=True) as loader:
+        assert len(loader) == len(list(loader)) == 5
+    with server(False), Consumer(drop_last=True) as loader:
+        with pytest.raises(TypeError):
+            len(loader)
+        assert len(list(loader)) == 5
