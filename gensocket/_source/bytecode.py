@@ -1,14 +1,12 @@
 """What a function does and what it reads from outside, found without its source text."""
 
 import dis
-import functools
-import importlib.metadata
 import importlib.util
-import sys
-import sysconfig
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
+
+from gensocket._source.libraries import library_name
 
 Steps = tuple[tuple[str, Any], ...]
 """What follows a name: `args.crop["size"]` has (".", "crop") and ("[", "size")."""
@@ -88,39 +86,16 @@ def imports(code: CodeType, package: str | None) -> Iterator[tuple[str, tuple[st
                 yield importlib.util.resolve_name(name, package), found[at - 1].argval or ()
 
 
-def is_installed(file: str) -> bool:
-    """Whether the file is Python's or an installed package's, which no one edits."""
-    inside = "/site-packages/" in file or "/dist-packages/" in file
-    return inside or file.startswith((sysconfig.get_path("stdlib") + "/", "<frozen "))
-
-
-def library_of(module: str | None) -> str | None:
-    """The name and release of the library that has this module, or `None` for a user's own."""
-    top = (module or "builtins").partition(".")[0]
-    if top == "gensocket":
-        return top
-    if top == "__main__":
-        return None
-    if top in sys.modules:
-        loaded = vars(sys.modules[top])
-        file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), None)
-    else:
-        file = getattr(importlib.util.find_spec(top), "origin", None)
-    if file in (None, "built-in", "frozen"):
-        return "python" if top in sys.stdlib_module_names else None
-    if not is_installed(file):
-        return None
-    return "python" if top in sys.stdlib_module_names else f"{top} {_release(top)}".strip()
-
-
-@functools.cache
-def _release(top: str) -> str:
-    try:
-        release = importlib.metadata.version(top)
-    except importlib.metadata.PackageNotFoundError:  # It is installed under another name.
-        names = _distributions().get(top, ())
-        release = " ".join(sorted(map(importlib.metadata.version, names)))
-    return release.partition("+")[0]
-
-
-_distributions = functools.cache(importlib.metadata.packages_distributions)
+def narrowed(name: str, value: Any, steps: Steps) -> tuple[str, Any]:
+    """The part of `value` that the steps lead to, as far as taking it runs no code of a user's."""
+    for how, key in steps:
+        is_config = type(value).__name__ == "DictConfig"
+        if (is_config or (how == "[" and type(value) is dict)) and key in value:
+            name, value = f"{name}.{key}", value[key]
+        elif how == "." and not isinstance(value, type) and key in getattr(value, "__dict__", ()):
+            if isinstance(value, ModuleType) and library_name(value):
+                break
+            name, value = f"{name}.{key}", vars(value)[key]
+        else:
+            break
+    return name, value

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._source import bytecode
+from gensocket._source import bytecode, libraries
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range}
 _SILENT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.local)
@@ -119,7 +119,7 @@ class _Walk:
             facts[path] = _digest(repr(sorted(self._fold(*pair, path) for pair in walks)))
         elif kind is tuple:
             self._items(list(enumerate(value)), "tuple", path)
-        elif library := _library_name(value):
+        elif library := libraries.library_name(value):
             facts[path] = library
         elif id(value) in self._met:
             facts[path] = f"the same as {self._met[id(value)][0]}"
@@ -195,7 +195,7 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has no value yet.
                 enclosed[name] = cell.cell_contents
-        if _is_installed(function):  # A decorator, which may enclose a user's function.
+        if libraries.is_installed(function):  # A decorator, which may enclose a user's function.
             self.found.facts[path] = function.__qualname__
             for name, value in enclosed.items():
                 self.add(value, f"{path}.{name}")
@@ -210,10 +210,10 @@ class _Walk:
         for is_global, name, steps in bytecode.reads(code):
             scope = function.__globals__ if is_global else enclosed
             if name in scope and name not in ("__name__", "__file__"):
-                used.update([_narrowed(name, scope[name], steps)])
+                used.update([bytecode.narrowed(name, scope[name], steps)])
         for name, taken in bytecode.imports(code, function.__globals__.get("__package__")):
             top = name.partition(".")[0]
-            if library := bytecode.library_of(name):
+            if library := libraries.library_of(name):
                 self.found.facts[f"{path}.{top}"] = library
             else:
                 with contextlib.suppress(ModuleNotFoundError):  # The function may allow for that.
@@ -231,7 +231,8 @@ class _Walk:
         if isinstance(reduced, str):  # A global's name.
             self.add(reduced, f"{path}.name")
             return
-        _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        padded: Any = (*reduced, None, None, None)
+        _, arguments, state, items, pairs = padded[:5]
         if arguments := tuple(one for one in arguments if one is not type(value)):
             self.add(arguments, f"{path}.arguments")
         if items := list(items or ()) or dict(pairs or ()):
@@ -244,31 +245,6 @@ class _Walk:
                         self.add(part[name], f"{path}.{name.lstrip('_')}")
             elif part is not None:
                 self.add(part, f"{path}.state")
-
-
-def _is_installed(function: Any) -> bool:
-    # `functools.wraps` copies a function's module and name, but not its globals.
-    module = function.__globals__.get("__name__") or ""
-    return module.startswith("gensocket.") or bytecode.is_installed(function.__code__.co_filename)
-
-
-def _library_name(value: Any) -> str | None:
-    """What a library's module, class or function is called. `None` for what must be looked into."""
-    if isinstance(value, types.ModuleType):
-        return bytecode.library_of(value.__name__)
-    if isinstance(value, types.FunctionType):
-        if value.__closure__ or not _is_installed(value):
-            return None
-        line = value.__code__.co_firstlineno if value.__name__ == "<lambda>" else ""
-        module = value.__globals__.get("__name__")
-        return f"{module}.{value.__qualname__}{line} ({bytecode.library_of(module)})"
-    if isinstance(value, types.BuiltinFunctionType):
-        if not isinstance(value.__self__, types.ModuleType | type | None):
-            return None
-    elif not isinstance(value, type):
-        return None
-    library = bytecode.library_of(value.__module__)
-    return library and f"{value.__module__}.{value.__qualname__} ({library})"
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
@@ -287,18 +263,3 @@ def _parts(value: Any) -> dict[str, Any] | None:
     else:
         return None
     return {name.strip("_"): getattr(value, name) for name in names}
-
-
-def _narrowed(name: str, value: Any, steps: bytecode.Steps) -> tuple[str, Any]:
-    """The part of `value` that the steps lead to, as far as taking it runs no code of a user's."""
-    for how, key in steps:
-        is_config = type(value).__name__ == "DictConfig"
-        if (is_config or (how == "[" and type(value) is dict)) and key in value:
-            name, value = f"{name}.{key}", value[key]
-        elif how == "." and not isinstance(value, type) and key in getattr(value, "__dict__", ()):
-            if isinstance(value, types.ModuleType) and _library_name(value):
-                break
-            name, value = f"{name}.{key}", vars(value)[key]
-        else:
-            break
-    return name, value

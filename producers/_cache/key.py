@@ -28,7 +28,7 @@ _SPEED = {
 }
 _ORDER = {"batch_size", "shuffle", "drop_last"}
 _OWN_ORDER = {"wants_shuffle", "sampler", "batch_sampler", "generator"}
-_WORDS = re.compile(r"\.(split|classes|prompts|texts|field|key|output|pixels)$")
+_WORDS = re.compile(r"\.(split|classes|prompts|field|key|output|pixels)$")
 _PLACES = re.compile(r"(root|dir|directory|path|folder|model)\W*$", re.IGNORECASE)
 
 
@@ -93,17 +93,20 @@ class Key:
         facts = dict(self._inside.facts)
         known: dict[str, bytes] = {}
         for path, texts in self._inside.texts.items():
-            if _WORDS.search(path):
-                continue
             names = sorted({text for text in texts if len(text) < 4096 and text.isprintable()})
             # "." and "/" are far more often separators than folders.
             names = [name for name in names if name.strip("./~*") or _PLACES.search(path)]
+            if _WORDS.search(path):  # split="train" does not mean the folder ./train.
+                names = [name for name in names if not name.isidentifier()]
             known |= {name: _state(name) for name in names if name not in known}
             if states := b"".join(known[name] for name in names):
                 facts[f"{path} (its files)"] = "#" + hashlib.sha256(states).hexdigest()[:32]
-            revision = self._inside.texts.get(path.rpartition(".")[0] + ".revision")
+            revisions = self._inside.texts.get(path.rpartition(".")[0] + ".revision") or ["main"]
+            if not path.endswith(".model"):  # The revision may be another's, as with a LoRA.
+                revisions = [*revisions, "main"]
             for name in names if len(names) < 100 else ():
-                if commits := hub.cached_commits(name, revision[0] if revision else "main"):
+                found = (hub.cached_commits(name, revision) for revision in revisions)
+                if commits := next(filter(None, found), None):
                     facts[f"{path} (revision of {name})"] = commits
         return Description(facts)
 

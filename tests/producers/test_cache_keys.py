@@ -126,6 +126,15 @@ def test_seed_version_and_arguments_count_but_order_and_a_generators_size_do_not
     assert misses(shapes(split="test")) == 4
 
 
+def test_a_split_is_a_word_unless_it_names_a_file(tmp_path, monkeypatch, misses):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train").mkdir()
+    for split, file, expected in [("train", "train/loop.py", 0), ("train.txt", "train.txt", 4)]:
+        misses(shapes(split=split))
+        (tmp_path / file).write_text("new")
+        assert misses(shapes(split=split)) == expected
+
+
 def test_under_a_mix_the_order_counts(misses):
     def mix(shuffle, batch_size=4):
         return Mix(sources={"a": shapes(shuffle=shuffle)}, batch_size=batch_size)
