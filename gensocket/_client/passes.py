@@ -124,6 +124,7 @@ class Reading:
                     is_tail = not stream.whole and self._batches_left(record) < world_size
                     turns = Turns(slots, rank, world_size, is_tail=is_tail)
                     in_turn = stream.whole or (world_size == 1 and record.count == made)
+                    in_turn |= stream.in_turn and world_size > 1 and not is_tail
                 stop = min(record.count, at + wanted - collector.seen)
                 try:
                     if not in_turn:

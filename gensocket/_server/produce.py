@@ -16,9 +16,11 @@ from gensocket._batch import fields
 from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
 from gensocket._schedule.window import Task
+from gensocket._server.collating import own_collate
 from gensocket._server.source import Source
 from gensocket._server.stream import Stream
 from gensocket._source.composable import configure
+from gensocket._source.stage import innermost
 from gensocket._wire.protocol import Description, Record
 
 log = logging.getLogger(__name__)
@@ -164,6 +166,7 @@ class ProducerLoop:
             source.splitter.lists,
             info | self._facts,
             bool(source.whole),
+            source.batches is not None and own_collate(innermost(source.producer)) is not None,
         )
         self._described_at = time.monotonic()
         old = stream.description

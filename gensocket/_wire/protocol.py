@@ -94,6 +94,8 @@ class Description(_Message, frozen=True):
     """Has `fields` once a batch has been made."""
     whole: bool = False
     """With `fields`: whether the ranks of a job take whole batches in turn."""
+    in_turn: bool = False
+    """Whether they do so up to a pass's tail, because a user's collate function made them."""
 
 
 class Started(_Message, frozen=True):

@@ -366,3 +366,13 @@ def test_drop_last_keeps_the_len_of_a_sampler_of_full_batches(collate):
         with pytest.raises(TypeError):
             len(loader)
         assert len(list(loader)) == 5
+
+
+def test_ranks_take_a_users_own_batches_whole():
+    def collate(numbers):
+        boxes = [n for n in numbers for _ in range([2, 0, 1, 1][n % 4])]
+        return torch.tensor(numbers), torch.tensor(boxes)
+
+    source = DataLoader(range(16), 4, collate_fn=collate)
+    with Server(source):
+        assert repr(ranks_read()) == repr([list(source)[0::2], list(source)[1::2]])
