@@ -36,17 +36,18 @@ class Consumer:
         join: Mid-epoch, `"epoch"` waits for the next one, `"now"` takes a short first pass, and
             `"auto"` starts at once if it can still have a whole epoch.
         on_lag: `"wait"` makes the stream wait for this trainer. `"skip"` loses batches instead.
+            `"own_pace"` waits for no other trainer, holds none up, and loses nothing.
         grace: Seconds that others wait while this trainer is between passes.
         shard: `(rank, world_size)`, `"auto"` to ask `torch.distributed`, or `False` for a
             distributed process that wants every sample.
         job: The name that the ranks of one job share.
         keep_tail: With `shard`, for validation: drop no sample, though some ranks may then have
             one step fewer than others.
+        label: This trainer's name in `status` and the logs. By default, its script's.
     """
 
-    # A subclass in `share` sets these, for jobs that start together.
+    # A subclass in `share` sets this, for jobs that start together.
     _cohort: Cohort | None = None
-    _label: str | None = None
 
     def __init__(
         self,
@@ -59,16 +60,18 @@ class Consumer:
         copy: bool = True,
         connect_timeout: float = 60,
         join: Literal["auto", "epoch", "now"] = "auto",
-        on_lag: Literal["wait", "skip"] = "wait",
+        on_lag: Literal["wait", "skip", "own_pace"] = "wait",
         grace: float = 60,
         shard: tuple[int, int] | Literal["auto", False] | None = None,
         job: str | None = None,
         keep_tail: bool = False,
+        label: str | None = None,
     ) -> None:
         steps = steps_per_epoch
         terms = Terms(
             join=checks.one_of("join", join, "auto", "epoch", "now"),
-            skip=checks.one_of("on_lag", on_lag, "wait", "skip") == "skip",
+            skip=checks.one_of("on_lag", on_lag, "wait", "skip", "own_pace") == "skip",
+            own_pace=on_lag == "own_pace",
             grace=checks.seconds("grace", grace),
             step_size=None if batch_size is None else checks.whole("batch_size", batch_size),
             steps=None if steps is None else checks.whole("steps_per_epoch", steps),
@@ -83,6 +86,8 @@ class Consumer:
                 "copy=False lends the producer's own batch, so it does not combine with "
                 "batch_size, shard or on_lag='skip'. Leave those out, or use copy=True."
             )
+        if not isinstance(label, str | None):
+            raise UsageError(f"label must be a string, not {label!r}.")
         self._session = Session(
             name,
             terms,
@@ -90,7 +95,7 @@ class Consumer:
             "as made" if device is None else gpu_index(device),
             copy=copy,
             timeout=checks.seconds("connect_timeout", connect_timeout),
-            label=self._label,
+            label=label,
         )
         self._close = weakref.finalize(self, self._session.close)
 
@@ -127,7 +132,7 @@ class Consumer:
 
     def state_dict(self) -> dict[str, Any]:
         """Where this trainer is, after the last batch that it was handed, as plain data."""
-        return saved.dump(self._session.state)
+        return self._session.save()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`. If it cannot, it warns and starts afresh."""

@@ -1,5 +1,6 @@
 """One pass as the server announces it: records come in, and releases go out."""
 
+import dataclasses
 import logging
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections import deque
 from gensocket._base.checks import printable
 from gensocket._base.errors import ProducerError
 from gensocket._base.waits import Wait
+from gensocket._client.progress import Progress
 from gensocket._schedule.members import Position, Resume
 from gensocket._schedule.window import Mark
 from gensocket._source.order import Lineage
@@ -17,6 +19,7 @@ log = logging.getLogger("gensocket")
 _CHECK_INTERVAL = 0.05
 _BRISK_STEP = 0.001
 _SILENCE = 30.0
+_PART = 2**15
 
 
 class Inbox:
@@ -44,6 +47,10 @@ class Inbox:
         self.started = None
         self.records.clear()
         self.lineages = {}
+        if resume is not None and resume.had is not None:
+            data, resume = protocol.encode(resume.had), dataclasses.replace(resume, had=None)
+            for at in range(0, len(data), _PART):
+                self.connection.tell(protocol.Saved(data[at : at + _PART]))
         self.connection.tell(protocol.Ask(self.number, resume))
 
     def read(self, wait: bool = True) -> bool:
@@ -99,6 +106,8 @@ class PassReader:
         self._inbox = inbox
         self._connection = inbox.connection
         self._pull = pull
+        self.progress: Progress | None = None
+        """It is shown each record that is read."""
         self._done: Mark = (0, 0)
         self._unsent = 0
         self._checked = self._stepped = 0.0
@@ -115,7 +124,10 @@ class PassReader:
     def next(self) -> protocol.Record:
         """The next record. All before it must have been released."""
         self._wait()
-        return self._inbox.records.popleft()
+        record = self._inbox.records.popleft()
+        if self.progress is not None:
+            self.progress.see(record)
+        return record
 
     def _wait(self) -> None:
         inbox = self._inbox

@@ -13,6 +13,7 @@ from gensocket._base.errors import GensocketError, ProducerError, StreamEnded, U
 from gensocket._client import state as saved
 from gensocket._client.inbox import Inbox, PassReader
 from gensocket._client.passes import Losses, Reading, Step
+from gensocket._client.progress import Progress
 from gensocket._client.shard import Seat, Shard
 from gensocket._client.slots import Slots, Target
 from gensocket._schedule.members import Position, Resume, Terms
@@ -39,7 +40,7 @@ class Session:
         self.losses = Losses()
         self.state = saved.State()
         self._resuming = False
-        self._label = label or _label()
+        self._label = (label or _label()).encode(errors="backslashreplace").decode()[:120]
         self._terms = terms
         self._shard = shard
         self._target = target
@@ -47,6 +48,7 @@ class Session:
         self._timeout = timeout
         self._reader: PassReader | None = None
         self._step: Step | None = None
+        self._progress: Progress | None = None
         self._closed = False
         with shard.attaching() as seat:
             self._attach(seat)
@@ -99,6 +101,8 @@ class Session:
             started = reader.start()
             stream = self.describe()  # By now it knows the size of a batch.
             count = self._steps_done(started, resume)
+            if self._terms.own_pace and stream.traits.cuts:
+                reader.progress = self._track(stream, started, resume)
             losses = self.losses if self._terms.skip else None
             reading = Reading(reader, self._slots, started, stream, losses)
             steps = self._steps(reading, stream)
@@ -134,7 +138,12 @@ class Session:
 
     def load(self, state: saved.State) -> None:
         self._abandon()
-        self.state, self._resuming = state, True
+        self.state, self._resuming, self._progress = state, True, None
+
+    def save(self) -> dict[str, Any]:
+        if self._progress is not None:
+            self.state.had = self._progress.had()
+        return saved.dump(self.state)
 
     def close(self) -> None:
         if not self._closed:
@@ -216,12 +225,21 @@ class Session:
     def _resume(self, stream: protocol.Description) -> Resume | None:
         if not self._resuming or self.state.stream is None:
             return None
-        resume = saved.as_resume(self.state, stream)
+        resume = saved.as_resume(self.state, stream, self._terms.own_pace)
         if isinstance(resume, str):
             log.warning("Cannot resume stream %r: %s. Starting a new pass.", self.name, resume)
             self.state = saved.State()
             return None
         return resume
+
+    def _track(
+        self, stream: protocol.Description, started: protocol.Started, resume: Resume | None
+    ) -> Progress:
+        if self._progress is None:
+            had = resume.had if resume and started.resumed else None
+            self._progress = Progress(stream.traits.samples, had)
+        self._progress.start(started.position)
+        return self._progress
 
     def _steps_done(self, started: protocol.Started, resume: Resume | None) -> int:
         """How much of this pass was had before the state was saved."""
@@ -231,7 +249,11 @@ class Session:
         went_on = stream.traits.endless and started.position == resume.position
         if started.resumed or went_on:
             return self.state.steps if self.state.steps < (self._terms.steps or 2**62) else 0
+        if not stream.traits.indexed and started.position == resume.position:
+            return 0
         why = "other trainers are elsewhere" if stream.traits.indexed else "the source cannot seek"
+        if self._terms.own_pace and stream.traits.indexed:
+            why = "it was saved in mid-pass with another on_lag"
         log.warning("Cannot resume stream %r exactly: %s. Starting a new pass.", self.name, why)
         return 0
 
@@ -248,7 +270,9 @@ class Session:
         state.producer_batch_size = stream.batch_size or 0
         (state.epoch, state.batch), state.offset = mark, offset
         state.lists = stream.lists or state.lists
-        state.until, state.steps = started.until, steps
+        state.until, state.steps, state.had = started.until, steps, None
+        if self._progress is not None:
+            self._progress.reach(position)
         state.cuts = saved.lineage_at(mark, started.until, self._inbox.lineages)
 
     def _finish(
@@ -277,5 +301,4 @@ class Session:
 def _label() -> str:
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else ""
-    name = spec.name.removesuffix(".__main__") if spec else script or "python"
-    return name.encode(errors="backslashreplace").decode()[:80]
+    return spec.name.removesuffix(".__main__") if spec else script or "python"

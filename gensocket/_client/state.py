@@ -5,19 +5,19 @@ from typing import Annotated, Any
 import msgspec
 
 from gensocket._base.errors import UsageError
-from gensocket._schedule.members import Resume
+from gensocket._schedule.members import Had, Resume
 from gensocket._schedule.window import Mark, extend
 from gensocket._source.order import Lineage
 from gensocket._wire.protocol import Description
 
-VERSION = 1
+VERSION = 2
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class State(msgspec.Struct, kw_only=True):
-    """Version 1."""
+    """Version 1 lacks `had`, and is still written for a state that has none."""
 
-    version: int = VERSION
+    version: int = 1
     stream: str | None = None
     """The identity of the stream's order, or `None` before the first batch."""
     run: str = ""
@@ -34,10 +34,15 @@ class State(msgspec.Struct, kw_only=True):
     passes: _Count = 0
     lists: dict[str, bool] = msgspec.field(default_factory=dict)
     """Which lists hold samples. A restarted server may begin at a batch too short to tell."""
+    had: Had | None = None
 
 
 def dump(state: State) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(state))
+    data = msgspec.json.decode(msgspec.json.encode(state))
+    data["version"] = VERSION if state.had else 1
+    if state.had is None:
+        del data["had"]
+    return data
 
 
 def load(data: Any) -> State:
@@ -48,7 +53,7 @@ def load(data: Any) -> State:
             "Upgrade gensocket."
         )
     try:
-        if version != VERSION or "stream" not in data:
+        if version not in (1, VERSION) or "stream" not in data:
             raise msgspec.ValidationError("it has no version or no stream")
         return msgspec.convert(data, State)
     except msgspec.ValidationError as error:
@@ -63,7 +68,7 @@ def lineage_at(mark: Mark, until: Mark | None, known: dict[int, Lineage]) -> Lin
     return extend(known.get(epoch - 1, ()), epoch, (until[1],))
 
 
-def as_resume(state: State, stream: Description) -> Resume | str:
+def as_resume(state: State, stream: Description, own_pace: bool) -> Resume | str:
     """What to ask of the server, or why there is nothing to ask."""
     traits, mark, offset = stream.traits, (state.epoch, state.batch), state.offset
     if state.stream != stream.identity:
@@ -73,7 +78,10 @@ def as_resume(state: State, stream: Description) -> Resume | str:
         mark = (0, number)
     elif traits.one_shot and state.run != stream.run:
         return "the source cannot seek"
-    resume = Resume((mark, offset), state.until, state.cuts, state.passes)
+    had = state.had if own_pace and traits.cuts else None
+    if state.had is not None and had is None and (state.batch or offset):
+        return "it was saved in mid-pass with on_lag='own_pace' and late_join, and needs them"
+    resume = Resume((mark, offset), state.until, state.cuts, state.passes, had)
     if traits.indexed and not resume.fits(stream.batches):
         return "the order at that point cannot be worked out"
     return resume

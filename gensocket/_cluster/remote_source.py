@@ -10,7 +10,7 @@ import torch
 from gensocket._base.errors import UsageError
 from gensocket._cluster.replica import Outline
 from gensocket._memory.flat import Flat, unflatten
-from gensocket._source.iterators import read_ahead
+from gensocket._source.iterators import opened, read_ahead
 from gensocket.producer import Producer
 
 Want = tuple[int, int, list[int]]
@@ -60,6 +60,11 @@ class RemoteSource(Producer):
         vars(self).update(vars(self._wait_for(lambda: self._outline)))
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        def forget(ticket: int) -> None:
+            with self._changed:
+                del self._answers[ticket]
+                self._unsent = [want for want in self._unsent if want[0] != ticket]
+
         def ask(indices: list[int]) -> int:
             with self._changed:
                 self._answers[ticket := next(self._tickets)] = None
@@ -67,12 +72,8 @@ class RemoteSource(Producer):
                 self._changed.notify_all()
             return ticket
 
-        try:
-            yield from map(self._take, read_ahead(ask, requests, self._ahead))
-        finally:
-            with self._changed:
-                self._answers.clear()
-                self._unsent.clear()
+        with opened(read_ahead(ask, requests, self._ahead, forget)) as tickets:
+            yield from map(self._take, tickets)
 
     def info(self) -> dict[str, Any]:
         return self.latest_info

@@ -8,4 +8,6 @@ Invariants, which the property tests check over random histories:
    epoch's cuts. So it holds each sample once.
 3. If anyone is waiting, then the producer has a task, or some member that is not waiting holds
    the oldest batch.
+4. An own-pace member holds only the slots in its queue, which is bounded. If it is waiting, the
+   producer has a task.
 """

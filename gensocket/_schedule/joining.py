@@ -37,7 +37,7 @@ def is_far(window: Window, mark: Mark) -> bool:
 
 def why_far(window: Window, member: Member, members: list[Member]) -> str | None:
     """What a member waits for, if its place lies far ahead."""
-    mark = member.mark
+    mark = None if member.terms.own_pace else member.mark
     if mark is None or not is_far(window, mark):
         return None
     place = f"the stream to go from batch {window.head[1]:,} to its place at batch {mark[1]:,}"
@@ -62,6 +62,12 @@ def plan(window: Window, member: Member, others: list[Member]) -> Plan:
             return _resumed(window, member, member.resume)
         if window.traits.endless or window.traits.one_shot:
             member.floor = max(member.floor, member.resume.position)
+        elif not (present or window.traits.indexed):
+            # It cannot seek a batch, but it can go on with that epoch's order, not the first's.
+            epoch = member.resume.position[0][0]
+            if window.oldest != (epoch, 0):
+                window.seek((epoch, 0))
+            return Plan(((epoch, 0), 0), None if flows(window, member) else (epoch + 1, 0))
 
     kept = member.place if member.place and member.place[0] >= window.oldest else None
     if window.traits.endless and member.resume and member.resume.position[0] >= window.oldest:

@@ -1,10 +1,14 @@
 """Who reads the stream. A member is one trainer, or all the ranks of one job."""
 
+import zlib
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
-from gensocket._schedule.window import START, Entry, Mark
+import numpy as np
+
+from gensocket._schedule.queues import Queue
+from gensocket._schedule.window import START, Entry, Mark, Traits
 from gensocket._source.order import Lineage
 
 Position = tuple[Mark, int]
@@ -39,6 +43,40 @@ class Terms:
     world_size: int = 1
     cohort: Cohort | None = None
     keep_tail: bool = False
+    own_pace: bool = False
+
+    @property
+    def on_lag(self) -> str:
+        return "own_pace" if self.own_pace else "skip" if self.skip else "wait"
+
+
+@dataclass(frozen=True)
+class Had:
+    """The samples that an own-pace pass over a shuffled source has had."""
+
+    bits: bytes
+    """One for each index, deflated."""
+    epoch: int
+    """The source's epoch that the next samples may come from."""
+    half_used: tuple[int, ...] = ()
+    """The batch that it was in the middle of. These are not in `bits`."""
+
+    def flags(self, samples: int) -> np.ndarray:
+        packed = zlib.decompressobj().decompress(self.bits, samples // 8 + 1)
+        return np.unpackbits(np.frombuffer(packed, np.uint8), count=samples).astype(bool)
+
+    def fits(self, traits: Traits) -> bool:
+        """Whether a pass over such a source could have had these, with more to come."""
+        try:
+            had, rest = self.flags(traits.samples), set(self.half_used)
+        except (zlib.error, ValueError):
+            return False
+        return (
+            0 <= self.epoch < 2**30
+            and len(rest) == len(self.half_used) <= traits.batch_size
+            and all(0 <= sample < traits.samples and not had[sample] for sample in rest)
+            and had.sum() + max(1, len(rest)) <= traits.size
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +87,7 @@ class Resume:
     until: Mark | None
     lineage: Lineage
     passes: int
+    had: Had | None = None
 
     def fits(self, batches: int | None) -> bool:
         """Whether a stream with that many batches in an epoch could have been there."""
@@ -109,6 +148,8 @@ class Member:
     """Seconds that it has made others wait since it last did anything."""
     missing: str | None = None
     """The rank that has left."""
+    queue: Queue | None = None
+    """At its own pace, once the source is set up: what it reads in place of the window."""
 
     @property
     def asking(self) -> bool:
@@ -123,15 +164,21 @@ class Member:
             return min(reader.cursor for reader in self.reading)
         return self.place[0] if self.place else None
 
+    def has_unread(self, head: Mark) -> bool:
+        """Whether batches that were made before the window's `head` still wait for it."""
+        if self.queue is not None:
+            return bool(self.mark and self.queue.entries)
+        return self.mark is not None and self.mark < head
+
     def holds(self, mark: Mark) -> bool:
         """Whether the batch at `mark` must stay in the pool for it."""
-        own = None if self.terms.skip else self.mark
+        own = None if self.terms.skip or self.terms.own_pace else self.mark
         return own is not None and (own <= mark or self.borrowed == mark)
 
     @property
     def cut(self) -> int:
         """The cut that its passes rely on, or 0."""
-        if self.terms.skip or self.terms.steps:
+        if self.terms.skip or self.terms.own_pace or self.terms.steps:
             return 0
         mark = self.until if self.reading else self.mark
         return mark[1] if mark else 0

@@ -1,9 +1,10 @@
 """Every transition of a stream: events come in as calls, and `advance` gives the actions."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from gensocket._schedule import joining
+from gensocket._schedule import joining, own_pace
 from gensocket._schedule.members import (
     Action,
     Deliver,
@@ -19,7 +20,9 @@ from gensocket._schedule.members import (
     Start,
     Terms,
 )
-from gensocket._schedule.window import START, Entry, Mark, Task, Traits, Window
+from gensocket._schedule.pacer import Pacer
+from gensocket._schedule.queues import Errand
+from gensocket._schedule.window import START, Entry, Mark, Task, Traits, Window, between
 
 _MAX_COHORTS = 256
 
@@ -35,6 +38,8 @@ class Rules:
     max_stall: float | None = None
     rewind: bool = False
     """Go back to the start whenever the last trainer leaves."""
+    lazy: bool = False
+    """Make nothing until the first trainer attaches."""
 
 
 class Scheduler:
@@ -43,12 +48,16 @@ class Scheduler:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.window = Window(rules.slots)
+        self.pacer = Pacer(self.window)
         self.members: list[Member] = []
+        self.in_step: list[Member] = []
+        """The members that read the window. The others go at their own pace."""
         self.readers: dict[int, Reader] = {}
         self.failure: str | None = None
-        self.making = False
+        self._task: Task | Errand | None = None
+        self._turns = self._windows_turn = 0
         self._ready = False
-        self._paused = False
+        self._paused = rules.lazy
         """Nothing is made until the next trainer attaches."""
         self.someone_done = False
         self._kept_open = False
@@ -63,42 +72,99 @@ class Scheduler:
     def ready(self, traits: Traits) -> None:
         """The source is set up."""
         self.window.traits = traits
+        self.pacer = Pacer(self.window)
         self._ready = self._changed = True
+        for member in list(self.members):
+            if member.terms.own_pace and traits.no_own_pace:
+                self._dismiss(member, "refused", traits.no_own_pace)
+            else:
+                self._give_queue(member)
+
+    @property
+    def making(self) -> bool:
+        return self._task is not None
 
     def has_task(self) -> bool:
         """Whether the producer should make a batch now."""
-        if not self._ready or self.making or self._paused or self.failure or self.window.exhausted:
+        if not self._ready or self.making or self._paused or self.failure:
             return False
-        return self._has_room() and self._is_wanted(self.window.head)
+        return self._window_fills() or bool(self.pacer.wanted(window_fills=False))
 
-    def task(self) -> Task:
-        """Take the task that `has_task` promised. Answer it with `made` or `fail`."""
-        while not self.window.free:
-            self.window.evict()
-        self.making = True
-        return self.window.task(member.cut for member in self.members if member.cut)
+    def task(self) -> Task | Errand:
+        """Take the task that `has_task` promised. Answer it with `made`, `give_up` or `fail`."""
+        fills, window = self._window_fills(), self.window
+        queue = min(self.pacer.wanted(fills), key=lambda queue: queue.turn, default=None)
+        self._turns += 1
+        if queue is not None and not (fills and self._windows_turn <= queue.turn):
+            queue.turn = self._turns
+            if not (self.in_step or window.traits.repeats) and window.head[1]:
+                # The lane can then have the source itself, and needs no copy of it.
+                window.seek((window.head[0] + (window.frontier > (window.head[0], 0)), 0))
+            self._task = self.pacer.errand(queue)
+            return self._task
+        while not window.free:
+            window.evict()
+        self._windows_turn = self._turns
+        self._task = window.task(member.cut for member in self.in_step if member.cut)
+        return self._task
 
-    def made(self, task: Task, payload: Any, *, last: bool, empty: bool = False) -> None:
-        """The batch is in its slot, or (`empty`) the epoch turned out to be over."""
-        self.making = False
-        self.window.add(task, payload, last=last, empty=empty)
-        self._changed = True
+    def made(
+        self,
+        task: Task | Errand,
+        payload: Any,
+        *,
+        last: bool,
+        empty: bool = False,
+        samples: Any = (),
+        digests: tuple[int | None, int | None] = (None, None),
+    ) -> None:
+        """The batch is in its slot, or (`empty`) there is none to put there."""
+        self._task, self._changed = None, True
+        if isinstance(task, Errand):
+            self.pacer.made(task, None if empty else payload, last=last, digest=digests[1])
+            return
+        self.window.add(task, payload, last=last, empty=empty, samples=samples, digests=digests)
+        for queue in self.pacer.queues:
+            self.pacer.feed(queue)
+
+    def give_up(self, task: Task | Errand, why: str) -> None:
+        """The task needs one more iterator, and the source cannot have it."""
+        for member in list(self.members):
+            if member.queue and (isinstance(task, Task) or member.queue.lane is task.lane):
+                self._dismiss(member, "refused", why)
+        self._task, self._changed = None, True
+        if isinstance(task, Errand):
+            self.window.spares.drop(task.slot)
+        else:
+            self.window.free.appendleft(task.slot)
+
+    def in_use(self) -> tuple[set[int], set[int]]:
+        """The lanes worth keeping open, the window's as 0, and the epochs that may be read."""
+        window, pacer = self.window, self.pacer
+        can_reopen = window.traits.indexed or window.traits.seeks or not window.head[1]
+        is_idle = self.members and not self.in_step and can_reopen
+        lanes = {lane.id for lane in pacer.lanes} | (set() if is_idle else {0})
+        return lanes, {window.head[0], *(e.mark[0] for e in window.entries), *pacer.epochs()}
 
     def fail(self, text: str) -> None:
         """The source raised. Each reader hears of it once it has had the batches before."""
         self.failure = text
-        self.making = False
+        self._task = None
         self._changed = True
 
     # The trainers' events
 
     def attach(self, id: int, label: str, terms: Terms, rank: int = 0) -> str | None:
         """A reader has connected, and has no place until it asks. Returns why not, if refused."""
+        if terms.own_pace and self.window.traits.no_own_pace:
+            return self.window.traits.no_own_pace
         mates = (m for m in self.members if m.terms.job == terms.job and not m.missing)
         member = next(mates, None) if terms.job is not None else None
         if member is None:
             member = Member(label, terms)
             self.members.append(member)
+            self.in_step += [] if terms.own_pace else [member]
+            self._give_queue(member)
         elif rank in member.readers or member.terms != terms:
             problem = "is already attached" if rank in member.readers else "has other options"
             return (
@@ -133,8 +199,12 @@ class Scheduler:
         mark = min(mark, reader.sent)
         if mark > reader.cursor:
             reader.cursor, reader.member.stalled = mark, 0.0
-            self.window.frontier = max(self.window.frontier, mark)
             self.window.lent.pop(id, None)
+            if (queue := reader.member.queue) is None:
+                self.window.frontier = max(self.window.frontier, mark)
+            else:
+                self.pacer.release(queue, min(mate.cursor for mate in reader.member.reading))
+                self._changed |= self.pacer.feed(queue)
         if waiting and mark == reader.sent and reader.waiting_since is None:
             reader.waiting_since = now
             self._changed = True
@@ -153,7 +223,7 @@ class Scheduler:
             return
         member.reading.remove(reader)
         self.window.lent.pop(id, None)
-        for entry in self.window.entries:
+        for entry in (member.queue or self.window).entries:
             if entry.mark == borrowed and entry.slot is not None:
                 self.window.lent[id] = entry.slot
                 member.borrowed = borrowed if finished else None
@@ -162,13 +232,18 @@ class Scheduler:
         member.place = member.floor = position
         member.whole &= finished
         member.stalled = 0.0
-        self.window.frontier = max(self.window.frontier, position[0])
+        if member.queue is None:
+            self.window.frontier = max(self.window.frontier, position[0])
         if member.reading:
             return
         member.passes += member.whole
+        if member.queue is not None:
+            own_pace.end_pass(self.pacer, member, self._passes_left(member))
         if not self._has_pass(member):
             member.place, self.someone_done = None, True
-        elif not joining.flows(self.window, member) and not self.window.traits.one_shot:
+        elif not (
+            member.queue or joining.flows(self.window, member) or self.window.traits.one_shot
+        ):
             member.place = (joining.whole_from(self.window, position[0]), 0)
 
     def detach(self, id: int) -> None:
@@ -188,12 +263,17 @@ class Scheduler:
             return
         self.members.remove(member)
         member.place = None
+        if member.queue is not None:
+            self.pacer.leave(member.queue)
+        elif member in self.in_step:
+            self.in_step.remove(member)
         is_back = reader.ticket and any(r.ticket == reader.ticket for r in self.readers.values())
         if member.terms.cohort and not member.started and not is_back:
             self._cohort_gate(member).gone += 1
         if self.rules.rewind and not self.members:
             self._gate = Gate(self.rules.min_consumers, self.rules.start_timeout)
             self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
+            self.pacer.rewind()
             if self.window.frontier != START and not self.window.traits.one_shot:
                 self.window.seek(START)
                 self._paused = True
@@ -233,7 +313,7 @@ class Scheduler:
     def tick(self, elapsed: float) -> None:
         """Time has passed: charge it to whoever holds the others up."""
         self._changed |= any(r.phase is Phase.ASKING for r in self.readers.values())
-        waiting = {m for m in self.members if any(r.waiting_since is not None for r in m.reading)}
+        waiting = {m for m in self.in_step if any(r.waiting_since is not None for r in m.reading)}
         for member in self.blockers():
             if not waiting - {member}:
                 continue
@@ -261,9 +341,10 @@ class Scheduler:
 
     def blockers(self) -> list[Member]:
         """The members for whom the producer is standing still."""
-        if self.making or self.failure or self.window.exhausted or self._has_room():
+        fills = isinstance(self._task, Task)
+        if fills or self.failure or self.window.exhausted or self._has_room():
             return []
-        return [member for member in self.members if member.holds(self.window.oldest)]
+        return [member for member in self.in_step if member.holds(self.window.oldest)]
 
     def gate_of(self, member: Member) -> Gate | None:
         """The closed gate that `member` stands at, if any."""
@@ -294,6 +375,24 @@ class Scheduler:
         untouched = member.passes == 0 and self.window.oldest == START
         return untouched or self.window.frontier < self.window.head
 
+    def _passes_left(self, member: Member) -> float:
+        if self.rules.epochs is None or joining.flows(self.window, member):
+            return math.inf if self._has_pass(member) else 0
+        return self.rules.epochs - member.passes
+
+    def _give_queue(self, member: Member) -> None:
+        if self._ready and member.terms.own_pace:
+            made, terms = self.window.traits.batch_size, member.terms
+            per_step = -(-(terms.step_size or made) * terms.world_size // made)
+            member.queue = self.pacer.join(per_step, self._passes_left(member))
+            self.pacer.feed(member.queue)
+
+    def _window_fills(self) -> bool:
+        """Whether the window wants a batch. It reads ahead for all but own-pace members."""
+        if self.window.exhausted or (self.members and not self.in_step):
+            return False
+        return self._has_room() and self._is_wanted(self.window.head)
+
     def _has_room(self) -> bool:
         window = self.window
         while not window.free:
@@ -302,7 +401,7 @@ class Scheduler:
             # Asking the last holder first keeps the cost of a release independent of the crowd.
             if self._holder is not None and self._holder.holds(window.oldest):
                 return False
-            self._holder = next((m for m in self.members if m.holds(window.oldest)), None)
+            self._holder = next((m for m in self.in_step if m.holds(window.oldest)), None)
             if self._holder is not None:
                 return False
             if window.entries[0].slot is not None:
@@ -315,7 +414,7 @@ class Scheduler:
         epochs = self.rules.epochs
         if epochs is None or mark < (epochs, 0):
             return True
-        for member in self.members:
+        for member in self.in_step:
             end, left = member.mark, epochs - member.passes
             if end is not None and joining.flows(self.window, member):
                 return True
@@ -356,7 +455,10 @@ class Scheduler:
                 self._start(member)
 
     def _start(self, member: Member) -> None:
-        plan = joining.plan(self.window, member, [m for m in self.members if m is not member])
+        if member.queue is not None:
+            plan = own_pace.plan(self.pacer, self.window, member, self._passes_left(member))
+        else:
+            plan = joining.plan(self.window, member, [m for m in self.in_step if m is not member])
         if plan.partial and (self.window.exhausted or member.terms.join == "epoch"):
             self._dismiss(member, "ended", ONE_SHOT)
             return
@@ -370,15 +472,15 @@ class Scheduler:
             self._actions.append(
                 Start(reader.id, plan.position, plan.until, plan.resumed, plan.partial)
             )
-        holding = [m for m in self.members if member.terms.skip or not m.terms.skip]
+        holding = [m for m in self.in_step if member.terms.skip or not m.terms.skip]
         if self.window.traits.indexed and (why := joining.why_far(self.window, member, holding)):
             self.warn(member, f"{member.label} waits for {why}.")
 
     def _catch_up(self) -> None:
         """Pass over what no one wants, without making it if the source allows."""
-        wanting = [m for m in self.members if not m.terms.skip]
+        wanting = [m for m in self.in_step if not m.terms.skip]
         if not any(member.reading for member in wanting):
-            wanting += [m for m in self.members if m.terms.skip and m.reading]
+            wanting += [m for m in self.in_step if m.terms.skip and m.reading]
         if not any(member.reading for member in wanting):
             return
         window = self.window
@@ -393,7 +495,7 @@ class Scheduler:
             self._lend(member)
             return
         for reader in member.reading:
-            if entries := self.window.between(reader.sent, member.until):
+            if entries := between((member.queue or self.window).entries, reader.sent, member.until):
                 self._send(reader, entries)
 
     def _lend(self, member: Member) -> None:
@@ -401,7 +503,7 @@ class Scheduler:
         if not member.reading or any(r.waiting_since is None for r in member.reading):
             return
         cursor, until = member.reading[0].sent, member.until
-        entries = self.window.between(cursor, until)
+        entries = between(self.window.entries, cursor, until)
         if cursor < self.window.oldest and entries:
             entries = [next((e for e in reversed(entries) if e.slot is not None), entries[-1])]
         elif until is not None and cursor < until <= self.window.oldest:
@@ -425,8 +527,14 @@ class Scheduler:
             )
             # Ranks are told together, once none of them has a batch left.
             starved &= all(reader.cursor >= window.head for reader in member.reading)
-            if self.failure and (starved or window.head == START):
+            is_unmade = window.head == START
+            if (queue := member.queue) is not None:
+                waits = any(reader.waiting_since is not None for reader in member.reading)
+                starved = is_unmade = not queue.entries and (waits or not member.reading)
+            if self.failure and (starved or is_unmade):
                 self._dismiss(member, "failed", self.failure)
+            elif queue is not None and self.pacer.astray(queue):
+                self._dismiss(member, "dropped", own_pace.ASTRAY)
             elif window.exhausted and starved:
                 self._dismiss(member, "ended", ONE_SHOT)
             elif member.missing:
@@ -443,8 +551,9 @@ class Scheduler:
 
     def _dismiss(self, member: Member, ending: Ending, text: str) -> None:
         # Unlike a reader that left, these are alive and may read what they were told of.
+        entries = (member.queue or self.window).entries
         for reader in member.reading:
-            self.window.spoil(e.slot for e in self.window.between(reader.cursor, reader.sent))
+            self.window.spoil(e.slot for e in between(entries, reader.cursor, reader.sent))
             reader.phase = Phase.IDLE
         member.reading.clear()
         for reader in list(member.readers.values()):

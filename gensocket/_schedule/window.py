@@ -4,7 +4,7 @@ oldest                         frontier              head
   |  taken by some, held by others  |  taken by no one  |  not made yet
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,19 @@ class Traits:
     """Shuffled, indexed and finite, with late joins allowed."""
     endless: bool = False
     one_shot: bool = False
+    late_join: bool = True
+    samples: int = 0
+    """Indexed and finite: how many indices there are."""
+    size: int = 0
+    """Samples in an epoch, which `drop_last` may make fewer. Like `batches`, 0 if unknown."""
+    batches: int = 0
+    batch_size: int = 1
+    repeats: bool = True
+    """Two iterators of one epoch are known to give the same samples in the same batches."""
+    seeks: bool = False
+    """Sequential, but an iterator can begin at any batch."""
+    no_own_pace: str = ""
+    """Why it cannot serve a member at its own pace, if it cannot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +53,10 @@ class Entry:
     slot: int | None = None
     lineage: Lineage = ()
     payload: Any = None
+    samples: Any = ()
+    """Its indices, if the source is shuffled."""
+    digests: tuple[int | None, int | None] = (None, None)
+    """Of its iterator's batches, without and with it, unless the source is known to repeat."""
 
     @property
     def after(self) -> Mark:
@@ -63,6 +80,11 @@ def following(mark: Mark, last: bool) -> Mark:
     return (mark[0] + 1, 0) if last else (mark[0], mark[1] + 1)
 
 
+def between(entries: Iterable[Entry], first: Mark, until: Mark | None) -> list[Entry]:
+    """The entries from `first` up to, but without, `until`."""
+    return [e for e in entries if first <= e.mark and (until is None or e.mark < until)]
+
+
 def extend(lineage: Lineage, epoch: int, cuts: tuple[int, ...]) -> Lineage:
     """The lineage of `epoch`, from that of the epoch before."""
     if not cuts:
@@ -72,6 +94,45 @@ def extend(lineage: Lineage, epoch: int, cuts: tuple[int, ...]) -> Lineage:
     if len(lineage) >= _MAX_RUNS:
         return (_FORGOTTEN, (epoch, cuts))
     return (*lineage, (epoch, cuts))
+
+
+class Spares:
+    """The slots beyond the window's, and the own-pace queues' holds on any slot."""
+
+    def __init__(self, first: int) -> None:
+        self.count = first
+        """All the slots that there are."""
+        self._holds: Counter[int] = Counter()
+        self._ours: set[int] = set()
+        self._free: deque[int] = deque()
+
+    def take(self) -> int:
+        """A slot with one hold."""
+        if not self._free:
+            self._free.append(self.count)
+            self._ours.add(self.count)
+            self.count += 1
+        self.hold(slot := self._free.popleft())
+        return slot
+
+    def hold(self, slot: int | None) -> None:
+        if slot is not None:
+            self._holds[slot] += 1
+
+    def drop(self, slot: int | None) -> None:
+        if slot is not None:
+            self._holds[slot] -= 1
+            if not self._holds[slot] and slot in self._ours:
+                self._free.append(slot)
+
+    def swap(self, slot: int) -> int:
+        """One of the window's slots, or another in its place if a queue still holds it."""
+        if not self._holds[slot]:
+            return slot
+        self._ours.remove(other := self.take())
+        self._ours.add(slot)
+        self.drop(other)
+        return other
 
 
 class Window:
@@ -85,6 +146,7 @@ class Window:
         self.frontier = START
         self.lineages: dict[int, Lineage] = {}
         self.free = deque(range(slots))
+        self.spares = Spares(slots)
         self.lent: dict[int, int] = {}
         """For each reader that reads a slot without holding the stream: that slot."""
         self._spoilt: set[int] = set()
@@ -97,10 +159,6 @@ class Window:
     @property
     def exhausted(self) -> bool:
         return self.traits.one_shot and self.head[0] > 0
-
-    def between(self, first: Mark, until: Mark | None) -> list[Entry]:
-        """The entries from `first` up to, but without, `until`."""
-        return [e for e in self.entries if first <= e.mark and (until is None or e.mark < until)]
 
     def cuts(self, epoch: int) -> tuple[int, ...] | None:
         """An epoch's cuts, or `None` while its order is still open."""
@@ -129,20 +187,27 @@ class Window:
             before = self.lineages.get(epoch - 1, ())
             self.lineages = {e: kept for e, kept in self.lineages.items() if e >= self.oldest[0]}
             self.lineages[epoch] = extend(before, epoch, tuple(sorted(set(cuts))))
-        slot = self.free.popleft()
+        slot = self.spares.swap(self.free.popleft())
+        return Task(
+            self._generation, self.head, self.lineages[epoch], slot, self.must_replace(slot)
+        )
+
+    def must_replace(self, slot: int) -> bool:
+        """Whether a slot that is about to be written needs new memory."""
         replace = slot in self._spoilt or slot in self.lent.values()
         if replace:
             self._spoilt.discard(slot)
             self.lent = {reader: lent for reader, lent in self.lent.items() if lent != slot}
-        return Task(self._generation, self.head, self.lineages[epoch], slot, replace)
+        return replace
 
-    def add(self, task: Task, payload: Any, *, last: bool, empty: bool) -> None:
+    def add(self, task: Task, payload: Any, *, last: bool, empty: bool, **facts: Any) -> None:
         """Record the outcome of a task, unless the stream has moved elsewhere since."""
         stale = task.generation != self._generation
         if stale or empty:
             self.free.appendleft(task.slot)
         if not stale:
-            entry = Entry(task.mark, last, None if empty else task.slot, task.lineage, payload)
+            slot = None if empty else task.slot
+            entry = Entry(task.mark, last, slot, task.lineage, payload, **facts)
             self.entries.append(entry)
             self.head = entry.after
 

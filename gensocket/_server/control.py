@@ -1,15 +1,20 @@
 """The control thread: it turns messages into scheduler events, and actions into messages."""
 
+import contextlib
+import dataclasses
 import itertools
 import logging
 import time
 from functools import partial
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
-from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Notice, Resume, Start
+from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Had, Notice, Resume, Start
 from gensocket._server.copies import CopyThread
 from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
@@ -21,6 +26,7 @@ from gensocket._wire.listener import Client, Listener
 log = logging.getLogger("gensocket")
 _TICK = 0.1
 _ADDRESS_CHECK = 2.0
+_MAX_SAVED = 2**30
 _LINGER = 10.0
 _LINGER_UNMADE = 2.0
 
@@ -116,7 +122,7 @@ class Control:
             self._failed = now
             if self._exit_on_failure:
                 log.error("The source failed: %s", printable(scheduler.failure.splitlines()[-1]))
-        if not self._exit_on_failure or any(m.mark and m.mark < head for m in scheduler.members):
+        if not self._exit_on_failure or any(m.has_unread(head) for m in scheduler.members):
             return False
         # Trainers that were started with the server deserve the error, not a missing stream.
         linger = _LINGER if self._stream.made.total else _LINGER_UNMADE
@@ -132,8 +138,15 @@ class Control:
                         self._scheduler.release(trainer.id, mark, now, waiting)
             case protocol.Ask(number, resume) if trainer and self._fits(resume):
                 trainer.number, trainer.epoch = number, None
+                if resume is not None and trainer.saved:
+                    with contextlib.suppress(msgspec.DecodeError):  # It is then not resumed.
+                        had = msgspec.msgpack.decode(trainer.saved, type=Had)
+                        resume = dataclasses.replace(resume, had=had)
+                trainer.saved.clear()
                 with self._stream.lock:
                     self._scheduler.ask(trainer.id, now, resume)
+            case protocol.Saved(part) if trainer and len(trainer.saved) < _MAX_SAVED:
+                trainer.saved += part
             case protocol.Stop(position, finished, borrowed) if trainer:
                 with self._stream.lock:
                     self._scheduler.stop(trainer.id, position, finished, borrowed)
@@ -175,7 +188,8 @@ class Control:
         if refusal is not None:
             self._listener.disconnect(client, "refused", refusal)
             return
-        self._trainers[id] = self._by_client[client] = Trainer(id, label, client, pid, Meter(now))
+        trainer = Trainer(id, label, client, pid, Meter(now), terms.own_pace)
+        self._trainers[id] = self._by_client[client] = trainer
         self._listener.send(client, protocol.Attached())
         if self._described is not None:
             self._listener.send(client, self._described)
@@ -246,6 +260,14 @@ class Control:
         for entry in action.entries:
             end = self._stream.epoch_size or 0
             record, stored = entry.payload or (protocol.Record(entry.mark, True, end), None)
+            if trainer.own_pace:  # The batch may have another place in another's pass.
+                record = msgspec.structs.replace(
+                    record,
+                    mark=entry.mark,
+                    last=entry.last,
+                    samples=np.asarray(entry.samples, np.int64).tobytes(),
+                    epoch=record.mark[0],
+                )
             records.append(record)
             trainer.meter.add(record.count, now)
             trainer.lent = [stored] if stored else []

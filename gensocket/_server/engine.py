@@ -23,8 +23,7 @@ class Engine:
     def __init__(self, source: Any, options: Options, *, background: bool) -> None:
         self.stream = Stream(options)
         try:
-            wrapped = Source(source, options.seed, options.late_join, options.saved_name)
-            self._loop = ProducerLoop(self.stream, wrapped)
+            self._loop = ProducerLoop(self.stream, Source(source, self.stream))
             self.control = Control(self.stream, exit_on_failure=not background)
         except BaseException:
             self.stream.close()

@@ -15,12 +15,13 @@ from gensocket._base.signals import Terminated
 from gensocket._batch import fields
 from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
+from gensocket._schedule.queues import Errand
 from gensocket._schedule.window import Task
 from gensocket._server.collating import own_collate
-from gensocket._server.source import Source
+from gensocket._server.source import Made, Source
 from gensocket._server.stream import Stream
-from gensocket._source.composable import configure
 from gensocket._source.stage import innermost
+from gensocket._source.twins import NoTwin
 from gensocket._wire.protocol import Description, Record
 
 log = logging.getLogger(__name__)
@@ -66,11 +67,9 @@ class ProducerLoop:
                     self.error = error
 
     def _setup(self) -> None:
-        stream, options = self._stream, self._stream.options
+        stream = self._stream
         keep_freed_batches()
-        device = self._choose_device()
-        configure(self._source.producer, options.config)
-        self._source.setup(device)
+        self._source.setup(self._choose_device())
         stream.epoch_size = self._source.size
         self._describe()
         with stream.lock:
@@ -85,15 +84,22 @@ class ProducerLoop:
         wants_gpu = self._stream.options.device is None
         return gpu if wants_gpu and runtime.any_gpu() else torch.device("cpu")
 
-    def _make(self, task: Task) -> None:
+    def _make(self, task: Task | Errand) -> None:
         stream, source = self._stream, self._source
-        if task.mark[1] == 0 or source.traits.indexed:
-            self._start = task.mark[1] * (source.batch_size or 0)
-        made = source.make(task)
-        if made is None:
-            self._publish(task, Record(task.mark, True, self._start), None)
+        mark = task.mark if isinstance(task, Task) else (task.lane.epoch, 0)
+        if isinstance(task, Task) and (mark[1] == 0 or source.traits.indexed):
+            self._start = mark[1] * (source.batch_size or 0)
+        try:
+            made = source.make(task)
+        except NoTwin as error:
+            with stream.lock:
+                stream.scheduler.give_up(task, str(error))
+                stream.ring()
             return
-        batch, count, uncuttable = source.examine(made[0], task)
+        if made.is_end or (isinstance(task, Errand) and not task.is_wanted):
+            self._publish(task, made, Record(mark, made.is_end, self._start), None)
+            return
+        batch, count, uncuttable = source.examine(made)
         packing = stream.pool.pack(batch)
         self._skipped = 0 if count else self._skipped + 1
         if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
@@ -113,13 +119,14 @@ class ProducerLoop:
             self._describe()
         elif stream.description and stream.description.lists != source.splitter.lists:
             self._describe()
-        del batch, made, packing
+        made.batch = None
+        del batch, packing
         last = False
         try:
             last = source.is_last(task, count)
         finally:  # The batch is good, even if looking past it raises.
             record = Record(
-                task.mark,
+                mark,
                 last,
                 self._start,
                 count,
@@ -128,16 +135,24 @@ class ProducerLoop:
                 stored.skeleton,
                 uncuttable,
             )
-            self._publish(task, record, stored)
+            self._publish(task, made, record, stored)
 
-    def _publish(self, task: Task, record: Record, stored: Any) -> None:
-        stream, now = self._stream, time.monotonic()
-        self._start += record.count
-        if record.last and not self._source.traits.indexed:
-            stream.epoch_size = self._start
+    def _publish(self, task: Task | Errand, made: Made, record: Record, stored: Any) -> None:
+        stream, traits, now = self._stream, self._source.traits, time.monotonic()
+        if isinstance(task, Task):
+            self._start += record.count
+            if record.last and not traits.indexed:
+                stream.epoch_size = self._start
         with stream.lock:
             stream.made.add(record.count, now)
-            stream.scheduler.made(task, (record, stored), last=record.last, empty=stored is None)
+            stream.scheduler.made(
+                task,
+                (record, stored),
+                last=record.last,
+                empty=stored is None,
+                samples=made.samples if traits.cuts else (),
+                digests=made.digests,
+            )
             stream.ring()
         if record.last or now - self._described_at > _INFO_INTERVAL:
             self._describe()

@@ -1,7 +1,9 @@
 """Anything that can be served, behind one face."""
 
+import contextlib
 import hashlib
-from collections.abc import Generator, Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,35 @@ from torch.utils.data import IterableDataset, default_collate
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._schedule.window import Task, Traits
+from gensocket._schedule.queues import Errand, Lane
+from gensocket._schedule.window import Mark, Task, Traits
 from gensocket._server import collating
-from gensocket._source import stage
+from gensocket._server.runs import Run
+from gensocket._server.stream import Stream
+from gensocket._source import stage, twins
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
+from gensocket._source.composable import configure
 from gensocket._source.order import Order, epoch_size
+from gensocket.producer import Producer
+
+_TOO_MANY = "The producer's make_many gave more batches than it had requests."
+
+
+@dataclass(slots=True)
+class Made:
+    batch: Any
+    number: int
+    samples: list[int]
+    """Its indices, if the source is indexed."""
+    digests: tuple[int | None, int | None]
+    is_end: bool = False
+    """There is no batch: the iterator turned out to be over."""
 
 
 class Source:
     """Makes the batch that a task asks for. After `setup`, the attributes describe it."""
 
-    def __init__(self, source: Any, seed: int, late_join: bool, name: str | None = None) -> None:
+    def __init__(self, source: Any, stream: Stream) -> None:
         self.producer = as_producer(source)
         self.traits = Traits()
         self.size: int | None = None
@@ -29,18 +49,21 @@ class Source:
         self.identity = ""
         self.whole: bool | None = None
         """From the first batch: whether ranks take whole batches, as rows cannot be dealt out."""
-        self._name = name
-        self._seed = seed
-        self._late_join = late_join
+        self._stream = stream
+        self._name = stream.options.saved_name
+        self._seed = stream.options.seed
+        self._late_join = stream.options.late_join
         self.splitter = stage.splitter_for(self.producer)
-        self._iterator: Generator[Any, None, None] | None = None
-        self._ahead: list[Any] = []
+        self._inner = stage.innermost(self.producer)
+        self._twins = twins.Twins(self.producer, self._set_up)
+        self._runs: dict[int, Run] = {}
+        """By lane. The window's is number 0."""
+        self._latest = 0
         self._generation: int | None = None
-        self._epoch = -1
 
     def setup(self, device: torch.device) -> None:
-        producer = self.producer
-        producer.setup(device, self._seed)
+        producer, self._device = self.producer, device
+        self._set_up(producer)
         name = producer.saved_name if isinstance(producer, Adapter) else type(producer).__qualname__
         checks.whole(f"{name}.batch_size", producer.batch_size)
         if producer.size is not None:
@@ -61,8 +84,24 @@ class Source:
                 f"The source has {producer.size} samples, too few for one batch. "
                 "Check its data, or its batch_size and drop_last."
             )
+        repeats = producer.indexed or twins.interleaves(producer)
+        self.traits = replace(
+            self.traits,
+            late_join=self._late_join,
+            samples=producer.size or 0,
+            size=self.size or 0,
+            batches=self.batches or 0,
+            batch_size=self.batch_size or 1,
+            repeats=repeats,
+            seeks=repeats and isinstance(producer, OrderedLoader),
+            no_own_pace=twins.why_not(producer),
+        )
         facts = repr((self._name or name, self._seed, self.size)).encode() + order
         self.identity = hashlib.blake2b(facts, digest_size=8).hexdigest()
+
+    def _set_up(self, producer: Producer) -> None:
+        configure(producer, self._stream.options.config)
+        producer.setup(self._device, self._seed)
 
     def _describe_sequential(self) -> None:
         producer, one_shot = self.producer, stage.is_one_shot(self.producer)
@@ -74,33 +113,39 @@ class Source:
         if self.batches is None and self.size and self.batch_size:
             self.batches = -(-self.size // self.batch_size)
 
-    def make(self, task: Task) -> tuple[Any] | None:
-        """The batch in a tuple, or `None` if the epoch turns out to be over."""
-        epoch, number = task.mark
-        if (task.generation, epoch) != (self._generation, self._epoch):
-            self._open(task)
-        assert self._iterator is not None
-        if self._ahead or self._pull():
-            return (self._ahead.pop(),)
+    def make(self, task: Task | Errand) -> Made:
+        run, (epoch, number) = self._run_for(task), _mark(task)
+        if run.has_more():
+            if self.traits.indexed and not run.asked:
+                raise UsageError(_TOO_MANY)
+            before, batch = run.digest, run.take()
+            samples = run.asked.popleft() if self.traits.indexed else []
+            return Made(batch, number, samples, (before, run.digest))
+        end = Made(None, number, [], (run.digest, run.digest), is_end=True)
+        if self.traits.indexed and isinstance(task, Errand) and task.lane.is_over and not run.asked:
+            return end
         if self.traits.indexed or self.traits.endless:
             what = "it was asked for more" if self.traits.indexed else "it calls itself endless"
-            raise UsageError(f"The producer stopped after {number} batches, though {what}.")
+            when = "early" if isinstance(task, Errand) else f"after {number} batches"
+            raise UsageError(f"The producer stopped {when}, though {what}.")
         if number == 0:
             again = " Does its __iter__ start afresh each time?" if epoch else ""
             raise UsageError(f"The source gave no batches for epoch {epoch}.{again}")
-        return None
+        return end
 
-    def examine(self, batch: Any, task: Task) -> tuple[Any, int, str]:
+    def examine(self, made: Made) -> tuple[Any, int, str]:
         """The batch with its lists marked, its count, and why it cannot be cut if it cannot."""
         inner, hint = stage.innermost(self.producer), stage.stated_batch_size(self.producer)
         loader = inner.given if isinstance(inner, OrderedLoader) else None
         is_exact = self.traits.indexed or (
             loader is not None and not isinstance(loader.dataset, IterableDataset)
         )
-        if is_exact and hint and self.size is not None and self.size > task.mark[1] * hint:
-            hint = min(hint, self.size - task.mark[1] * hint)
+        if self.traits.indexed:
+            hint = len(made.samples)
+        elif is_exact and hint and self.size is not None and self.size > made.number * hint:
+            hint = min(hint, self.size - made.number * hint)
         at_most = self.traits.indexed or loader is not None
-        batch, count, uncuttable = self.splitter.examine(batch, hint, at_most=at_most)
+        batch, count, uncuttable = self.splitter.examine(made.batch, hint, at_most=at_most)
         if self.whole is None:
             uncuttable = uncuttable or collating.settle_rows(
                 inner, self.splitter, batch, count, hint
@@ -119,46 +164,71 @@ class Source:
                 self.size = collating.size_if_full(loader, count)
         return batch, count, uncuttable
 
-    def is_last(self, task: Task, count: int) -> bool:
+    def is_last(self, task: Task | Errand, count: int) -> bool:
         """Whether the batch just made ends its epoch. Call it once that batch has been copied."""
+        if isinstance(task, Errand) and self.traits.indexed:
+            return False  # The scheduler chose the batch, and knows.
         is_short = self.batches is None and count < (self.batch_size or 0)
-        if task.mark[1] + 1 != self.batches and (self.traits.endless or not is_short):
+        if _mark(task)[1] + 1 != self.batches and (self.traits.endless or not is_short):
             return False
         # A length can be wrong, so look. That also lets a generator run to its end.
-        more = self._pull()
+        more = self._runs[_lane(task)].has_more()
         if more and self.traits.indexed:
-            raise UsageError("The producer's make_many gave more batches than it had requests.")
+            raise UsageError(_TOO_MANY)
         return not more
 
     def close(self) -> None:
-        try:
-            self._close_iterator()
-        finally:
-            self.producer.close()
+        with contextlib.ExitStack() as stack:
+            for part in (self.producer, self._twins, *self._runs.values()):
+                stack.callback(part.close)
+            self._runs.clear()
 
-    def _pull(self) -> bool:
-        for batch in self._iterator or ():
-            self._ahead.append(batch)
-            return True
-        return False
+    def _run_for(self, task: Task | Errand) -> Run:
+        lane, run = _lane(task), self._runs.get(_lane(task))
+        key = (task.generation, task.mark[0]) if isinstance(task, Task) else None
+        if run is not None and run.key == key and len(self._runs) == 1:
+            return run
+        lanes, epochs, has_queues = self._stream.in_use()
+        for id, other in list(self._runs.items()):
+            if other.key != key if id == lane else id not in lanes:
+                self._runs.pop(id).close()
+                self._twins.give_back(other.producer)
+            elif id == self._latest != lane:
+                other.set_aside()
+        self._latest = lane
+        if lane not in self._runs:
+            if self.traits.repeats and isinstance(inner := self._inner, OrderedLoader):
+                inner.keep_epochs(epochs)
+            digests = has_queues and not self.traits.repeats
+            self._runs[lane] = Run(self._twins.borrow(), key, digests=digests)
+            self._start(self._runs[lane], task)
+        return self._runs[lane]
 
-    def _open(self, task: Task) -> None:
-        self._close_iterator()
-        epoch, number = task.mark
-        if not self.traits.indexed:
-            self._iterator = _generate(self.producer.batches(epoch))
+    def _start(self, run: Run, task: Task | Errand) -> None:
+        (epoch, number), producer = _mark(task), run.producer
+        if self.traits.seeks and isinstance(producer, OrderedLoader):
+            run.start(producer.batches(epoch, number))
+        elif not self.traits.indexed:
+            run.start(producer.batches(epoch))
+        elif isinstance(task, Errand):
+            requests = self._drawn(task.lane, self._order.uncut(epoch))
+            run.start(producer.make_many(run.noting(requests), epoch))
         else:
             if task.generation != self._generation:
                 self._order.forget()
+            self._generation = task.generation
             requests = self._order.requests(epoch, number, task.lineage)
-            self._iterator = _generate(self.producer.make_many(requests, epoch))
-        self._generation, self._epoch = task.generation, epoch
+            run.start(producer.make_many(run.noting(requests), epoch))
 
-    def _close_iterator(self) -> None:
-        self._ahead.clear()
-        if self._iterator is not None:
-            self._iterator.close()
+    def _drawn(self, lane: Lane, order: np.ndarray | None) -> Iterator[list[int]]:
+        while (entry := self._stream.draw(lane, order)) is not None:
+            is_chosen = self.traits.cuts
+            yield entry.samples.tolist() if is_chosen else self._order.batch(entry.mark[1], order)
 
 
-def _generate(batches: Iterable[Any]) -> Generator[Any, None, None]:
-    yield from batches
+def _lane(task: Task | Errand) -> int:
+    return task.lane.id if isinstance(task, Errand) else 0
+
+
+def _mark(task: Task | Errand) -> Mark:
+    return (task.lane.epoch, task.lane.number) if isinstance(task, Errand) else task.mark

@@ -9,6 +9,7 @@ from gensocket._base.waits import Wait
 from gensocket._memory.pool import Stored
 from gensocket._schedule.joining import why_far
 from gensocket._schedule.members import Member, Notice, Phase, Reader
+from gensocket._schedule.window import between
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire.listener import Client
 
@@ -27,12 +28,15 @@ class Trainer:
     client: Client
     pid: int
     meter: Meter
+    own_pace: bool
     number: int = 0
     """Its current pass, as it counts them."""
     epoch: int | None = None
     """The latest epoch that it has been told of in this pass."""
     lent: list[Stored] = field(default_factory=list)
     """Its latest batch, if it skips. That keeps the memory even if the slot gets new memory."""
+    saved: bytearray = field(default_factory=bytearray)
+    """What it has sent of the samples that its next pass has had."""
     transport: str | None = None
     held_up: float = 0.0
     """The recent share of time that the producer stood still for it."""
@@ -80,7 +84,9 @@ class Reporter:
                 return cause if len(member.readers) == member.terms.world_size else cause + _APART
             gate = self._scheduler.gate_of(member)
             return f"{gate.size if gate else 1} trainers to ask for a batch (min_consumers)"
-        if far := why_far(self._scheduler.window, member, self._scheduler.members):
+        if member.queue is not None:
+            return "the producer"
+        if far := why_far(self._scheduler.window, member, self._scheduler.in_step):
             return far
         names = ", ".join(sorted(f"{m.label}, {_doing(m)}" for m in blockers)) or "the producer"
         if reader.cursor > self._scheduler.window.head:
@@ -98,10 +104,10 @@ class Reporter:
         ]
         reading = any(member.reading for member in self._scheduler.members)
         state = "serving" if reading else "idle" if "fields" in info else "starting"
-        bottleneck = None
+        bottleneck, lanes = None, self._scheduler.pacer.lanes
         if reading and attached:
-            # A skipping trainer that reads alone sets the pace, though it holds nothing.
-            slowest = max(attached.values(), key=lambda trainer: trainer.held_up)
+            # If no one holds the producer up, the fastest trainer sets its pace.
+            slowest = max(attached.values(), key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
         return {
             "name": stream.options.name,
@@ -112,7 +118,7 @@ class Reporter:
             "transport": info.get("transport"),
             "size": info.get("size"),
             "batch_size": info.get("batch_size"),
-            "epoch": window.frontier[0],
+            "epoch": max([window.frontier[0], *(lane.epoch for lane in lanes)]),
             "samples_made": stream.made.total,
             "samples_per_second": stream.made.rate(now),
             "samples_skipped": info.get("skipped", 0),
@@ -126,7 +132,9 @@ class Reporter:
     def _trainer(self, trainer: Trainer, reader: Reader, now: float) -> dict[str, Any]:
         member = reader.member
         mark = reader.cursor if reader.phase is Phase.READING else member.mark
-        unread = self._scheduler.window.between(mark, None) if mark else []
+        unread = (
+            between((member.queue or self._scheduler.window).entries, mark, None) if mark else []
+        )
         waiting = reader.phase is Phase.ASKING or reader.waiting_since is not None
         return {
             "name": trainer.label,
@@ -134,7 +142,7 @@ class Reporter:
             "job": member.terms.job,
             "rank": reader.rank,
             "state": "waiting" if waiting else "reading" if member.reading else "idle",
-            "on_lag": "skip" if member.terms.skip else "wait",
+            "on_lag": member.terms.on_lag,
             "transport": trainer.transport,
             "passes": member.passes,
             "samples_per_second": trainer.meter.rate(now),

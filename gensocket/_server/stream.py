@@ -14,8 +14,9 @@ from gensocket._base import checks, waits
 from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool
+from gensocket._schedule.queues import Errand, Lane
 from gensocket._schedule.scheduler import Rules, Scheduler
-from gensocket._schedule.window import Task
+from gensocket._schedule.window import Entry, Task
 from gensocket._wire.address import check_name
 from gensocket._wire.protocol import Description
 
@@ -67,6 +68,8 @@ class Options:
     idle_exit: float | None = None
     """Rewind whenever the last trainer leaves, and exit after this many seconds without one."""
 
+    lazy: bool = False
+    """Make nothing until the first trainer attaches."""
     saved_name: str | None = None
     """The class that saved states name, if the source only stands in for it."""
 
@@ -84,6 +87,7 @@ class Options:
                 None if self.max_stall is None else checks.seconds("max_stall", self.max_stall)
             ),
             rewind=self.idle_exit is not None,
+            lazy=self.lazy,
         )
 
 
@@ -129,7 +133,7 @@ class Stream:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.fileno())
 
-    def next_task(self) -> Task | None:
+    def next_task(self) -> Task | Errand | None:
         """Wait until the producer has a batch to make, or the stream stops."""
         while True:
             with self.lock:
@@ -138,6 +142,16 @@ class Stream:
                 if self.scheduler.has_task():
                     return self.scheduler.task()
             waits.get(self._nudges)
+
+    def draw(self, lane: Lane, order: Any) -> Entry | None:
+        """A lane's next request. The source may read it on any thread."""
+        with self.lock:
+            return self.scheduler.pacer.draw(lane, order)
+
+    def in_use(self) -> tuple[set[int], set[int], bool]:
+        """The lanes and epochs that are still needed, and whether anyone goes at its own pace."""
+        with self.lock:
+            return *self.scheduler.in_use(), bool(self.scheduler.pacer.queues)
 
     def nudge(self) -> None:
         """Wake the producer's thread."""
@@ -160,4 +174,5 @@ class Stream:
         with self.lock:
             self._bell.close()
             self.scheduler.window.entries.clear()
+            self.scheduler.pacer.clear()
         self.pool.close()

@@ -25,9 +25,8 @@ _MAX_STARTS = 3
 
 
 class _Shared(Consumer):
-    def __init__(self, name: str, cohort: Cohort | None, label: str | None, **options: Any) -> None:
+    def __init__(self, name: str, cohort: Cohort | None, **options: Any) -> None:
         self._cohort = cohort and dataclasses.replace(cohort, ticket=secrets.token_hex(8))
-        self._label = label
         super().__init__(name, **options)
 
 
@@ -43,10 +42,10 @@ def attach(
     start_timeout = checks.seconds("start_timeout", start_timeout)
     connect_timeout = checks.seconds("connect_timeout", connect_timeout)
     job = hydra_job.current()
-    label = job.label if job else None
+    options["label"] = options.get("label") or (job.label if job else None)
 
     def connect(cohort: Cohort | None, **changes: Any) -> Consumer:
-        new = functools.partial(_Shared, cohort=cohort, label=label, **options | changes)
+        new = functools.partial(_Shared, cohort=cohort, **options | changes)
         return _connect(stream, connect_timeout, new)
 
     if job and job.roll_call and min_consumers != 1:
@@ -111,11 +110,12 @@ def share(
     copy: bool = True,
     connect_timeout: float = 60,
     join: Literal["auto", "epoch", "now"] = "auto",
-    on_lag: Literal["wait", "skip"] = "wait",
+    on_lag: Literal["wait", "skip", "own_pace"] = "wait",
     grace: float = 60,
     shard: tuple[int, int] | Literal["auto", False] | None = None,
     job: str | None = None,
     keep_tail: bool = False,
+    label: str | None = None,
 ) -> Consumer:
     """A `Consumer` of the producer that `config` describes, which is started unless it runs.
 
@@ -158,4 +158,5 @@ def share(
         shard=shard,
         job=job,
         keep_tail=keep_tail,
+        label=label,
     )

@@ -1,9 +1,10 @@
 """Any source as a producer. A DataLoader keeps its workers, collate, order and seeding."""
 
+import contextlib
 import copy
 import multiprocessing
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
 from gensocket._source.composable import Composable
 from gensocket._source.epochs import has_set_epoch, set_epoch
+from gensocket._source.tapes import Tape, Taped
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
@@ -106,6 +108,36 @@ def _generator(seed: int, purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, purpose))
 
 
+class _Loaders:
+    """The server's copies of one DataLoader: as many as are iterated at once."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+        self._idle: list[Any] = []
+        self._epoch: int | None = None
+
+    @contextlib.contextmanager
+    def borrow(self, epoch: int) -> Iterator[Any]:
+        loader = self._idle.pop() if self._idle else self._make()
+        try:
+            set_epoch(loader, epoch)
+            self._epoch = epoch
+            yield loader
+        finally:
+            self._idle.append(loader)
+
+    def batches(self, loader: Any, epoch: int) -> Iterator[Any]:
+        for batch in collate.batches(loader):
+            yield batch
+            if self._epoch != epoch:  # Another iterator has told the dataset otherwise.
+                set_epoch(loader, epoch)
+                self._epoch = epoch
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()._iterator = None
+
+
 class Adapter(Composable):
     """A producer around `given`, which is not one."""
 
@@ -161,7 +193,7 @@ class IndexedLoader(Adapter):
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
         self.size = len(self._sampler)
         self.shuffle = type(self._sampler) is RandomSampler
-        self._feed = _Feed()
+        self._loaders = _Loaders(self._copy)
 
     def setup(self, device: torch.device, seed: int) -> None:
         seeder = self.given.generator or _generator(seed, "workers")
@@ -169,7 +201,7 @@ class IndexedLoader(Adapter):
         self._shared = seeder is shuffler
         self._initial = seeder.get_state(), shuffler.get_state()
         self._rewind()
-        self._loader = _own(self.given, batch_sampler=self._feed, generator=torch.Generator())
+        self._loaders = _Loaders(self._copy)
 
     def epoch_order(self, epoch: int) -> np.ndarray:
         """The order that the DataLoader would have in `epoch`."""
@@ -182,19 +214,22 @@ class IndexedLoader(Adapter):
             self._draw_to(epoch)
         state = self._worker_states[self._epoch - epoch]
         seeded_once = self.given.persistent_workers
-        self._loader.generator.set_state(self._initial[0] if seeded_once else state)
-        set_epoch(self._loader, epoch)
-        if len(self._sampler) != self.size:
-            raise UsageError(
-                f"The dataset had {self.size} samples, and has {len(self._sampler)} in epoch "
-                f"{epoch}. Keep its length, or give the DataLoader a sampler class of your own, "
-                "which is asked afresh for each epoch."
-            )
-        self._feed.requests = requests
-        yield from collate.batches(self._loader)
+        with self._loaders.borrow(epoch) as loader:
+            loader.generator.set_state(self._initial[0] if seeded_once else state)
+            if len(self._sampler) != self.size:
+                raise UsageError(
+                    f"The dataset had {self.size} samples, and has {len(self._sampler)} in epoch "
+                    f"{epoch}. Keep its length, or give the DataLoader a sampler class of your "
+                    "own, which is asked afresh for each epoch."
+                )
+            loader.batch_sampler.requests = requests
+            yield from self._loaders.batches(loader, epoch)
 
     def close(self) -> None:
-        self._loader = None
+        self._loaders.close()
+
+    def _copy(self) -> Any:
+        return _own(self.given, batch_sampler=_Feed(), generator=torch.Generator())
 
     def _rewind(self) -> None:
         self._seeder = torch.Generator().set_state(self._initial[0])
@@ -224,6 +259,8 @@ class OrderedLoader(Adapter):
     def __init__(self, loader: DataLoader) -> None:
         self.given = loader
         batches: Any = loader.batch_sampler
+        self._loaders = _Loaders(self._copy)
+        self._tapes: dict[int, Tape] | None = None
         if type(batches) is BatchSampler:
             self.batch_size = batches.batch_size
             is_iterable = isinstance(loader.dataset, IterableDataset)
@@ -242,18 +279,45 @@ class OrderedLoader(Adapter):
                 return _with(sampler, generator=_generator(seed, "order"))
             return sampler
 
-        loader = self.given
-        self._loader = _own(
-            loader,
-            generator=loader.generator or _generator(seed, "workers"),
-            sampler=seeded(loader.sampler),
-            batch_sampler=seeded(loader.batch_sampler),
-        )
+        loader, self._seed = self.given, seed
+        self._seeder = loader.generator or _generator(seed, "workers")
+        self._sampler, self._batch_sampler = seeded(loader.sampler), seeded(loader.batch_sampler)
+        self._loaders = _Loaders(self._copy)
 
-    def batches(self, epoch: int) -> Iterable[Any]:
-        set_epoch(self._loader, epoch)
-        return collate.batches(self._loader)
+    @property
+    def can_repeat(self) -> bool:
+        """Whether an epoch is a bounded number of index lists."""
+        loader = self.given
+        if isinstance(loader.dataset, IterableDataset) or not getattr(loader, "in_order", True):
+            return False
+        try:
+            return loader.batch_sampler is not None and len(loader) > 0
+        except (TypeError, NotImplementedError):
+            return False
+
+    def keep_epochs(self, epochs: set[int]) -> None:
+        """If it `can_repeat`: from now on, give these epochs in one order however often."""
+        self._tapes = {e: tape for e, tape in (self._tapes or {}).items() if e in epochs}
+
+    def batches(self, epoch: int, first: int = 0) -> Iterable[Any]:
+        tapes = {} if self._tapes is None else self._tapes
+        is_new = epoch not in tapes
+        for tape in tapes.values() if is_new else ():
+            tape.wind_to(2 * len(self.given))  # The sampler is about to start again.
+        with self._loaders.borrow(epoch) as loader:
+            loader.generator = self._seeder if is_new else _generator(self._seed, f"again {epoch}")
+            if self._tapes is not None:
+                taped = loader.batch_sampler
+                taped.tape, taped.first, taped.is_new = (
+                    tapes.setdefault(epoch, Tape()),
+                    first,
+                    is_new,
+                )
+            yield from self._loaders.batches(loader, epoch)
 
     def close(self) -> None:
-        if hasattr(self, "_loader"):
-            self._loader._iterator = None
+        self._loaders.close()
+
+    def _copy(self) -> Any:
+        batches = self._batch_sampler if self._tapes is None else Taped(self._batch_sampler)
+        return _own(self.given, sampler=self._sampler, batch_sampler=batches)

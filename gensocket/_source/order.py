@@ -37,14 +37,24 @@ class Order:
     def requests(self, epoch: int, first: int = 0, lineage: Lineage = ()) -> Iterator[list[int]]:
         """The epoch's index lists, from batch number `first` on."""
         step, samples = self._producer.batch_size, epoch_size(self._producer)
-        if samples is None:
-            return (list(range(at, at + step)) for at in itertools.count(first * step, step))
-        starts = range(first * step, samples, step)
-        if not self._producer.shuffle:
-            return (list(range(at, min(at + step, samples))) for at in starts)
-        order = self._order(epoch, lineage)
-        self._latest = epoch, order
-        return (order[at : at + step].tolist() for at in starts)
+        numbers = itertools.count(first) if samples is None else range(first, -(-samples // step))
+        order = None
+        if samples is not None and self._producer.shuffle:
+            order = self._order(epoch, lineage)
+            self._latest = epoch, order
+        return (self.batch(number, order) for number in numbers)
+
+    def uncut(self, epoch: int) -> np.ndarray | None:
+        """The epoch's own shuffle, if it has one."""
+        is_shuffled = self._producer.shuffle and self._producer.size is not None
+        return self._shuffle(epoch) if is_shuffled else None
+
+    def batch(self, number: int, order: np.ndarray | None) -> list[int]:
+        """One of the index lists of an epoch with that order."""
+        step, samples = self._producer.batch_size, epoch_size(self._producer)
+        start, stop = number * step, (number + 1) * step
+        stop = stop if samples is None else min(stop, samples)
+        return list(range(start, stop)) if order is None else order[start:stop].tolist()
 
     def forget(self) -> None:
         """The next epoch asked for does not follow on from the last one."""

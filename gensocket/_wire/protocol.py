@@ -18,7 +18,7 @@ from gensocket._schedule.members import Ending, Position, Resume, Terms
 from gensocket._schedule.window import Mark, Traits
 from gensocket._source.order import Lineage
 
-VERSION = 1
+VERSION = 2
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -58,6 +58,12 @@ class Ask(_Message, frozen=True):
 
     number: int
     resume: Resume | None
+
+
+class Saved(_Message, frozen=True):
+    """Part of an encoded `Had`, which is too long for one packet. The next `Ask` resumes it."""
+
+    part: bytes
 
 
 class Stop(_Message, frozen=True):
@@ -120,6 +126,10 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """Where the batch's structure is in the first region."""
     uncuttable: str = ""
     """Why it cannot be cut, if it cannot. The server says, so that all ranks decide alike."""
+    samples: bytes = b""
+    """For an own-pace pass over a shuffled source: its indices, as int64."""
+    epoch: int = 0
+    """With `samples`: the source's epoch that it was made in."""
 
 
 class Ready(_Message, frozen=True):
@@ -133,7 +143,7 @@ class Warn(_Message, frozen=True):
     text: str
 
 
-class Peeked(_Message, frozen=True, tag="Glimpse"):
+class Peeked(_Message, frozen=True):
     """A copy of the newest samples is ready, and the next `Fetch` gets its descriptor."""
 
     parts: list[tuple[int, int, int]]
@@ -163,7 +173,7 @@ class Farewell(_Message, frozen=True):
 
 
 Request = Attach | Release | Peek | Query
-DoorRequest = Ask | Stop | Fetch
+DoorRequest = Ask | Saved | Stop | Fetch
 Reply = Attached | Description | Started | Ready | Warn | Peeked | Report
 DoorReply = Handover | Farewell
 

@@ -6,7 +6,7 @@ get overwritten, so a wrong decision shows as a wrong sample or as a stream that
 
 import itertools
 import random
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,6 +47,7 @@ class Rank:
     passes: list = field(default_factory=list)
     borrowed: tuple | None = None
     newest: int = -1
+    epoch: int = 0
 
 
 @dataclass(eq=False)
@@ -82,12 +83,7 @@ class History:
             rewind=rng.random() < 0.2,
         )
         self.scheduler = Scheduler(self.rules)
-        self.traits = Traits(
-            indexed=self.kind in ("shuffled", "ordered", "endless"),
-            cuts=source.shuffle and rng.random() < 0.9,
-            endless=self.kind == "endless",
-            one_shot=self.kind == "one-shot",
-        )
+        self.traits = self.describe()
         self.ranks = {}
         self.skipped_to = None
         self.on_cluster = self.traits.indexed and not self.rules.rewind and seed % 4 == 0
@@ -95,11 +91,19 @@ class History:
         if self.on_cluster and rng.random() < 0.3:
             self.skip()
         self.scheduler.ready(self.traits)
-        self.cells = [Cell() for _ in range(self.rules.slots)]
+        self.cells = defaultdict(Cell)
         self.ids = itertools.count()
         self.task = self.opened = self.requests = None
         self.now = 0.0
         self.whole_passes = self.cut_passes = self.resumed_passes = self.far_resumes = 0
+
+    def describe(self):
+        return Traits(
+            indexed=self.kind in ("shuffled", "ordered", "endless"),
+            cuts=self.source.shuffle and self.rng.random() < 0.9,
+            endless=self.kind == "endless",
+            one_shot=self.kind == "one-shot",
+        )
 
     def run(self):
         rng = self.rng
@@ -171,7 +175,8 @@ class History:
     def advance(self):
         require(not (self.on_cluster and self.scheduler.finished), "closed before the others")
         for action in self.scheduler.advance(self.now):
-            if isinstance(action, Start) and self.skipped_to:
+            reader = self.scheduler.readers.get(getattr(action, "reader", None))
+            if isinstance(action, Start) and self.skipped_to and not reader.member.queue:
                 require(action.resumed or action.position[0] >= self.skipped_to, "started behind")
                 self.skipped_to = None
             if isinstance(action, (Start, Deliver, Dismiss)) and action.reader in self.ranks:
@@ -202,9 +207,8 @@ class History:
         sized = self.traits.indexed and not self.traits.endless
         last = sized and (number + 1) * self.source.batch_size >= epoch_size(self.source)
         empty = samples is None
-        self.scheduler.made(
-            task, None if empty else (cell, samples), last=last or empty, empty=empty
-        )
+        payload = None if empty else (cell, samples, epoch)
+        self.scheduler.made(task, payload, last=last or empty, empty=empty, samples=samples or ())
         return True
 
     def join_from_elsewhere(self):
@@ -218,11 +222,11 @@ class History:
             epoch = self.rng.randint(0, self.scheduler.window.head[0] + 3)
             self.join((Resume(((epoch, 0), 0), (epoch + 1, 0), (), 0), [], -1), may_skip=True)
 
-    def join(self, saved=None, may_skip=False):
+    def terms(self, saved, may_skip):
         rng = self.rng
         world_size = rng.choice([1, 1, 1, 2, 3])
         skip = (saved is None or may_skip) and rng.random() < 0.15
-        terms = Terms(
+        return Terms(
             join=rng.choice(["auto"] * 4 + ["epoch", "now"]),
             skip=skip,
             grace=rng.choice([0, 2, 60]),
@@ -230,8 +234,12 @@ class History:
             job=f"job{next(self.ids)}" if world_size > 1 else None,
             world_size=world_size,
         )
+
+    def join(self, saved=None, may_skip=False):
+        rng, terms = self.rng, self.terms(saved, may_skip)
+        world_size = terms.world_size
         breaks = {n: rng.randint(1, 6) for n in range(6) if rng.random() < 0.25}
-        borrows = world_size == 1 and not skip and rng.random() < 0.25
+        borrows = world_size == 1 and not terms.skip and rng.random() < 0.25
         job = Job(terms, rng.randint(1, 5), borrows, breaks)
         if saved is not None and (terms.steps is None) == (saved[0].until is not None):
             job.saved = saved
@@ -314,9 +322,11 @@ class History:
 
     def read(self, rank, entry, attached):
         job = rank.job
-        require(job.terms.skip or entry.mark == rank.mark, "a gap inside a pass")
+        may_jump = job.terms.own_pace and rank.start.until is None and entry.mark > rank.mark
+        may_jump &= self.traits.endless or entry.mark[1] == rank.mark[1] == 0
+        require(job.terms.skip or may_jump or entry.mark == rank.mark, "a gap inside a pass")
         if entry.payload:
-            cell, samples = entry.payload
+            cell, samples, _ = entry.payload
             require(cell.samples is samples, "slot reused while held")
             rank.samples += samples
             rank.lineages[entry.mark[0]] = entry.lineage

@@ -1,0 +1,70 @@
+"""One open iterator of the source."""
+
+import zlib
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._batch.tree import copy_batch, leaves
+from gensocket.producer import Producer
+
+_DIGESTED = 2**16
+"""Values of each array that go into a digest, evenly spaced."""
+
+
+class Run:
+    def __init__(self, producer: Producer, key: object, *, digests: bool) -> None:
+        self.producer = producer
+        self.key = key
+        self.asked: deque[list[int]] = deque()
+        """Indexed: the requests that the source has read, and not yet answered."""
+        self.digest: int | None = 0 if digests else None
+        """Of the batches taken so far."""
+        self._iterator: Generator[Any, None, None] = _generate(())
+        self._ahead: list[Any] = []
+
+    def start(self, batches: Iterable[Any]) -> None:
+        self._iterator = _generate(batches)
+
+    def noting(self, requests: Iterable[list[int]]) -> Iterator[list[int]]:
+        for request in requests:
+            self.asked.append(request.copy())
+            yield request
+
+    def has_more(self) -> bool:
+        if not self._ahead:
+            for batch in self._iterator:
+                self._ahead.append(batch)
+                break
+        return bool(self._ahead)
+
+    def take(self) -> Any:
+        batch = self._ahead.pop()
+        if self.digest is not None:
+            for _, leaf in leaves(batch):
+                self.digest = zlib.crc32(_some_bytes(leaf), self.digest)
+        return batch
+
+    def set_aside(self) -> None:
+        """Before another iterator runs, since the source may then reuse a batch's memory."""
+        self._ahead = [copy_batch(batch) for batch in self._ahead]
+
+    def close(self) -> None:
+        self._ahead.clear()
+        self._iterator.close()
+
+
+def _generate(batches: Iterable[Any]) -> Generator[Any, None, None]:
+    yield from batches
+
+
+def _some_bytes(leaf: Any) -> bytes:
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return leaf.reshape(-1)[:: 1 + leaf.size // _DIGESTED].tobytes()
+    if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and leaf.numel():
+        some = leaf.detach().as_subclass(torch.Tensor).reshape(-1)[:: 1 + leaf.numel() // _DIGESTED]
+        return torch.cat([some, some[:1]]).cpu().view(torch.uint8).numpy().tobytes()
+    return ascii(leaf).encode()
