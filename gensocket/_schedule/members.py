@@ -75,7 +75,7 @@ class Had:
             0 <= self.epoch < 2**30
             and len(rest) == len(self.half_used) <= traits.batch_size
             and all(0 <= sample < traits.samples and not had[sample] for sample in rest)
-            and had.sum() + max(1, len(rest)) <= traits.size
+            and int(had.sum()) + max(1, len(rest)) <= traits.size
         )
 
 

@@ -1,4 +1,4 @@
-"""Random histories in which some trainers go at their own pace, behind a source that reads ahead."""
+"""Random histories with trainers at their own pace, behind a source that reads ahead."""
 
 import dataclasses
 import zlib
