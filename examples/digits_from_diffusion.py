@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import nn
@@ -100,11 +101,11 @@ def train_classifier(kind: str, stream: str, steps: int, seed: int) -> float:
     return (model(images).argmax(dim=1) == labels).float().mean().item()
 
 
-def build_sources(model: Path) -> dict[str, gensocket.Producer]:
+def build_sources(model: Path, reuse: int | Literal["auto"]) -> dict[str, gensocket.Producer]:
     def generated() -> gensocket.Producer:
         # A sample costs far more to make than to learn from, so each is served several times.
         generator = ClassDiffusion(model=model, batch_size=BATCH_SIZE)
-        return Replay(source=generator, reuse=8, shift=0)
+        return Replay(source=generator, reuse=reuse, shift=0)
 
     def real() -> gensocket.Producer:
         return DatasetProducer(dataset=Digits("train"), batch_size=BATCH_SIZE, shuffle=True)
@@ -117,10 +118,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--generator-steps", type=int, default=1200)
     parser.add_argument("--classifier-steps", type=int, default=1000)
+    parser.add_argument("--reuse", default="8", help="uses of each generated sample, or auto")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if min(args.generator_steps, args.classifier_steps) < 1:
         parser.error("the numbers of steps must be at least 1")
+    reuse = int(args.reuse) if args.reuse.isdecimal() else args.reuse
+    if reuse != "auto" and not (isinstance(reuse, int) and reuse):
+        parser.error("--reuse must be a whole number from 1 up, or auto")
 
     start = time.monotonic()
     context = multiprocessing.get_context("spawn")
@@ -131,7 +136,7 @@ def main() -> None:
         print(f"Training the diffusion model for {args.generator_steps} steps", flush=True)
         train_generator(Path(folder), args.generator_steps, args.seed)
         table = [f"{'Trained on':<12}" + "".join(f"{kind:>8}" for kind in CLASSIFIERS)]
-        for name, source in build_sources(Path(folder)).items():
+        for name, source in build_sources(Path(folder), reuse).items():
             print(f"Training both classifiers on the {name} stream", flush=True)
             stream = f"digits-{name}-{os.getpid()}"
             with gensocket.Server(source, stream, min_consumers=len(CLASSIFIERS), seed=args.seed):
