@@ -12,3 +12,4 @@ drop_last: false  # leave out an epoch's last batch if it is short
 num_workers: null  # decoding threads; null is one per core, up to 16
 on_error: raise  # or skip: log a broken file, count it, and leave it out
 pixels: float32  # in [0, 1]; or uint8, from 0 to 255 and a quarter of the bytes
+cache_gb: 0  # gigabytes of memory in which decoded images are kept for later epochs

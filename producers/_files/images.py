@@ -8,6 +8,7 @@ import io
 import math
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,14 @@ from gensocket.kit import require
 from gensocket.producers._files.pixels import Crop
 
 Chooser = Callable[[int, int], Crop]
-"""Given the upright image's width and height, returns the part that is wanted."""
+"""Given the upright image's width and height, returns the part that is wanted. Asked twice, it
+returns the same part."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TAG = ExifTags.Base
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 _EXIF_MARKER, _SCAN_MARKER = 0xE1, 0xDA
+_FEWEST_ROWS = 64  # With fewer, two of libjpeg's scales can give one size, and it takes the lower.
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     2: lambda pixels: pixels[:, ::-1],
     3: lambda pixels: pixels[::-1, ::-1],
@@ -32,6 +35,27 @@ _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     7: lambda pixels: pixels[::-1, ::-1].swapaxes(0, 1),
     8: lambda pixels: np.rot90(pixels),
 }
+
+
+@dataclass(slots=True)
+class Picture:
+    """An upright image of `width` x `height`, as H x W x 3 `pixels`."""
+
+    pixels: np.ndarray
+    width: int
+    height: int
+    shrink: int | None = None
+    """How many times smaller `pixels` are, for a file decoded at a size to suit its crop."""
+
+    def part(self, crop: Crop) -> tuple[np.ndarray, Crop]:
+        """The pixels, and where in them this part of the image is."""
+        scale = 1 / (self.shrink or 1)
+        return self.pixels, crop.scaled(scale, scale)
+
+
+def shrink_for(crop: Crop, side: int) -> int:
+    """libjpeg can decode at 1/2, 1/4 or 1/8 size for less work."""
+    return next((n for n in (8, 4, 2) if min(crop.width, crop.height) >= n * side), 1)
 
 
 class Decoder:
@@ -49,10 +73,10 @@ class Decoder:
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
 
-    def decode(self, data: bytes, choose: Chooser) -> tuple[np.ndarray, Crop]:
-        """H x W x 3 pixels, and where in them the chosen part is."""
+    def decode(self, data: bytes, choose: Chooser, *, all_rows: bool = False) -> Picture:
+        """The image, fine enough for the chosen part. It may end below that, unless `all_rows`."""
         try:
-            found = self._quickly(data, choose)
+            found = self._quickly(data, choose, all_rows)
         except Exception:  # Pillow reads more kinds of JPEG, and has the last word on damage.
             found = None
         if found is not None:
@@ -63,23 +87,23 @@ class Decoder:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        return pixels, choose(pixels.shape[1], pixels.shape[0])
+        return Picture(pixels, *image.size)
 
-    def _quickly(self, data: bytes, choose: Chooser) -> tuple[np.ndarray, Crop] | None:
+    def _quickly(self, data: bytes, choose: Chooser, all_rows: bool) -> Picture | None:
         height_at, orientation = _scan_header(data)
         if height_at is None:
             return None
         height, width, colours, _ = self._jpeg.decode_jpeg_header(data)
         if colours in ("CMYK", "YCCK") or width * height > (Image.MAX_IMAGE_PIXELS or math.inf):
             return None
-        crop = choose(height, width) if orientation in (5, 6, 7, 8) else choose(width, height)
-        # libjpeg can decode at 1/2, 1/4 or 1/8 size for less work.
-        shrink = next((n for n in (8, 4, 2) if min(crop.width, crop.height) >= n * self._side), 1)
+        upright = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+        crop = choose(*upright)
+        shrink = shrink_for(crop, self._side)
         is_whole = data.endswith(b"\xff\xd9")
-        if is_whole and orientation not in _UPRIGHT:
+        if is_whole and not all_rows and orientation not in _UPRIGHT:
             # Rows are stored top down, so a header that claims fewer saves all work on those
             # below the crop. The decoder then warns of left-over bytes, and so cannot be strict.
-            height = min(height, crop.top + crop.height + shrink)
+            height = min(height, max(crop.top + crop.height + shrink, _FEWEST_ROWS))
             data = b"".join(
                 (data[:height_at], height.to_bytes(2, "big"), memoryview(data)[height_at + 2 :])
             )
@@ -87,15 +111,13 @@ class Decoder:
             data,
             min_width=math.ceil(width / shrink),
             min_height=math.ceil(height / shrink),
-            # Smoothing the half-size colour planes shows only where the crop is enlarged.
-            fastupsample=min(crop.width, crop.height) > self._side,
             strict=not is_whole,
         )
         if pixels.shape[:2] != (math.ceil(height / shrink), math.ceil(width / shrink)):
             return None
         if orientation in _UPRIGHT:
             pixels = _UPRIGHT[orientation](pixels)
-        return pixels, crop.scaled(1 / shrink, 1 / shrink)
+        return Picture(pixels, *upright, shrink)
 
     def _with_pillow(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
         try:

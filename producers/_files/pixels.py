@@ -11,6 +11,7 @@ from gensocket.kit import require
 
 _LOG_ASPECT = math.log(4 / 3)
 _SHARP_ENOUGH = 1.25  # Shrinking by less than this aliases too little to need a filter.
+_MOST_BY_BLUR = 3  # Shrinking by more needs over five taps. Averaging areas is slower.
 
 
 @dataclass
@@ -53,21 +54,26 @@ class Resampler:
         if threading.current_thread() is threading.main_thread():
             self._cv2.setNumThreads(1)
 
-    def write(self, pixels: np.ndarray, crop: Crop, out: np.ndarray) -> None:
-        """Fill `out` (contiguous 3 x side x side, float32 or uint8) from uint8 H x W x 3."""
-        cv2, side = self._cv2, out.shape[-1]
+    def resize(self, pixels: np.ndarray, crop: Crop, side: int) -> np.ndarray:
+        """The crop of uint8 H x W x 3, as side x side x 3."""
+        cv2 = self._cv2
         pixels = pixels[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
-        if max(pixels.shape[:2]) > 2 * side:
+        if max(pixels.shape[:2]) > _MOST_BY_BLUR * side:
             size = min(pixels.shape[1], 2 * side), min(pixels.shape[0], 2 * side)
             pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
         y, x = pixels.shape[0] / side, pixels.shape[1] / side
         if max(x, y) > _SHARP_ENOUGH:
+            taps, (across, down) = zip(_gaussian(x), _gaussian(y), strict=True)
             pixels = cv2.GaussianBlur(
-                pixels, (3, 3), sigmaX=_sigma(x), sigmaY=_sigma(y), borderType=cv2.BORDER_REPLICATE
+                pixels, taps, sigmaX=across, sigmaY=down, borderType=cv2.BORDER_REPLICATE
             )
         pixels = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_LINEAR)
-        if crop.flip:
-            pixels = cv2.flip(pixels, 1)
+        return cv2.flip(pixels, 1) if crop.flip else pixels
+
+    def write(self, pixels: np.ndarray, crop: Crop, out: np.ndarray) -> None:
+        """Fill `out` (contiguous 3 x side x side, float32 or uint8) from uint8 H x W x 3."""
+        cv2, side = self._cv2, out.shape[-1]
+        pixels = self.resize(pixels, crop, side)
         if out.dtype == np.uint8:
             cv2.split(pixels, list(out))
             return
@@ -78,7 +84,10 @@ class Resampler:
         cv2.addWeighted(rows, 1 / 255, rows, 0, 0, dst=out.reshape(-1, side), dtype=cv2.CV_32F)
 
 
-def _sigma(shrink: float) -> float:
-    """The three-tap Gaussian that widens bilinear sampling to a triangle `shrink` times as wide."""
-    outer = max(shrink * shrink - 1, 1e-6) / 12
-    return math.sqrt(0.5 / math.log((1 - 2 * outer) / outer))
+def _gaussian(shrink: float) -> tuple[int, float]:
+    """The taps and sigma that widen bilinear sampling to a triangle `shrink` times as wide."""
+    variance = max(shrink * shrink - 1, 1e-6) / 6
+    if shrink > 2:
+        return 5, math.sqrt(variance)
+    outer = variance / 2
+    return 3, math.sqrt(0.5 / math.log((1 - 2 * outer) / outer))

@@ -103,7 +103,7 @@ def test_crops_are_close_to_pillow_s_antialiased_ones(options, side):
     image, out, errors = Image.open(io.BytesIO(data)), np.empty((3, side, side), np.float32), []
     for _ in range(12):
         crop = choose_crop(500, 375, rng, 0.08)
-        resampler.write(*decoder.decode(data, lambda *_, crop=crop: crop), out)
+        resampler.write(*decoder.decode(data, lambda *_, crop=crop: crop).part(crop), out)
         part = image.crop((crop.left, crop.top, crop.left + crop.width, crop.top + crop.height))
         expected = np.asarray(part.resize((side, side), Image.Resampling.BILINEAR)) / 255
         errors.append(out.transpose(1, 2, 0) - expected[:, :: -1 if crop.flip else 1])
