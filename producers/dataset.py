@@ -22,8 +22,8 @@ class DatasetProducer(Producer):
     `dataset` is a dataset, or a class or function that `setup` calls to build one, passing
     `split` and `pixels` on. The global Python, NumPy and torch generators are seeded for each
     sample from the seed, the epoch and the sample's index, so `num_workers` never changes a batch.
-    An iterable dataset is read by one process, and the workers share its `transform` and
-    `collate_fn`.
+    A pass over an iterable dataset is read by one process, and the workers share its `transform`
+    and `collate_fn`.
     """
 
     def __init__(
@@ -58,8 +58,9 @@ class DatasetProducer(Producer):
         self._description: Description | None = None
         # The first reads an iterable dataset and the last makes batches. They may be the same.
         self._runners: list[InProcess | Workers] = []
-        self._passes = 0
-        self._closed_passes: list[int] = []
+        self._spares: list[Workers] = []
+        """Further readers, for passes that overlap."""
+        self._busy: set[InProcess | Workers] = set()
 
     @property
     def indexed(self) -> bool:
@@ -68,9 +69,9 @@ class DatasetProducer(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self.close()
-        loading = Loading(*self._parts, seed, self._pixels)
+        self._loading = loading = Loading(*self._parts, seed, self._pixels)
         self._runners = [InProcess(loading)]
-        self._description = found = self._ask("describe")
+        self._description = found = _ask(self._runners[0], "describe")
         if self._wants_shuffle and not found.indexed:
             raise UsageError(
                 "An iterable dataset keeps its own order. Set shuffle=null, and shuffle inside "
@@ -98,13 +99,12 @@ class DatasetProducer(Producer):
         yield from self._runners[-1].map("make", ((indices, epoch) for indices in requests))
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        while self._closed_passes:
-            self._ask("forget", self._closed_passes.pop())
-        key = self._passes = self._passes + 1
+        reader = self._idle_reader()
+        self._busy.add(reader)
         try:
-            yield from self._runners[-1].map("finish", self._read(key, epoch))
+            yield from self._runners[-1].map("finish", self._read(reader, epoch))
         finally:
-            self._closed_passes.append(key)  # Closing an iterator must not wait for a worker.
+            self._busy.discard(reader)
 
     def info(self) -> dict[str, Any]:
         classes = self._description and self._description.classes
@@ -113,14 +113,23 @@ class DatasetProducer(Producer):
     def close(self) -> None:
         while self._runners:
             self._runners.pop().close()
+        while self._spares:
+            self._spares.pop().close()
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return next(self._runners[0].map(method, [arguments]))
+    def _idle_reader(self) -> InProcess | Workers:
+        """Open passes never share a dataset, which may keep its place and its epoch in itself."""
+        for reader in (self._runners[0], *self._spares):
+            if reader not in self._busy:
+                return reader
+        self._spares.append(Workers(self._loading.for_another_pass(), 1))
+        return self._spares[-1]
 
-    def _read(self, key: int, epoch: int) -> Iterator[tuple[list[Any], int, int]]:
+    def _read(
+        self, reader: InProcess | Workers, epoch: int
+    ) -> Iterator[tuple[list[Any], int, int]]:
         step = self.batch_size
         for first in itertools.count(0, step):
-            samples = self._ask("read", key, epoch, first, step)
+            samples = _ask(reader, "read", epoch, first, step)
             is_full = len(samples) == step
             if is_full or (samples and not self.drop_last):
                 yield samples, epoch, first
@@ -131,3 +140,7 @@ class DatasetProducer(Producer):
                 )
             if not is_full:
                 return
+
+
+def _ask(runner: InProcess | Workers, method: str, *arguments: Any) -> Any:
+    return next(runner.map(method, [arguments]))

@@ -1,9 +1,8 @@
 """The work of `DatasetProducer`: all that runs a user's code, and so needs seeded generators."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -74,7 +73,7 @@ class Loading:
     """Who in this process last set an epoch, and which. Two producers may share a dataset."""
 
     def __post_init__(self) -> None:
-        self._passes: dict[int, Iterator[Any]] = {}
+        self._pass: Iterator[Any] = iter(())
         self._token = object()
 
     @cached_property
@@ -87,6 +86,15 @@ class Loading:
         _check_arguments(self.source)
         seed_globals(self.seed, "dataset")
         return self.source()
+
+    def for_another_pass(self) -> "Loading":
+        """What a fork reads while a pass is open here. It builds its own dataset if it can."""
+        if isinstance(self.source, Iterator) and not hasattr(self.source, "__dict__"):
+            raise UsageError(
+                f"The dataset is a {type(self.source).__name__} object, which cannot be read in "
+                "two places at once. Pass a function that makes it."
+            )
+        return replace(self)
 
     def describe(self) -> Description:
         dataset = self._dataset
@@ -128,24 +136,23 @@ class Loading:
             samples.append(sample if self.transform is None else self.transform(sample))
         return self._collate(samples, epoch, indices[0])
 
-    def read(self, key: int, epoch: int, first: int, count: int) -> list[Any]:
-        """The next samples of the pass `key` over an iterable dataset; fewer at its end."""
+    def read(self, epoch: int, first: int, count: int) -> list[Any]:
+        """The next samples of an iterable dataset; fewer at its end. `first=0` begins a pass."""
         if first == 0:
+            self._pass = iter(())  # The last pass cleans up before this one starts.
             dataset = self._dataset
             if isinstance(dataset, Generator):  # It runs once, so each pass needs a new one.
                 dataset = self._build()
             self._set_epoch(dataset, epoch)
-            self._passes[key] = iter(dataset)
+            self._pass = iter(dataset)
         samples: list[Any] = []
         for position in range(first, first + count):
             seed_globals(self.seed, "read", epoch, position)
-            samples.extend(itertools.islice(self._passes[key], 1))
-            if len(samples) <= position - first:
+            try:  # Not `islice`: its `iter` would restart a dataset that is its own iterator.
+                samples.append(next(self._pass))
+            except StopIteration:
                 break
         return samples
-
-    def forget(self, key: int) -> None:
-        self._passes.pop(key, None)
 
     def finish(self, samples: list[Any], epoch: int, first: int) -> Any:
         """The batch of samples that `read` returned."""

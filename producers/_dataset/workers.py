@@ -5,10 +5,13 @@ requests from a sampler fixed at construction, and puts each batch in fresh /dev
 """
 
 import contextlib
+import fcntl
 import itertools
 import multiprocessing
+import os
 import pickle
 import signal
+import stat
 import sys
 import threading
 import traceback
@@ -158,6 +161,7 @@ class _WorkerTraceback(Exception):
 
 
 def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
+    _reopen_files()
     while True:
         method, arguments = pickle.loads(pipe.recv_bytes())
         try:
@@ -168,6 +172,17 @@ def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
         with contextlib.suppress(Exception):  # A worker ends by SIGKILL, with no flush.
             sys.stdout.flush()
         pipe.send(sizes)
+
+
+def _reopen_files() -> None:
+    """A fork shares its place in each open file, so one reader would move another's."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                with open(f"/proc/self/fd/{fd}", "rb", buffering=0) as own:
+                    own.seek(os.lseek(fd, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), fd, os.get_inheritable(fd))
 
 
 def _portable(error: Exception) -> Exception:
