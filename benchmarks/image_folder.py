@@ -1,7 +1,8 @@
 """`producer=image_folder` beside torchvision's recipe and SPDL, on the same JPEGs.
 
 Every contender reads 500x375 files, takes a random resized crop to 224x224 with antialiasing,
-flips half, and gives float32 NCHW batches in [0, 1].
+flips half, and gives float32 NCHW batches in [0, 1]. The last rows compare the epochs of
+`image_folder` with `cache_gb`.
 """
 
 import itertools
@@ -10,8 +11,11 @@ import os
 import random
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +26,7 @@ from torchvision.transforms import v2
 
 from benchmarks.harness import Row
 from benchmarks.jpegs import HEIGHT, WIDTH, write_jpegs
-from benchmarks.processes import for_ever
+from benchmarks.processes import CONTEXT, DEADLINE, for_ever, running
 from benchmarks.turns import Contender, take_turns
 from gensocket.kit import epoch_batches
 from gensocket.producers._files.pixels import choose_crop
@@ -32,6 +36,8 @@ _BATCH = 64
 _SIDE = 224
 _BATCHES_PER_CORE = 10
 _SECONDS = 4.0
+_CACHED_IMAGES = 16 * _BATCH
+_LATER_EPOCHS = 4
 _V2 = "torchvision v2 on uint8 tensors"
 _Batches = Iterator[torch.Tensor]
 
@@ -59,7 +65,48 @@ def run(repeats: int) -> list[Row]:
             else:
                 row.note = missing
             rows.append(row)
+    return rows + cache_rows(repeats, cores)
+
+
+def cache_rows(repeats: int, cores: list[int]) -> list[Row]:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        write_jpegs(Path(folder), _CACHED_IMAGES)
+        for pixels in ("uint8", "float32"):
+            runs = [_cached_rates(folder, pixels, cores) for _ in range(repeats)]
+            later, first, off = map(list, zip(*runs, strict=True))
+            work = f"`cache_gb=1`, `pixels={pixels}`, {len(cores)} core{'s' * (len(cores) > 1)}"
+            figures = {"later epochs": later, "the first": first}
+            rows.append(Row(work, "images/s", figures, "the first", at_least=5))
+            figures = {"later epochs": later, "no cache": off}
+            rows.append(Row(f"{work}, beside no cache", "images/s", figures, "no cache"))
     return rows
+
+
+def _cached_rates(root: str, pixels: str, cores: list[int]) -> list[float]:
+    """In a new process, since a first epoch in memory that was used before would be faster."""
+    ours, theirs = CONTEXT.Pipe(duplex=False)
+    with ours, theirs, running(_time_epochs, root, pixels, cores, theirs):
+        if not ours.poll(DEADLINE):
+            raise TimeoutError(f"The epochs were not timed in {DEADLINE} s.")
+        return list(ours.recv())
+
+
+def _time_epochs(root: str, pixels: str, cores: list[int], results: Connection) -> None:
+    os.sched_setaffinity(0, cores)
+
+    def rate(producer: ImageFolder, epochs: Iterable[int]) -> float:
+        began = time.perf_counter()
+        count = sum(len(b["index"]) for epoch in epochs for b in epoch_batches(producer, 0, epoch))
+        return count / (time.perf_counter() - began)
+
+    make = partial(ImageFolder, root=root, batch_size=_BATCH, resolution=_SIDE, pixels=pixels)
+    with closing(make()) as plain, closing(make(cache_gb=1)) as cached:
+        for producer in (plain, cached):
+            producer.setup(torch.device("cpu"), 0)
+        rate(plain, [0])  # Neither is charged for warming up the libraries and the page cache.
+        off, first = rate(plain, [1]), rate(cached, [0])
+        results.send((rate(cached, range(1, 1 + _LATER_EPOCHS)), first, off))
 
 
 def _pinned(loader: Callable[[str, int], _Batches], root: str, cores: list[int]) -> _Batches:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ import gensocket
 from benchmarks.harness import Row
 from benchmarks.jpegs import write_jpegs
 from benchmarks.turns import Contender, take_turns
+from gensocket.producers.image_folder import ImageFolder
 
 NAME = "benchmark-sharing"
 SECONDS = 6.0
+FOLDER_SECONDS = 4.0
 WARM_UP = 16
 BATCH_SIZE = 64
 
@@ -74,7 +77,47 @@ def run(repeats: int) -> list[Row]:
             direct,
             at_least=0.97,
         ),
+        *folder_rows(repeats),
     ]
+
+
+def folder_rows(repeats: int) -> list[Row]:
+    """The same trainers on `producer=image_folder` with `pixels=uint8`."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_jpegs(Path(folder), 1024)
+        contenders = {
+            key: _shared(folder, f"{NAME}-folder-{key}", trainers, copy=copy, source=_image_folder)
+            for key, trainers, copy in (("one", 1, True), ("own", 8, True), ("lent", 8, False))
+        }
+        runs = [take_turns(contenders, FOLDER_SECONDS, WARM_UP) for _ in range(repeats)]
+    rates = {key: [BATCH_SIZE * outcomes[key].rate for outcomes in runs] for key in contenders}
+    work, unit, alone = (
+        "8 trainers on `image_folder`, `pixels=uint8`",
+        "images/s each",
+        "one trainer",
+    )
+    costs = {
+        "the trainers": [1000 * outcomes["own"].trainers_cpu for outcomes in runs],
+        "the trainers with `copy=False`": [
+            1000 * outcomes["lent"].trainers_cpu for outcomes in runs
+        ],
+        "the server": [1000 * outcomes["own"].server_cpu for outcomes in runs],
+    }
+    return [
+        Row(work, unit, {"gensocket": rates["own"], alone: rates["one"]}, alone, 0.93),
+        Row(
+            f"{work}, `copy=False`",
+            unit,
+            {"gensocket": rates["lent"], alone: rates["one"]},
+            alone,
+            0.97,
+        ),
+        Row(f"{work}: where the time goes", "CPU-ms a batch", costs),
+    ]
+
+
+def _image_folder(folder: str) -> ImageFolder:
+    return ImageFolder(root=folder, batch_size=BATCH_SIZE, pixels="uint8")
 
 
 def _loader(folder: str) -> DataLoader:
@@ -98,12 +141,17 @@ def _read(batch: Any) -> None:
     batch[0].sum()
 
 
-def _serve(folder: str, name: str, trainers: int) -> None:
-    gensocket.serve(_loader(folder), name, min_consumers=trainers)
+def _serve(source: Callable[[str], Any], folder: str, name: str, trainers: int) -> None:
+    gensocket.serve(source(folder), name, min_consumers=trainers)
 
 
 def _shared(
-    folder: str, name: str, trainers: int, step: Any = None, copy: bool = True
+    folder: str,
+    name: str,
+    trainers: int,
+    step: Any = None,
+    copy: bool = True,
+    source: Callable[[str], Any] = _loader,
 ) -> Contender:
     loader = partial(gensocket.Consumer, name, copy=copy)
-    return Contender(loader, trainers, partial(_serve, folder, name, trainers), step)
+    return Contender(loader, trainers, partial(_serve, source, folder, name, trainers), step)
