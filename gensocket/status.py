@@ -20,6 +20,10 @@ __all__ = ["streams"]
 
 _JSON_VERSION = 1
 _TIMEOUT = 5.0
+_GPU_TIMES = (
+    "  A kernel's time counts for whoever next waits for the GPU, often the server. "
+    "To charge its own stage, serve with CUDA_LAUNCH_BLOCKING=1."
+)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -59,9 +63,36 @@ def _render(status: dict[str, Any]) -> str:
         rows.append([trainer["name"], job, *(trainer[key] for key in keys), rate, trainer["lag"]])
     if status["trainers"]:
         lines.append(table(rows, indent="  "))
+    if status.get("time"):  # A server of an earlier release has none of these.
+        lines += _time(status["time"], status["transport"] == "cuda-ipc")
+    for cache in status.get("caches", ()):
+        share = cache["hits"] / (cache["hits"] + cache["misses"] or 1)
+        counts = f"{cache['hits']:,} hits, {cache['misses']:,} misses ({share:.0%} hits)"
+        lines.append(f"  cache{_of(cache)}: {counts}")
+    for replay in status.get("replays", ()):
+        lines.append(f"  replay{_of(replay)}: each sample served {replay['reuse']:,.1f} times")
     if status["cluster"]:
         lines += _cluster(status["cluster"])
     return "\n".join(lines)
+
+
+def _time(shares: dict[str, Any], on_gpu: bool) -> list[str]:
+    kinds = ["working", "waiting", "background"]
+    rows: list[list[str | None]] = [["stage", *kinds]]
+    for stage in shares["stages"]:
+        name = "  " * stage["depth"] + stage["name"]
+        rows.append([name, *(_percent(stage[kind]) for kind in kinds)])
+    rows.append(["(server)", _percent(shares["server"]), None, None])
+    rows.append(["(idle)", None, _percent(shares["idle"]), None])
+    return [table(rows, indent="  "), *[_GPU_TIMES] * on_gpu]
+
+
+def _percent(share: float) -> str | None:
+    return f"{share:.0%}" if share > 0.005 else None
+
+
+def _of(entry: dict[str, Any]) -> str:
+    return "" if entry["source"] is None else f" of {entry['source']!r}"
 
 
 def _cluster(cluster: dict[str, Any]) -> list[str]:

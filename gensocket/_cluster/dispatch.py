@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import ray
@@ -45,7 +45,7 @@ class Dispatcher:
 
     async def serve(self, machine: Machine) -> None:
         """Answer a machine's server for as long as it answers."""
-        wants: asyncio.Queue[Want] = asyncio.Queue()
+        in_step: asyncio.Queue[Want] = asyncio.Queue()
         tasks: set[asyncio.Task[None]] = set()
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -58,12 +58,19 @@ class Dispatcher:
             tasks.add(task := asyncio.create_task(work))
             task.add_done_callback(finished)
 
+        def take(want: Want) -> None:
+            ticket, epoch, indices, own_pace = want
+            if own_pace:
+                start(self._deliver(machine, ticket, self.recent.aside(indices, epoch)))
+            else:
+                in_step.put_nowait(want)
+
         async def answer() -> None:
             while True:
-                ticket, epoch, indices = await wants.get()
+                ticket, epoch, indices, _ = await in_step.get()
                 start(self._deliver(machine, ticket, await self._find(machine, indices, epoch)))
 
-        start(self._converse(machine, wants))
+        start(self._converse(machine, take))
         start(answer())
         try:
             await broken
@@ -71,7 +78,7 @@ class Dispatcher:
             for task in list(tasks):
                 task.cancel()
 
-    async def _converse(self, machine: Machine, wants: asyncio.Queue[Want]) -> None:
+    async def _converse(self, machine: Machine, take: Callable[[Want], None]) -> None:
         pool, told = self._pool, None
         patience = None if machine.server else self._timeout
         while True:
@@ -86,7 +93,7 @@ class Dispatcher:
             machine.heard_at = time.monotonic()
             pool.silent.discard(machine.node)
             for want in machine.report.wants:
-                wants.put_nowait(want)
+                take(want)
 
     def _may_start(self) -> bool:
         if not self._started:
@@ -108,6 +115,9 @@ class Dispatcher:
                 if not (slow := self.slowest(machine)):
                     item = self.recent.add(indices, epoch)
                     break
+                if machine.report.pacing:
+                    # Its server has one thread, which would stand still for own-pace trainers too.
+                    return self.recent.aside(indices, epoch, is_early=True)
                 if machine.report.reading and wait.is_due():
                     names = ", ".join(other.name for other in slow)
                     log.warning("%s has waited %.0f s for %s.", machine.name, wait.seconds, names)

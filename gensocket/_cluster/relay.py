@@ -39,6 +39,8 @@ class Report:
     reading: bool = False
     holding: bool = False
     """A trainer here expects the stream to wait for it."""
+    pacing: bool = False
+    """A trainer here goes at its own pace, so the server must not be kept waiting."""
     served: bool = False
     """A trainer here has had all of its epochs."""
     owed: bool = False
@@ -55,6 +57,7 @@ class MachineServer:
         self._source = RemoteSource()
         self.engine = Engine(self._source, options, background=True)
         self._stream = self.engine.stream
+        self._source.on_errand = lambda: self._stream.on_errand
         self._scheduler = self._stream.scheduler
         self._last_read: dict[Member, float] = {}
         self._info_version = -1
@@ -106,14 +109,16 @@ class MachineServer:
         # One that has only asked counts, because gates open a pulse apart on different machines.
         active = [m for m in members if m.reading or m.asking]
         self._last_read = {m: now if m in active else self._last_read.get(m, now) for m in members}
-        waited_for = [m for m in members if not m.terms.skip and (m in active or m.place)]
+        placed = [m for m in members if m in active or m.place]
+        present = [m for m in placed if now - self._last_read[m] <= m.terms.grace]
         error, epochs = self.engine.control.error, self._stream.options.epochs
         return Report(
             wants=wants,
             trainers=len(members),
             asking=sum(bool(m.asking or m.started) for m in members),
             reading=any(m.reading for m in members),
-            holding=any(now - self._last_read[m] <= m.terms.grace for m in waited_for),
+            holding=any(m.terms.on_lag == "wait" for m in present),
+            pacing=any(m.terms.own_pace for m in present),
             served=scheduler.someone_done,
             owed=any(m.reading or epochs is None or m.passes < epochs for m in members),
             frontier=scheduler.window.frontier,

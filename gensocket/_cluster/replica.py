@@ -17,6 +17,7 @@ from gensocket._base.errors import UsageError
 from gensocket._batch import fields
 from gensocket._memory.flat import Flat, flatten
 from gensocket._server.produce import explain
+from gensocket._server.timing import Timing
 from gensocket._source.composable import configure
 from gensocket._source.stage import splitter_for
 from gensocket.producer import Producer
@@ -78,6 +79,7 @@ class Replica:
         self._closing = False
         self._info: dict[str, Any] | None = None
         self._thread: threading.Thread | None = None
+        self._timing = Timing()
 
     def whereabouts(self) -> tuple[str, int]:
         """Its node and process."""
@@ -99,6 +101,9 @@ class Replica:
             self._changed.notify()
         return job.answer.result()
 
+    def time(self) -> dict[str, Any] | None:
+        return self._timing.shares()
+
     def close(self) -> None:
         with self._changed:
             self._closing = True
@@ -113,6 +118,8 @@ class Replica:
                 configure(producer, recipe.config)
                 producer.setup(device, recipe.seed)
                 check_indexed(producer)
+                stack.callback(self._timing.close)
+                self._timing.follow(producer)
                 self._splitter = splitter_for(producer)
                 outline = Outline(
                     producer.batch_size, producer.size, producer.shuffle, producer.drop_last

@@ -14,6 +14,7 @@ from gensocket._base.waits import Wait
 from gensocket._cluster.machine import MAX_TRIES, Lost, unless
 from gensocket._cluster.ray_setup import Shares
 from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
+from gensocket._cluster.totals import summed
 
 log = logging.getLogger(__name__)
 _START_SILENCE = 30.0
@@ -53,6 +54,7 @@ class Seat:
     batches: int = 0
     restarts: int = 0
     info: dict[str, Any] = field(default_factory=dict)
+    time: dict[str, Any] | None = None
     cut_off: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -71,7 +73,8 @@ class ReplicaPool:
         self._prefetch = prefetch
         self._jobs: asyncio.PriorityQueue[_Job] = asyncio.PriorityQueue()
         self._slowest = 0.0
-        self._skipped_by_the_dead = 0
+        self._dead: dict[str, Any] = {}
+        """The `info` of the replicas that were lost, summed."""
         self._serials = itertools.count()
         self._stores: dict[str | None, asyncio.Event] = defaultdict(asyncio.Event)
 
@@ -116,8 +119,8 @@ class ReplicaPool:
                     self.failure = f"A replica died {MAX_TRIES} times as it was set up. {error}"
                     return
                 seat.restarts += 1
-                self._skipped_by_the_dead += _skipped(seat)
-                seat.info = {}
+                self._dead = summed(seat.info, [self._dead]) or self._dead
+                seat.info, seat.time = {}, None
                 log.warning("Replica %d was lost. Starting another.", seat.number)
 
     async def _set_up(self, seat: Seat) -> bool:
@@ -146,11 +149,11 @@ class ReplicaPool:
         return True
 
     async def _watch(self, seat: Seat) -> None:
-        """Notice the death of a replica that has no work."""
+        """Ask where its time goes, and so notice the death of a replica that has no work."""
         actor = seat.actor
         while actor is seat.actor:
             await asyncio.sleep(1)
-            await actor.whereabouts.remote()
+            seat.time = await actor.time.remote()
 
     async def _work(self, seat: Seat) -> None:
         process, loop = (seat.number, seat.restarts), asyncio.get_running_loop()
@@ -202,14 +205,9 @@ class ReplicaPool:
     def _note(self, seat: Seat, receipt: Receipt) -> None:
         if receipt.info is None:
             return
-        seat.info, self.info = receipt.info, dict(receipt.info)
-        if isinstance(self.info.get("skipped"), int):
-            self.info["skipped"] = self._skipped_by_the_dead + sum(map(_skipped, self.seats))
-
-
-def _skipped(seat: Seat) -> int:
-    count = seat.info.get("skipped")
-    return count if isinstance(count, int) else 0
+        seat.info = receipt.info
+        others = [other.info for other in self.seats if other is not seat]
+        self.info = summed(seat.info, [self._dead, *others])
 
 
 _Actor = ray.remote(Replica)

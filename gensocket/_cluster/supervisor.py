@@ -16,6 +16,7 @@ from gensocket._cluster.machine import Machine
 from gensocket._cluster.relay import PULSE, MachineServer, Report
 from gensocket._cluster.replica_pool import ReplicaPool
 from gensocket._cluster.settings import Settings
+from gensocket._cluster.totals import mean_time
 from gensocket._server.stream import Options
 
 log = logging.getLogger(__name__)
@@ -157,6 +158,7 @@ class Supervisor:
         )
         return {
             "batches_made_again": self._recent.made_again if self._recent.size else 0,
+            "time": mean_time([seat.time for seat in self._pool.seats if seat.time]),
             "replicas": [
                 {
                     "number": seat.number,

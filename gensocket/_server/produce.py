@@ -59,6 +59,7 @@ class ProducerLoop:
             traceback.clear_frames(error.__traceback__)
         finally:
             self.set_up.put(None)
+            self._stream.timing.close()
             try:
                 self._source.close()
             except Exception as error:
@@ -134,6 +135,7 @@ class ProducerLoop:
                 stored.regions,
                 stored.skeleton,
                 uncuttable,
+                order=made.order,
             )
             self._publish(task, made, record, stored)
 

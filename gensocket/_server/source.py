@@ -35,6 +35,8 @@ class Made:
     digests: tuple[int | None, int | None]
     is_end: bool = False
     """There is no batch: the iterator turned out to be over."""
+    order: int = 0
+    """If the source seeks: a digest of the epoch's indices so far."""
 
 
 class Source:
@@ -102,6 +104,7 @@ class Source:
     def _set_up(self, producer: Producer) -> None:
         configure(producer, self._stream.options.config)
         producer.setup(self._device, self._seed)
+        self._stream.timing.follow(producer)
 
     def _describe_sequential(self) -> None:
         producer, one_shot = self.producer, stage.is_one_shot(self.producer)
@@ -120,7 +123,10 @@ class Source:
                 raise UsageError(_TOO_MANY)
             before, batch = run.digest, run.take()
             samples = run.asked.popleft() if self.traits.indexed else []
-            return Made(batch, number, samples, (before, run.digest))
+            made = Made(batch, number, samples, (before, run.digest))
+            if self.traits.seeks and isinstance(run.producer, OrderedLoader):
+                made.order = run.producer.order_digest(epoch, number)
+            return made
         end = Made(None, number, [], (run.digest, run.digest), is_end=True)
         if self.traits.indexed and isinstance(task, Errand) and task.lane.is_over and not run.asked:
             return end
@@ -198,7 +204,7 @@ class Source:
         self._latest = lane
         if lane not in self._runs:
             if self.traits.repeats and isinstance(inner := self._inner, OrderedLoader):
-                inner.keep_epochs(epochs)
+                inner.keep_epochs(epochs | {_mark(task)[0]})
             digests = has_queues and not self.traits.repeats
             self._runs[lane] = Run(self._twins.borrow(), key, digests=digests)
             self._start(self._runs[lane], task)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,6 +110,7 @@ class Reporter:
             # If no one holds the producer up, the fastest trainer sets its pace.
             slowest = max(attached.values(), key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
+        cluster, sources = dict(stream.cluster or {}), list(_sources(info, None))
         return {
             "name": stream.options.name,
             "pid": os.getpid(),
@@ -126,7 +128,18 @@ class Reporter:
             "memory_bytes": stream.pool.usage(),
             "bottleneck": bottleneck,
             "trainers": trainers,
-            "cluster": stream.cluster,
+            "time": cluster.pop("time") if cluster else stream.timing.shares(),
+            "caches": [
+                {"source": name, "hits": one["cache_hits"], "misses": one["cache_misses"]}
+                for name, one in sources
+                if _has_numbers(one, "cache_hits", "cache_misses")
+            ],
+            "replays": [
+                {"source": name, "reuse": one["reuse_reached"]}
+                for name, one in sources
+                if _has_numbers(one, "reuse_reached")
+            ],
+            "cluster": cluster or None,
         }
 
     def _trainer(self, trainer: Trainer, reader: Reader, now: float) -> dict[str, Any]:
@@ -148,6 +161,19 @@ class Reporter:
             "samples_per_second": trainer.meter.rate(now),
             "lag": sum(entry.slot is not None for entry in unread),
         }
+
+
+def _sources(info: Any, name: str | None) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """A producer's `info`, and that of each source of a mix at any depth, by its dotted name."""
+    if isinstance(info, dict):
+        yield name, info
+        sources = info.get("source_info")
+        for key, source in sources.items() if isinstance(sources, dict) else ():
+            yield from _sources(source, str(key) if name is None else f"{name}.{key}")
+
+
+def _has_numbers(info: dict[str, Any], *keys: str) -> bool:
+    return all(isinstance(info.get(key), int | float) for key in keys)
 
 
 def _doing(member: Member) -> str:

@@ -17,6 +17,7 @@ from gensocket._memory.pool import Pool
 from gensocket._schedule.queues import Errand, Lane
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.window import Entry, Task
+from gensocket._server.timing import Timing
 from gensocket._wire.address import check_name
 from gensocket._wire.protocol import Description
 
@@ -108,6 +109,9 @@ class Stream:
         """Set once the stream has stopped or its source has failed."""
         self.description: Description | None = None
         self.made = Meter(time.monotonic())
+        self.timing = Timing()
+        self.on_errand = False
+        """Whether the producer's latest task is for trainers at their own pace."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None
@@ -140,7 +144,9 @@ class Stream:
                 if self.stopping:
                     return None
                 if self.scheduler.has_task():
-                    return self.scheduler.task()
+                    task = self.scheduler.task()
+                    self.on_errand = isinstance(task, Errand)
+                    return task
             waits.get(self._nudges)
 
     def draw(self, lane: Lane, order: Any) -> Entry | None:

@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 from cluster_producers import Noise, assert_same, expected, noise, serve_on_ray
 from processes import DEADLINE, ROOT, Processes, eventually, is_running
+from sources import until_waiting
 
 import gensocket
 from gensocket.status import streams
@@ -131,6 +132,65 @@ def test_trainers_on_two_machines_get_whole_epochs_made_once(processes, cluster,
     assert len(made) == len(set(made)) == 2 * 61
     pids = [actor["pid"] for actor in status["replicas"] + status["machines"]]
     eventually(lambda: not any(map(is_running, pids)), "the actors to exit")
+
+
+def test_own_pace_machines_start_together_and_share_their_batches(
+    processes, cluster, threads, tmp_path
+):
+    notes = tmp_path / "notes"
+    keys = noise(tmp_path, size=82, notes=notes)
+    command = serve(processes, cluster, *keys, "epochs=2", "min_consumers=2", "cluster.replicas=2")
+    wanted = expected(Noise(size=82), epochs=2)
+    with (
+        cluster.consumer("a", on_lag="own_pace") as a,
+        cluster.consumer("b", on_lag="own_pace") as b,
+    ):
+        first = threads.submit(list, a)
+        until_waiting()
+        assert not first.done()
+        assert_same(list(b), wanted[0])
+        assert_same(first.result(DEADLINE), wanted[0])
+        assert_same(list(a), wanted[1])
+        shares = eventually(lambda: streams()[0]["time"], "the replicas' times")
+        assert [stage["name"] for stage in shares["stages"]] == ["Noise"]
+        assert_same(list(b), wanted[1])  # The stream stays for it, though a has had all.
+    assert "Only" not in command.succeeds()
+    made = [tuple(line.split()[1:]) for line in notes.read_text().splitlines()]
+    assert len(made) == len(set(made)) == 2 * 21
+
+
+def test_own_pace_waits_for_no_machine_and_holds_none_up(processes, cluster, threads, tmp_path):
+    notes = tmp_path / "notes"
+    keys = ["cluster.max_lead=2", "min_consumers=2", "slots=2"]
+    serve(processes, cluster, *noise(tmp_path, size=400, notes=notes), *keys)
+    wanted = expected(Noise(size=400), epochs=2)
+
+    def read(batches, count=None):
+        return threads.submit(list, itertools.islice(batches, count))
+
+    with cluster.consumer("b") as waiter:
+        with cluster.consumer("a", on_lag="own_pace") as own:
+            firsts = [read(batches, 1) for batches in (iter(own), waiting := iter(waiter))]
+            _, waited = (first.result(DEADLINE) for first in firsts)
+            # The trainer on b stands still, and keeps the batches that were made for it.
+            assert_same(read(own).result(DEADLINE), wanted[1])
+            waited += read(waiting, 5).result(DEADLINE)
+            assert cluster.status()["batches_made_again"] == 0
+
+            # Now the one at its own pace stands still inside a pass.
+            read(stalled := iter(own), 1).result(DEADLINE)
+            assert_same(waited + read(waiting).result(DEADLINE), wanted[0])
+            stalled.close()
+
+        # A neighbour that waits for b must not keep their server waiting.
+        waited = read(waiting := iter(waiter), 1).result(DEADLINE)
+        with cluster.consumer("a") as neighbour:
+            beside = read(neighbour)
+            eventually(lambda: cluster.machine("b")["holds_others_up"], "a to wait for b")
+            with cluster.consumer("a", on_lag="own_pace") as own:
+                assert_same(read(own).result(DEADLINE), wanted[0])
+                assert sum(len(batch["index"]) for batch in beside.result(DEADLINE)) == 400
+        assert_same(waited + read(waiting).result(DEADLINE), wanted[1])
 
 
 def test_an_error_reaches_the_other_machine_after_the_batches_before_it(

@@ -13,7 +13,7 @@ from gensocket import status as command
 STREAM_KEYS = {
     *("name", "pid", "state", "uptime", "device", "transport", "size", "batch_size", "epoch"),
     *("samples_made", "samples_per_second", "samples_skipped", "slots", "memory_bytes"),
-    *("bottleneck", "trainers", "cluster"),
+    *("bottleneck", "trainers", "time", "caches", "replays", "cluster"),
 }
 TRAINER_KEYS = {
     *("name", "pid", "job", "rank", "state", "on_lag", "transport", "passes"),
