@@ -100,7 +100,8 @@ class VideoFolder(Folder):
         for (stream, frame), out in zip(frames, row["video"], strict=True):
             if crop is None:
                 swap, down, across = _orientation(self._av, frame)
-            pixels = frame.to_ndarray(format="rgb24")
+            # PyAV keeps a converter for each thread, and a fork hangs if that has threads too.
+            pixels = frame.to_ndarray(format="rgb24", threads=1)
             pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
             height, width = pixels.shape[:2]
             if crop is None:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from torch.utils.data import DataLoader
 
-from gensocket import Consumer
+from gensocket import Consumer, Server
 from gensocket._base.errors import UsageError
 from gensocket.kit import epoch_batches
 from gensocket.producers.audio_folder import AudioFolder
@@ -236,3 +237,14 @@ def test_an_mp3_that_does_not_state_its_length(tmp_path, rate, layout, order):
     assert np.abs(batch["audio"][0, : len(whole) - delay].numpy() - whole[delay:]).max() < 1e-3
     middle = load(AudioFolder, tmp_path, sample_rate=rate)["audio"][0].numpy()
     assert np.abs(middle - whole[delay + (len(whole) - delay - rate) // 2 :][:rate]).max() < 1e-3
+
+
+def decode_then_fork(root):
+    load(VideoFolder, root, num_workers=0)
+    with Server(DataLoader(range(4), 2, num_workers=1)), Consumer() as loader:
+        return torch.cat(list(loader)).tolist()
+
+
+def test_workers_can_be_forked_after_a_video_was_decoded(tmp_path, processes):
+    write_video(tmp_path / "a.mp4")
+    assert processes.call(decode_then_fork, tmp_path).receive() == [0, 1, 2, 3]

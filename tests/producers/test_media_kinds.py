@@ -320,4 +320,5 @@ def test_an_empty_packet_does_not_end_a_video(tmp_path):
         packets, empty = list(saved.demux()), av.Packet(b"")
         empty.stream, empty.pts = saved.streams.video[0], 5
         frames = list(_decoded(iter([*packets[:5], empty, *packets[5:]])))
-    assert [f.to_ndarray(format="gray").mean(1).argmax() for f in frames] == list(range(20))
+    grays = [frame.to_ndarray(format="gray", threads=1) for frame in frames]
+    assert [gray.mean(1).argmax() for gray in grays] == list(range(20))
