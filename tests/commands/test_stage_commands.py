@@ -184,7 +184,7 @@ def test_the_docs_list_every_producer():
 
 
 def test_the_page_on_your_own_producer(processes, tmp_path, monkeypatch, capsys):
-    producer, trainer, test, sequential = blocks("own-producer.md", "python")
+    producer, trainer, test, sequential, stage = blocks("own-producer.md", "python")
     [config] = blocks("own-producer.md", "yaml")
     serve, record = map(overrides, blocks("own-producer.md", "bash"))
     assert len((producer + config).splitlines()) + 1 < 20
@@ -205,3 +205,4 @@ def test_the_page_on_your_own_producer(processes, tmp_path, monkeypatch, capsys)
     exec(test, {})
     exec(sequential, names)
     check_producer(names["Walk"])
+    exec(stage, {})
