@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy as copying
+import os
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -12,8 +14,11 @@ import torch
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._client import state as saved
+from gensocket._client.link import Link
+from gensocket._client.selection import check_fields
 from gensocket._client.session import Session
 from gensocket._client.shard import Shard
+from gensocket._client.slots import Slots
 from gensocket._memory.devices import gpu_index
 from gensocket._schedule.members import Cohort, Terms
 
@@ -44,10 +49,15 @@ class Consumer:
         keep_tail: With `shard`, for validation: drop no sample, though some ranks may then have
             one step fewer than others.
         label: This trainer's name in `status` and the logs. By default, its script's.
+        fields: Take, and copy, only these parts of each batch: keys, positions or dotted paths.
+        reconnect: If the server dies or is stopped, wait this many seconds for another of that
+            name, and go on with the pass. `None` raises at once.
     """
 
     # A subclass in `share` sets this, for jobs that start together.
     _cohort: Cohort | None = None
+    # And this, which with `reconnect` is called before each attempt to find the next server.
+    _revive: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -66,6 +76,8 @@ class Consumer:
         job: str | None = None,
         keep_tail: bool = False,
         label: str | None = None,
+        fields: Sequence[str | int] | None = None,
+        reconnect: float | None = None,
     ) -> None:
         steps = steps_per_epoch
         terms = Terms(
@@ -88,15 +100,16 @@ class Consumer:
             )
         if not isinstance(label, str | None):
             raise UsageError(f"label must be a string, not {label!r}.")
-        self._session = Session(
+        link = Link(
             name,
+            (label or _script()).encode(errors="backslashreplace").decode()[:120],
             terms,
-            Shard(shard, job, name),
-            "as made" if device is None else gpu_index(device),
-            copy=copy,
-            timeout=checks.seconds("connect_timeout", connect_timeout),
-            label=label,
+            Slots("as made" if device is None else gpu_index(device), check_fields(fields)),
+            checks.seconds("connect_timeout", connect_timeout),
+            None if reconnect is None else checks.seconds("reconnect", reconnect),
+            self._revive,
         )
+        self._session = Session(link, terms, Shard(shard, job, name), copy=copy)
         self._close = weakref.finalize(self, self._session.close)
 
     @property
@@ -153,3 +166,9 @@ class Consumer:
             "A Consumer is a live connection and cannot be pickled. Make it in the process that "
             "reads it, and save its state_dict() in checkpoints."
         )
+
+
+def _script() -> str:
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else ""
+    return spec.name.removesuffix(".__main__") if spec else script or "python"

@@ -1,14 +1,18 @@
 """One pass as the server announces it: records come in, and releases go out."""
 
-import dataclasses
 import logging
+import os
+import secrets
+import threading
 import time
 from collections import deque
+from typing import Any
 
 from gensocket._base.checks import printable
 from gensocket._base.errors import ProducerError
 from gensocket._base.waits import Wait
 from gensocket._client.progress import Progress
+from gensocket._client.slots import Slots
 from gensocket._schedule.members import Position, Resume
 from gensocket._schedule.window import Mark
 from gensocket._source.order import Lineage
@@ -20,6 +24,7 @@ _CHECK_INTERVAL = 0.05
 _BRISK_STEP = 0.001
 _SILENCE = 30.0
 _PART = 2**15
+_SALT = secrets.randbits(60)  # Processes in different PID namespaces may have one id.
 
 
 class Inbox:
@@ -47,11 +52,11 @@ class Inbox:
         self.started = None
         self.records.clear()
         self.lineages = {}
-        if resume is not None and resume.had is not None:
-            data, resume = protocol.encode(resume.had), dataclasses.replace(resume, had=None)
+        if resume is not None and (resume.had or resume.script):
+            data, resume = protocol.encode(resume), None
             for at in range(0, len(data), _PART):
                 self.connection.tell(protocol.Saved(data[at : at + _PART]))
-        self.connection.tell(protocol.Ask(self.number, resume))
+        self.connection.tell(protocol.Ask(self.number, resume, _thread()))
 
     def read(self, wait: bool = True) -> bool:
         """File the next message, if one comes soon."""
@@ -99,12 +104,13 @@ class Inbox:
 class PassReader:
     """The records of one pass, in order."""
 
-    def __init__(self, inbox: Inbox, resume: Resume | None, *, pull: bool) -> None:
+    def __init__(self, inbox: Inbox, slots: Slots, resume: Resume | None, *, pull: bool) -> None:
         """With `pull`, the server sends nothing until it is asked."""
         inbox.begin(resume)
         self.number = inbox.number
         self._inbox = inbox
         self._connection = inbox.connection
+        self._slots = slots
         self._pull = pull
         self.progress: Progress | None = None
         """It is shown each record that is read."""
@@ -112,6 +118,13 @@ class PassReader:
         self._unsent = 0
         self._checked = self._stepped = 0.0
         self._brisk = self._stopped = False
+
+    @property
+    def lineages(self) -> dict[int, Lineage]:
+        return self._inbox.lineages
+
+    def views(self, record: protocol.Record) -> Any:
+        return self._slots.views(record)
 
     def start(self) -> protocol.Started:
         """Wait until the pass has begun, and has a record."""
@@ -170,4 +183,8 @@ class PassReader:
 
     def _flush(self, waiting: bool) -> None:
         self._unsent = 0
-        self._connection.send(protocol.Release(self.number, self._done, waiting))
+        self._connection.send(protocol.Release(self.number, self._done, waiting, _thread()))
+
+
+def _thread() -> int:
+    return hash((_SALT, os.getpid(), threading.get_ident()))

@@ -10,6 +10,7 @@ from gensocket._batch.samples import Samples, Unjoinable
 from gensocket._batch.splitter import Splitter
 from gensocket._client.collector import Collector
 from gensocket._client.inbox import PassReader
+from gensocket._client.rejoin import RejoiningReader
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
 from gensocket._client.turns import Turns, cannot_cut, cannot_join, is_one_row, warn_of_tail
@@ -50,7 +51,7 @@ class Reading:
 
     def __init__(
         self,
-        reader: PassReader,
+        reader: PassReader | RejoiningReader,
         slots: Slots,
         started: Started,
         stream: Description,
@@ -73,7 +74,7 @@ class Reading:
             if record.slot is None or short or (record.count == 0 and self._stream.traits.indexed):
                 self._reader.release(after)
                 continue
-            views = slots.views(record)
+            views = self._reader.views(record)
             batch = slots.own(views) if copy else slots.borrow(views)
             slots.copier.wait()
             slots.copier.recycler.end_batch()
@@ -188,7 +189,7 @@ class Reading:
         return (until[0] - epoch) * batches + until[1] - number
 
     def _views(self, record: Record) -> Any:
-        batch = self._slots.views(record)
+        batch = self._reader.views(record)
         if self._losses is not None:  # A skipping trainer keeps no slot between steps.
             batch = self._slots.own(batch, marks=True)
             self._slots.copier.wait()

@@ -14,6 +14,7 @@ from gensocket._base.forks import close_in_children
 from gensocket._batch.kinds import kind_of, restore
 from gensocket._batch.layout import unpack
 from gensocket._batch.tree import CONTAINERS, children, rebuild, rebuild_unmarked
+from gensocket._client.selection import select
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
@@ -40,9 +41,11 @@ class _Slot:
 
 
 class Slots:
-    def __init__(self, connection: Connection, target: Target) -> None:
+    _connection: Connection
+
+    def __init__(self, target: Target, fields: tuple[str, ...] | None) -> None:
         self.copier = Copier(side_streams=True)
-        self._connection = connection
+        self._fields = fields
         self._target = target
         self._slots: dict[int | None, _Slot] = {}
         self._importers: dict[str, Transport | None] = {}
@@ -50,6 +53,11 @@ class Slots:
         """Host blocks of the current batch whose tensors belong on a GPU that we can use."""
         self._gpus: set[int] = set()
         close_in_children(self)
+
+    def use(self, connection: Connection) -> None:
+        """Read this server's pool from now on."""
+        self._connection = connection
+        self._slots.clear()
 
     def views(self, record: Record) -> Any:
         """The batch, as views of its slot. They are kept for next time, so change nothing."""
@@ -63,6 +71,8 @@ class Slots:
         skeleton = slot.host[slice(*record.skeleton)].tobytes()
         if skeleton != slot.skeleton:
             slot.views = unpack(skeleton, [block.data for _, block in blocks.values()])
+            if self._fields is not None and record.count:
+                slot.views = select(slot.views, self._fields, self._connection.name)
             slot.skeleton = skeleton
         return slot.views
 

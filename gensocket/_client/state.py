@@ -68,6 +68,14 @@ def lineage_at(mark: Mark, until: Mark | None, known: dict[int, Lineage]) -> Lin
     return extend(known.get(epoch - 1, ()), epoch, (until[1],))
 
 
+def next_pass(state: State, flows: bool, had: Had | None) -> Resume:
+    """Where the last server would have begun the next pass."""
+    mark, offset, cuts = (state.epoch, state.batch), state.offset, state.cuts
+    if not flows and (state.until is not None or (had is not None and state.batch)):  # A break.
+        mark, offset, cuts = (state.epoch + bool(state.batch or offset), 0), 0, ()
+    return Resume((mark, offset), None, cuts, state.passes, had, rejoins=True)
+
+
 def as_resume(state: State, stream: Description, own_pace: bool) -> Resume | str:
     """What to ask of the server, or why there is nothing to ask."""
     traits, mark, offset = stream.traits, (state.epoch, state.batch), state.offset

@@ -1,5 +1,6 @@
 """Which batch an own-pace member needs next, for each kind of source."""
 
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from gensocket._schedule.members import Resume
 from gensocket._schedule.overlaps import Overlaps
 from gensocket._schedule.queues import Lane, Queue
-from gensocket._schedule.window import Entry, Mark, Traits
+from gensocket._schedule.window import START, Entry, Mark, Traits
 
 Choice = tuple[Entry, list[Queue]]
 
@@ -22,6 +23,15 @@ class InOrder:
     def begin(self, queue: Queue, mark: Mark, resume: Resume | None) -> None:
         """Its next batch is the one at `mark`."""
         queue.cursor = mark
+        queue.script = deque(resume.script) if resume and resume.script is not None else None
+        self._follow_script(queue)
+
+    def _follow_script(self, queue: Queue) -> None:
+        """Jump where its job did."""
+        while queue.script and queue.script[0][0] < queue.cursor:
+            queue.script.popleft()
+        if queue.script and (self.traits.endless or queue.cursor[1] == queue.script[0][0][1] == 0):
+            queue.cursor = queue.script[0][0]
 
     def leave(self, queue: Queue) -> None:
         """It has been taken out of `queues`."""
@@ -49,8 +59,11 @@ class InOrder:
         """Move each taker past the batch. Returns it as each of them sees it."""
         for queue in takers:
             queue.cursor, queue.digest = entry.after, entry.digests[1]
-        for queue in takers if entry.last else ():
-            queue.cursor = (self.next_epoch(queue, entry.mark[0] + 1), 0)
+        for queue in takers:
+            if queue.script is not None:
+                self._follow_script(queue)
+            elif entry.last:
+                queue.cursor = (self.next_epoch(queue, entry.mark[0] + 1), 0)
         return [entry] * len(takers)
 
     def lane_epoch(self, queue: Queue) -> int:
@@ -74,13 +87,15 @@ class Endless(InOrder):
         return 0
 
     def fits(self, queue: Queue, entry: Entry) -> bool:
-        return entry.mark >= queue.cursor
+        return entry.mark >= queue.cursor if queue.script is None else entry.mark == queue.cursor
 
     def may_come(self, queue: Queue, head: Mark) -> bool:
-        return head >= queue.cursor
+        return head >= queue.cursor if queue.script is None else head == queue.cursor
 
     def choose(self, lane: Lane, ready: list[Queue], order: np.ndarray | None) -> Choice | None:
-        return Entry(max(queue.cursor for queue in self.queues), last=False), ready
+        mark = max(queue.cursor for queue in self.queues)
+        entry = Entry(mark if ready[0].script is None else ready[0].cursor, last=False)
+        return entry, [queue for queue in ready if self.fits(queue, entry)]
 
 
 class Shuffled(InOrder):
@@ -109,6 +124,9 @@ class Shuffled(InOrder):
             queue.first = resume.had.half_used
         elif resume is not None:
             queue.epochs[:] = mark[0] - 1
+        queue.script = deque(resume.script) if resume and resume.script is not None else None
+        if queue.script or not queue.first:
+            self._follow_script(queue)
         if len(self.queues) == 1 and (resume is not None or mark[0]):
             self._epoch = resume.had.epoch if resume and resume.had else self._after(queue)
 
@@ -120,7 +138,11 @@ class Shuffled(InOrder):
 
     def fits(self, queue: Queue, entry: Entry) -> bool:
         samples = entry.samples
-        if queue.first or len(samples) != self._count(queue) or not queue.lacking[samples[0]]:
+        if queue.first and tuple(samples) != queue.first:
+            return False
+        if not queue.first and (
+            len(samples) != self._count(queue) or not queue.lacking[samples[0]]
+        ):
             return False
         return bool(queue.lacking[samples].all() and queue.epochs[samples].max() < entry.mark[0])
 
@@ -138,7 +160,20 @@ class Shuffled(InOrder):
             queue.cursor = seen[-1].after
             if not queue.left:
                 self._new_pass(queue)
+            self._follow_script(queue)
         return seen
+
+    def _follow_script(self, queue: Queue) -> None:
+        """Past its script, a rank takes what it lacks in an order that every rank arrives at."""
+        if queue.script is None:
+            return
+        if not queue.script:
+            order = np.random.default_rng(queue.cursor[0]).permutation(self.traits.samples)
+            rest, step = order[queue.lacking[order]][: queue.left].tolist(), self.traits.batch_size
+            queue.script += (
+                (START, tuple(rest[at : at + step])) for at in range(0, len(rest), step)
+            )
+        queue.first = queue.script.popleft()[1]
 
     def lane_epoch(self, queue: Queue) -> int:
         return self._epoch
@@ -148,8 +183,9 @@ class Shuffled(InOrder):
         lead, count = ready[0], self._count(ready[0])
         self._drawn += 1
         mark = (lane.epoch, self._drawn)
-        if lead.first and lane.epoch > lead.epochs[lead.first[0]]:
-            return Entry(mark, False, samples=np.array(lead.first)), [lead]
+        if lead.first and lane.epoch > lead.epochs[list(lead.first)].max():
+            entry = Entry(mark, False, samples=np.array(lead.first))
+            return entry, [lead, *(q for q in ready[1:] if q.first and self.fits(q, entry))]
         if self._overlaps is None:
             usable = {q: q.lacking & (q.epochs < lane.epoch) for q in self.queues}
             self._overlaps = Overlaps(order, usable)  # type: ignore[arg-type]

@@ -96,14 +96,14 @@ def plan(window: Window, member: Member, others: list[Member]) -> Plan:
     return Plan((mark, 0), (mark[0] + 1, mark[1]))
 
 
-def _until(window: Window, member: Member, resume: Resume) -> Mark | None:
+def until_of(window: Window, member: Member, resume: Resume) -> Mark | None:
     mark = resume.position[0]
     return None if flows(window, member) else resume.until or (mark[0] + 1, mark[1])
 
 
 def _in_reach(window: Window, member: Member, resume: Resume) -> bool:
     """Whether the stream as it stands goes on exactly as the saved trainer expects."""
-    mark, until = resume.position[0], _until(window, member, resume)
+    mark, until = resume.position[0], until_of(window, member, resume)
     if window.traits.endless:
         return mark >= window.oldest and not is_far(window, mark)
     if not window.oldest <= mark <= window.head:
@@ -124,4 +124,4 @@ def _can_resume(window: Window, member: Member, resume: Resume, alone: bool) -> 
 def _resumed(window: Window, member: Member, resume: Resume) -> Plan:
     if not _in_reach(window, member, resume):
         window.seek(resume.position[0], resume.lineage)
-    return Plan(resume.position, _until(window, member, resume), resumed=True)
+    return Plan(resume.position, until_of(window, member, resume), resumed=True)

@@ -14,7 +14,7 @@ from gensocket._source.order import Lineage
 Position = tuple[Mark, int]
 """A batch, and how many of its samples have been used."""
 
-Ending = Literal["ended", "failed", "dropped", "refused"]
+Ending = Literal["ended", "stopped", "lost", "failed", "dropped", "refused"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,12 @@ class Resume:
     lineage: Lineage
     passes: int
     had: Had | None = None
+    rejoins: bool = False
+    """It was reading an earlier server, and must go on exactly or not at all."""
+    later: Lineage | None = None
+    """The next epoch's lineage, if that server had fixed it."""
+    script: tuple[tuple[Mark, tuple[int, ...]], ...] | None = None
+    """For a rank apart from its job: the marks and samples that the job was promised next."""
 
     def fits(self, batches: int | None) -> bool:
         """Whether a stream with that many batches in an epoch could have been there."""
@@ -125,6 +131,10 @@ class Reader:
     sent: Mark = START
     """The first batch that it has not been told of."""
     waiting_since: float | None = None
+    thread: int = 0
+    """The thread that last read it, or 0."""
+    kept: list[Entry] = field(default_factory=list)
+    """Batches that it was told of before the window went back. It holds their slots."""
 
 
 @dataclass(eq=False)

@@ -44,6 +44,11 @@ def end_pass(pacer: Pacer, member: Member, passes_left: float) -> None:
 
 def _can_resume(traits: Traits, resume: Resume) -> bool:
     (epoch, number), offset = resume.position
+    samples = (sample for _, batch in resume.script or () for sample in batch)
+    if not all(0 <= sample < traits.samples for sample in samples):
+        return False
+    if resume.rejoins and not traits.indexed:
+        return traits.seeks or number == 0
     if resume.had is not None:
         return traits.cuts and resume.had.fits(traits)
     if traits.cuts:  # It was saved by a trainer that read the window.

@@ -62,7 +62,9 @@ class Queue:
     left: int = 0
     """Shuffled: the samples that its pass has yet to ask for."""
     first: tuple[int, ...] = ()
-    """Shuffled: the samples of a half-used batch, with which a resumed pass begins."""
+    """Shuffled: the samples of its next batch, if they are fixed, as a half-used one's are."""
+    script: deque[tuple[Mark, tuple[int, ...]]] | None = None
+    """For a rank apart from its job: its next batches. After them, timing still has no say."""
 
     @property
     def front(self) -> Mark:

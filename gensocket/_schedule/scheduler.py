@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gensocket._schedule import joining, own_pace
+from gensocket._schedule import joining, own_pace, rejoining
 from gensocket._schedule.members import (
     Action,
     Deliver,
@@ -25,6 +25,9 @@ from gensocket._schedule.queues import Errand
 from gensocket._schedule.window import START, Entry, Mark, Task, Traits, Window, between
 
 _MAX_COHORTS = 256
+_OWN_GRACE = 0.2
+_OWN_STALL = 2.0
+"""Seconds that a thread waits for a trainer which it reads itself: between passes, and in one."""
 
 
 @dataclass(frozen=True)
@@ -177,9 +180,10 @@ class Scheduler:
         self._changed = True
         return None
 
-    def ask(self, id: int, now: float, resume: Resume | None = None) -> None:
+    def ask(self, id: int, now: float, resume: Resume | None = None, thread: int = 0) -> None:
         """The reader wants a new pass."""
         reader = self.readers[id]
+        reader.thread = thread
         if reader.phase is not Phase.IDLE:
             return
         reader.phase, reader.waiting_since = Phase.ASKING, now
@@ -191,12 +195,15 @@ class Scheduler:
                 reader.member.passes = resume.passes
         self._changed = True
 
-    def release(self, id: int, mark: Mark, now: float, waiting: bool = False) -> None:
+    def release(
+        self, id: int, mark: Mark, now: float, waiting: bool = False, thread: int = 0
+    ) -> None:
         """The reader is done with all before `mark`, and may be `waiting` for that batch."""
         reader = self.readers[id]
         if reader.phase is not Phase.READING:
             return
-        mark = min(mark, reader.sent)
+        mark, reader.thread = min(mark, reader.sent), thread
+        self._let_go(reader, mark)
         if mark > reader.cursor:
             reader.cursor, reader.member.stalled = mark, 0.0
             self.window.lent.pop(id, None)
@@ -223,10 +230,11 @@ class Scheduler:
             return
         member.reading.remove(reader)
         self.window.lent.pop(id, None)
-        for entry in (member.queue or self.window).entries:
+        for entry in (*(member.queue or self.window).entries, *reader.kept):
             if entry.mark == borrowed and entry.slot is not None:
                 self.window.lent[id] = entry.slot
                 member.borrowed = borrowed if finished else None
+        self._let_go(reader, reader.sent)
         position = min(position or (reader.cursor, 0), (reader.sent, 0))
         position = max(position, (reader.cursor, 0), member.floor)
         member.place = member.floor = position
@@ -251,6 +259,7 @@ class Scheduler:
         if id in self.window.lent:
             self.window.spoil([self.window.lent.pop(id)])
         reader = self.readers.pop(id)
+        self._let_go(reader, reader.sent)
         member = reader.member
         del member.readers[reader.rank]
         self._changed = True
@@ -319,7 +328,16 @@ class Scheduler:
                 continue
             member.stalled += elapsed
             grace, max_stall = member.terms.grace, self.rules.max_stall
-            if not member.reading and member.stalled >= grace:
+            threads = {reader.thread for reader in member.readers.values()} - {0}
+            is_forgotten = any(
+                reader.thread in threads and reader.waiting_since is not None
+                for other in waiting - {member}
+                for reader in other.reading
+            )
+            if is_forgotten and not member.reading and _OWN_GRACE <= member.stalled < grace:
+                member.place = member.borrowed = None
+                self._changed = True
+            elif not member.reading and member.stalled >= grace:
                 member.place = member.borrowed = None
                 self._changed = True
                 if grace:
@@ -338,6 +356,14 @@ class Scheduler:
                     "dropped. A new Consumer can join again. To avoid this, raise the server's "
                     "max_stall, or read with on_lag='skip'.",
                 )
+            elif is_forgotten and member.reading and member.stalled >= _OWN_STALL:
+                text = (
+                    f"{member.label} was left inside a pass while its thread waited for another "
+                    "Consumer of the stream, and was dropped. Close a Consumer when done with it, "
+                    "or read with on_lag='own_pace'."
+                )
+                self._actions.append(Notice([], text))
+                self._dismiss(member, "dropped", text)
 
     def blockers(self) -> list[Member]:
         """The members for whom the producer is standing still."""
@@ -348,6 +374,8 @@ class Scheduler:
 
     def gate_of(self, member: Member) -> Gate | None:
         """The closed gate that `member` stands at, if any."""
+        if member.resume is not None and member.resume.script is not None:
+            return None  # The other ranks may be waiting for this one.
         if member.terms.cohort and not member.started and not self._cohort_gate(member).is_open:
             return self._cohort_gate(member)
         return None if self._gate.is_open else self._gate
@@ -364,6 +392,10 @@ class Scheduler:
             and (self.someone_done or drained)
             and not any(member.reading or self._has_pass(member) for member in self.members)
         )
+
+    def _let_go(self, reader: Reader, mark: Mark) -> None:
+        while reader.kept and reader.kept[0].mark < mark:
+            self.window.spares.drop(reader.kept.pop(0).slot)
 
     def _has_pass(self, member: Member) -> bool:
         if self.rules.epochs is not None and member.passes >= self.rules.epochs:
@@ -450,18 +482,29 @@ class Scheduler:
         # A resumed trainer goes first, since it can only move a stream that no one is on. So does
         # the earliest of them, since the others can wait for their places and it cannot.
         asking.sort(key=lambda m: (0, m.resume.position) if m.resume else (1, (START, 0)))
-        for member in asking:
-            if self.gate_of(member) is None:
-                self._start(member)
+        is_owed = False  # Someone waits for its turn, so the window's readers start no more passes.
+        for member in sorted(asking, key=lambda m: not (m.resume and m.resume.rejoins)):
+            rejoins = member.resume is not None and member.resume.rejoins
+            if self.gate_of(member) is None and (rejoins or member.queue or not is_owed):
+                is_owed |= not self._start(member)
 
-    def _start(self, member: Member) -> None:
+    def _start(self, member: Member) -> bool:
+        """Begin its pass or send it away, unless it has to wait for its turn."""
+        others = [other for other in self.in_step if other is not member]
+        rejoins = member.resume is not None and member.resume.rejoins
+        plan: joining.Plan | str
         if member.queue is not None:
             plan = own_pace.plan(self.pacer, self.window, member, self._passes_left(member))
         else:
-            plan = joining.plan(self.window, member, [m for m in self.in_step if m is not member])
+            plan = (rejoining if rejoins else joining).plan(self.window, member, others)
+        if plan == "wait":
+            return False
+        if isinstance(plan, str) or (rejoins and not plan.resumed):
+            self._dismiss(member, "lost", rejoining.OUT_OF_REACH)
+            return True
         if plan.partial and (self.window.exhausted or member.terms.join == "epoch"):
             self._dismiss(member, "ended", ONE_SHOT)
-            return
+            return True
         member.until, member.place, member.floor = plan.until, None, plan.position
         member.whole, member.resume, member.stalled = True, None, 0.0
         member.started += 1
@@ -475,6 +518,7 @@ class Scheduler:
         holding = [m for m in self.in_step if member.terms.skip or not m.terms.skip]
         if self.window.traits.indexed and (why := joining.why_far(self.window, member, holding)):
             self.warn(member, f"{member.label} waits for {why}.")
+        return True
 
     def _catch_up(self) -> None:
         """Pass over what no one wants, without making it if the source allows."""
@@ -553,7 +597,8 @@ class Scheduler:
         # Unlike a reader that left, these are alive and may read what they were told of.
         entries = (member.queue or self.window).entries
         for reader in member.reading:
-            self.window.spoil(e.slot for e in between(entries, reader.cursor, reader.sent))
+            told = [*between(entries, reader.cursor, reader.sent), *reader.kept]
+            self.window.spoil(entry.slot for entry in told)
             reader.phase = Phase.IDLE
         member.reading.clear()
         for reader in list(member.readers.values()):

@@ -1,7 +1,6 @@
 """The control thread: it turns messages into scheduler events, and actions into messages."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import time
@@ -14,13 +13,22 @@ import numpy as np
 from gensocket._base.checks import printable
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
-from gensocket._schedule.members import Action, Deliver, Dismiss, Ending, Had, Notice, Resume, Start
+from gensocket._schedule.members import (
+    Action,
+    Deliver,
+    Dismiss,
+    Ending,
+    Member,
+    Notice,
+    Resume,
+    Start,
+)
 from gensocket._server.copies import CopyThread
 from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
-from gensocket._wire import protocol
+from gensocket._wire import ledger, protocol
 from gensocket._wire.listener import Client, Listener
 
 log = logging.getLogger("gensocket")
@@ -40,6 +48,8 @@ class Control:
         self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
+        self._ledgers: dict[int, tuple[Member, ledger.Ledger]] = {}
+        """By trainer. The ranks of a job have the same."""
         self._peeks = Peeks(stream, self._listener)
         self._host_thread = CopyThread(stream)
         self._ids = itertools.count()
@@ -50,7 +60,7 @@ class Control:
         self._told = 0
 
     def run(self) -> None:
-        ending: tuple[Ending, str] = ("ended", "Its server was stopped.")
+        ending: tuple[Ending, str] = ("stopped", "Its server was stopped.")
         try:
             while not self._stream.stopping and not self._step():
                 pass
@@ -66,6 +76,8 @@ class Control:
             self._listener.close(*ending)
             self._peeks.close()
             self._host_thread.close()
+            for _, book in self._ledgers.values():
+                book.file.close()
             self._trainers.clear()
             self._by_client.clear()
 
@@ -102,6 +114,8 @@ class Control:
             self._described = stream.description
             for trainer in self._trainers.values():
                 self._listener.send(trainer.client, self._described)
+        for action in actions if self._ledgers else ():
+            self._write_down(action)
         for action in actions + notices:
             self._act(action, now)
         self._host_thread.finish()
@@ -132,19 +146,19 @@ class Control:
     def _handle(self, client: Client, message: Any) -> None:
         trainer, now = self._by_client.get(client), time.monotonic()
         match message:
-            case protocol.Release(number, mark, waiting) if trainer:
+            case protocol.Release(number, mark, waiting, thread) if trainer:
                 if number == trainer.number:
                     with self._stream.lock:
-                        self._scheduler.release(trainer.id, mark, now, waiting)
-            case protocol.Ask(number, resume) if trainer and self._fits(resume):
+                        self._scheduler.release(trainer.id, mark, now, waiting, thread)
+            case protocol.Ask(number, resume, thread) if trainer and self._fits(resume):
                 trainer.number, trainer.epoch = number, None
-                if resume is not None and trainer.saved:
+                if trainer.saved:
                     with contextlib.suppress(msgspec.DecodeError):  # It is then not resumed.
-                        had = msgspec.msgpack.decode(trainer.saved, type=Had)
-                        resume = dataclasses.replace(resume, had=had)
+                        saved = msgspec.msgpack.decode(trainer.saved, type=Resume)
+                        resume = saved if self._fits(saved) else None
                 trainer.saved.clear()
                 with self._stream.lock:
-                    self._scheduler.ask(trainer.id, now, resume)
+                    self._scheduler.ask(trainer.id, now, resume, thread)
             case protocol.Saved(part) if trainer and len(trainer.saved) < _MAX_SAVED:
                 trainer.saved += part
             case protocol.Stop(position, finished, borrowed) if trainer:
@@ -152,6 +166,8 @@ class Control:
                     self._scheduler.stop(trainer.id, position, finished, borrowed)
             case protocol.Fetch() if client in self._peeks.ready:
                 self._peeks.hand_over(client)
+            case protocol.Fetch(ledger.BLOCK) if trainer:
+                self._lend_ledger(trainer)
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
             case protocol.Attach() if not trainer:
@@ -202,9 +218,26 @@ class Control:
 
     def _forget(self, trainer: Trainer) -> None:
         del self._trainers[trainer.id], self._by_client[trainer.client]
+        if (own := self._ledgers.pop(trainer.id, None)) and own not in self._ledgers.values():
+            own[1].file.close()
         if all(other.transport != "host-copy" for other in self._trainers.values()):
             self._stream.pool.drop_host_copies()
         log.info("%s left; %d attached.", trainer.label, len(self._trainers))
+
+    def _lend_ledger(self, trainer: Trainer) -> None:
+        if (reader := self._scheduler.readers.get(trainer.id)) is not None:
+            book = dict(self._ledgers.values()).get(reader.member) or ledger.Ledger()
+            self._ledgers[trainer.id] = reader.member, book
+            handover = protocol.Handover(ledger.BLOCK, 0)
+            self._listener.hand_over(trainer.client, handover, book.file.fileno())
+
+    def _write_down(self, action: Action) -> None:
+        if isinstance(action, Start | Deliver) and action.reader in self._ledgers:
+            trainer, (_, book) = self._trainers[action.reader], self._ledgers[action.reader]
+            if isinstance(action, Start):
+                book.begin(_started(trainer, action))
+            else:
+                book.add(action.entries, samples=trainer.own_pace)
 
     def _fetch(self, trainer: Trainer, message: protocol.Fetch) -> None:
         pool = self._stream.pool
@@ -247,9 +280,8 @@ class Control:
         match action:
             case Deliver() if trainer:
                 self._deliver(trainer, action, now)
-            case Start(_, position, until, resumed, is_partial) if trainer:
-                started = protocol.Started(trainer.number, position, until, resumed, is_partial)
-                self._listener.send(trainer.client, started)
+            case Start() if trainer:
+                self._listener.send(trainer.client, _started(trainer, action))
             case Dismiss(_, ending, text) if trainer:
                 self._told += ending == "failed"
                 self._listener.disconnect(trainer.client, ending, text)
@@ -275,3 +307,9 @@ class Control:
                 trainer.epoch = entry.mark[0]
                 lineages[trainer.epoch] = entry.lineage
         self._listener.send(trainer.client, protocol.Ready(trainer.number, records, lineages))
+
+
+def _started(trainer: Trainer, start: Start) -> protocol.Started:
+    return protocol.Started(
+        trainer.number, start.position, start.until, start.resumed, start.partial
+    )

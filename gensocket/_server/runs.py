@@ -1,18 +1,12 @@
 """One open iterator of the source."""
 
-import zlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
-from gensocket._batch.tree import copy_batch, leaves
+from gensocket._batch.digest import digest
+from gensocket._batch.tree import copy_batch
 from gensocket.producer import Producer
-
-_DIGESTED = 2**16
-"""Values of each array that go into a digest, evenly spaced."""
 
 
 class Run:
@@ -44,8 +38,7 @@ class Run:
     def take(self) -> Any:
         batch = self._ahead.pop()
         if self.digest is not None:
-            for _, leaf in leaves(batch):
-                self.digest = zlib.crc32(_some_bytes(leaf), self.digest)
+            self.digest = digest(batch, self.digest)
         return batch
 
     def set_aside(self) -> None:
@@ -59,12 +52,3 @@ class Run:
 
 def _generate(batches: Iterable[Any]) -> Generator[Any, None, None]:
     yield from batches
-
-
-def _some_bytes(leaf: Any) -> bytes:
-    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-        return leaf.reshape(-1)[:: 1 + leaf.size // _DIGESTED].tobytes()
-    if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and leaf.numel():
-        some = leaf.detach().as_subclass(torch.Tensor).reshape(-1)[:: 1 + leaf.numel() // _DIGESTED]
-        return torch.cat([some, some[:1]]).cpu().view(torch.uint8).numpy().tobytes()
-    return ascii(leaf).encode()

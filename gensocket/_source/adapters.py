@@ -299,6 +299,10 @@ class OrderedLoader(Adapter):
         """If it `can_repeat`: from now on, give these epochs in one order however often."""
         self._tapes = {e: tape for e, tape in (self._tapes or {}).items() if e in epochs}
 
+    def order_digest(self, epoch: int, number: int) -> int:
+        """Of a kept epoch's index lists, up to a batch that has been made."""
+        return (self._tapes or {})[epoch].digest(number)
+
     def batches(self, epoch: int, first: int = 0) -> Iterable[Any]:
         tapes = {} if self._tapes is None else self._tapes
         is_new = epoch not in tapes

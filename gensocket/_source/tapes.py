@@ -1,6 +1,7 @@
 """A batch sampler's index lists, kept so that an epoch can be loaded again in the same order."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ class Tape:
     def __init__(self) -> None:
         self.lists: list[Any] = []
         self.rest: Iterator[Any] = iter(())
+        self._digests = [0]
 
     def read(self, first: int) -> Iterator[Any]:
         for number in itertools.count(first):
@@ -18,6 +20,13 @@ class Tape:
             if number >= len(self.lists):
                 return
             yield self.lists[number]
+
+    def digest(self, number: int) -> int:
+        """Of the lists up to that one, which has been read."""
+        for one in self.lists[len(self._digests) - 1 : number + 1]:
+            indices = one.tolist() if hasattr(one, "tolist") else one
+            self._digests.append(zlib.crc32(ascii(indices).encode(), self._digests[-1]))
+        return self._digests[number + 1]
 
     def wind_to(self, count: int) -> None:
         more = itertools.islice(self.rest, max(0, count - len(self.lists)))

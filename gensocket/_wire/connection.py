@@ -34,6 +34,8 @@ _MAX_PACKET = 2**17
 _NOBLOCK = int(zmq.NOBLOCK)
 _ENDINGS = {
     "ended": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
+    "stopped": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
+    "lost": (ProducerLost, "Stream {!r} came back, but this pass cannot be finished: {}."),
     "failed": (ProducerError, "The source of stream {!r} failed:\n{}"),
     "dropped": (ConsumerDropped, "Stream {!r} went on without this trainer. {}"),
     "refused": (UsageError, "Stream {!r} refused this trainer. {}"),
@@ -45,6 +47,8 @@ class Connection:
 
     def __init__(self, name: str, timeout: float) -> None:
         self.name = name
+        self.ending: str | None = None
+        """Once it is over: the server's last word, or "died"."""
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._end: tuple[type[GensocketError], str] | None = None
@@ -72,6 +76,11 @@ class Connection:
     def is_ours(self) -> bool:
         """False in a forked child."""
         return self._pid == os.getpid()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the server is known to have gone with work left to do."""
+        return self.ending in ("died", "stopped")
 
     def send(self, message: protocol.Request) -> None:
         # If the server has gone or the connection is closed, `check` will tell.
@@ -179,12 +188,13 @@ class Connection:
             return None
         if not data:
             text = f"The server of stream {self.name!r} died. See its output, and start it again."
-            self._end = self._end or (ProducerLost, text)
+            self._end, self.ending = self._end or (ProducerLost, text), "died"
             return None
         message = protocol.decode_door_reply(data)
         if isinstance(message, protocol.Farewell):
             kind, text = _ENDINGS[message.ending]
             self._end = kind, text.format(self.name, message.text)
+            self.ending = message.ending
             return None
         if not fds:
             raise GensocketError("This process has too many open files. Raise `ulimit -n`.")

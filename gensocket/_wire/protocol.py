@@ -40,6 +40,8 @@ class Release(_Message, frozen=True):
     number: int
     mark: Mark
     waiting: bool
+    thread: int = 0
+    """Tells which trainers are read by one thread, and so cannot wait for each other."""
 
 
 class Peek(_Message, frozen=True):
@@ -58,10 +60,11 @@ class Ask(_Message, frozen=True):
 
     number: int
     resume: Resume | None
+    thread: int = 0
 
 
 class Saved(_Message, frozen=True):
-    """Part of an encoded `Had`, which is too long for one packet. The next `Ask` resumes it."""
+    """Part of an encoded `Resume` that may be too long for one packet. The next `Ask` takes it."""
 
     part: bytes
 
@@ -130,6 +133,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """For an own-pace pass over a shuffled source: its indices, as int64."""
     epoch: int = 0
     """With `samples`: the source's epoch that it was made in."""
+    order: int = 0
+    """From a sequential source that seeks: a digest of its epoch's indices, up to its own."""
 
 
 class Ready(_Message, frozen=True):
