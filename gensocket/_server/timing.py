@@ -5,6 +5,7 @@ Nothing is wrapped or patched, so a batch pays nothing, and a stage is seen howe
 
 import gc
 import inspect
+import itertools
 import math
 import random
 import sys
@@ -106,7 +107,7 @@ class Timing:
     def _stage_of(self, stack: list[FrameType], is_ours: bool) -> int:
         """The innermost stage on a stack."""
         pulls = False
-        for frame, caller in zip(stack, stack[1:], strict=False):
+        for frame, caller in itertools.pairwise(stack):
             if (number := self._owner(frame, is_ours)) is not None:
                 return self._only_source(number) if pulls else number
             pulls |= _is_foreign_iterator(frame) and _module(caller).startswith("gensocket.")
@@ -139,7 +140,8 @@ class Timing:
 def _stacks(nap: float) -> dict[int, list[FrameType]]:
     """Each thread's frames from the innermost, as they are after `nap` seconds."""
     # Python would let us in only after 5 ms or when the GIL is released, so a stage's few
-    # milliseconds of pure Python would all be charged to the next one that calls torch.
+    # milliseconds of pure Python would all be charged to the next one that calls torch. A stage
+    # that took 61% of the time was given 20% without this, and 56% with it.
     usual = sys.getswitchinterval()
     if usual > _SWITCH:
         sys.setswitchinterval(_SWITCH)

@@ -170,7 +170,7 @@ def test_own_pace_waits_for_no_machine_and_holds_none_up(processes, cluster, thr
 
     with cluster.consumer("b") as waiter:
         with cluster.consumer("a", on_lag="own_pace") as own:
-            firsts = [read(batches, 1) for batches in (iter(own), waiting := iter(waiter))]
+            firsts = [read(own, 1), read(waiting := iter(waiter), 1)]
             _, waited = (first.result(DEADLINE) for first in firsts)
             # The trainer on b stands still, and keeps the batches that were made for it.
             assert_same(read(own).result(DEADLINE), wanted[1])
