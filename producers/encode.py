@@ -1,135 +1,191 @@
 """Running a frozen model once for all trainers."""
 
 import contextlib
-import copy
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from gensocket.kit import Stage, UsageError, checks, derive_seed, leaves, splitter_for
-from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
-from gensocket.producers._models.image import ImageModel
+from gensocket.kit import Stage, UsageError, checks, derive_seed, splitter_for
+from gensocket.producers._encode import inputs as given
+from gensocket.producers._encode.function import Function
+from gensocket.producers._encode.loading import named_runner, own_runner
+from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Inputs, Request
+from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._models.checkpoint import DTYPES, check_dtype, dtype_for
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stages.common import field_of, like, with_field
+from gensocket.producers._stages.common import with_field
 from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]
 
-_OUTPUTS = ("features", "logits", "soft_label")
+log = logging.getLogger(__name__)
 
 
 class Encode(Stage):
-    """Adds a model's `features`, `logits` or `soft_label` (float32) to the source's batches.
+    """Adds a model's `output`, and those of its `layers`, to the source's batches.
 
-    `model` is the hub name or folder of a vision model, or any module or function from the
-    batch's `field` to a tensor. Its torch random numbers follow from the seed, the epoch and the
-    sample's index. `conf/producer/encode.yaml` describes the other arguments.
+    `model` is the hub name or folder of a transformers, timm or diffusers model, or any module or
+    function from the batch's `field` to a tensor or a dict of them. Its torch random numbers follow
+    from the seed, the epoch and the sample's index. `conf/producer/encode.yaml` describes the other
+    arguments.
     """
 
     def __init__(
         self,
         *,
         source: Any,
-        model: str | os.PathLike[str] | Callable[[Any], torch.Tensor] = "facebook/dinov2-small",
+        model: str | os.PathLike[str] | Callable[..., Any] = "facebook/dinov2-small",
         revision: str | None = None,
-        output: str = "features",
+        subfolder: str | None = None,
+        output: str | None = "features",
+        layers: Sequence[str] | None = None,
         temperature: float = 1.0,
-        field: str | int = "image",
+        top_k: int = 64,
+        field: str | int | Sequence[str | int] | Mapping[str, str | int] = "image",
         keep_field: bool = True,
         key: str | None = None,
         resolution: int | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        max_length: int | None = None,
         dtype: str = "auto",
+        store_dtype: str = "float32",
         batch_size: int | None = None,
     ) -> None:
         super().__init__(source, batch_size)
         if not (isinstance(model, str | os.PathLike) or callable(model)):
             raise UsageError(f"model must be a hub name, a folder or a module, not {model!r}.")
-        if output not in _OUTPUTS:
-            raise UsageError(f"output must be one of {list(_OUTPUTS)}, not {output!r}.")
+        self._layers = _check_layers(layers)
+        if output not in OUTPUTS and not (output is None and self._layers):
+            raise UsageError(
+                f"output must be one of {list(OUTPUTS)}, or null beside layers, not {output!r}."
+            )
         checks.number("temperature", temperature, above=0)
-        if callable(model) and (resolution is not None or revision is not None):
-            raise UsageError("resolution and revision are for a named model. Leave them null.")
+        if callable(model) and (resolution, revision, subfolder) != (None, None, None):
+            raise UsageError(
+                "subfolder, resolution and revision are for a named model. Leave them null."
+            )
+        for name, value in (("subfolder", subfolder), ("tokenizer", tokenizer)):
+            if not isinstance(value, str | os.PathLike | None):
+                raise UsageError(f"{name} must be a name or null, not {value!r}.")
         self._model, self._revision = model, revision
-        self._output, self._temperature, self._key = output, temperature, key or output
-        self._field, self._keep_field = field, checks.flag("keep_field", keep_field)
+        self._subfolder = subfolder and os.fspath(subfolder)
+        self._output, self._temperature = output, temperature
+        self._key, self._top_k = key or output or "layers", checks.whole("top_k", top_k)
+        self._field = given.check_field(field)
+        self._keep_field = checks.flag("keep_field", keep_field)
         self._resolution = None if resolution is None else checks.whole("resolution", resolution)
+        self._tokenizer = None if tokenizer is None else os.fspath(tokenizer)
+        self._max_length = None if max_length is None else checks.whole("max_length", max_length)
         self._dtype = check_dtype(dtype)
+        self._store_dtype = checks.one_of("store_dtype", store_dtype, *DTYPES)
         self._run: Any = None
         self._about: dict[str, Any] = {}
 
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
-        self._device, self._precision = device, dtype_for(self._dtype, device)
-        self.transform_seed = derive_seed(seed, "encode", self._key, self._field)
+        self.transform_seed = derive_seed(seed, "encode", self._key, str(self._field))
         self._splitter = splitter_for(self.source)
+        self._request = request = Request(
+            output=self._output,
+            layers=self._layers,
+            temperature=self._temperature,
+            top_k=self._top_k,
+            resolution=self._resolution,
+            tokenizer=self._tokenizer,
+            max_length=self._max_length,
+            by_name=isinstance(self._field, dict),
+            device=device,
+            precision=dtype_for(self._dtype, device),
+        )
         if callable(self._model):
-            self._run = module = self._model
-            self._about = {"model": getattr(module, "__name__", type(module).__name__)}
+            name = getattr(self._model, "__name__", type(self._model).__name__)
+            self._run = own_runner(self._model, request)
         else:
-            checkpoint = Checkpoint(self._model, self._revision, "models")
-            classify = self._output != "features"
-            self._run = ImageModel(checkpoint, classify, self._resolution, self._precision)
-            module = self._run.module
-            self._about = {"model": os.fspath(self._model), "revision": checkpoint.commit}
-            if classify:
-                self._about["classes"] = self._run.classes
-        if isinstance(module, torch.nn.Module):
-            module.to(device).eval()
+            name, first = os.fspath(self._model), next(iter(given.arguments(self._field)))
+            self._run = named_runner(name, self._revision, self._subfolder, first, request)
+        self._about = {"model": name, **self._run.about}
+        if self._layers:
+            self._about["layers"] = list(self._layers)
+        ours, theirs = self._about.get("vocab_size"), self.source.info().get("vocab_size")
+        # Models round their vocabularies up a little.
+        if self._field == "input_ids" and ours and theirs and abs(ours - theirs) > 0.05 * ours:
+            log.warning(
+                "The source has a vocabulary of %d tokens and %r one of %d, so an id may mean "
+                "different things. Set the source's tokenizer to the model's, or field to strings.",
+                *(theirs, name, ours),
+            )
 
     def transform(self, batch: Any) -> Any:
-        result = self._encode(field_of(batch, self._field))
+        try:
+            with torch.no_grad():
+                fields = self._stored(self._encode(batch))
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise UsageError(
+                    f"A batch does not fit in the memory of {self._request.device} while "
+                    f"{self._about['model']!r} runs. Lower batch_size, or the samples' length or "
+                    "resolution."
+                ) from error
+            raise
         if not self._keep_field:
-            batch = _without(batch, self._field)
-        if isinstance(batch, Mapping) and self._key in batch:
-            raise UsageError(f"The source already has {self._key!r}. Choose another key.")
-        return with_field(batch, self._key, result)
+            # A mask stays: the added fields are padded too, and only it says where.
+            taken = given.arguments(self._field).items()
+            dropped = [field for name, field in taken if name != "attention_mask"]
+            batch = given.without(batch, dropped if len(taken) > 1 else [one for _, one in taken])
+        prefix = "" if self._key == (self._output or "layers") else f"{self._key}_"
+        for name, value in fields.items():
+            name = self._key if name == MAIN else prefix + name
+            if isinstance(batch, Mapping) and name in batch:
+                raise UsageError(f"The source already has {name!r}. Choose another key.")
+            batch = with_field(batch, name, value)
+        return batch
 
-    def _moved(self, tensor: torch.Tensor, own: bool) -> torch.Tensor:
-        moved = upload(tensor, self._device)
-        return moved.clone() if own and moved is tensor else moved
-
-    def _encode(self, inputs: Any) -> torch.Tensor:
-        # A model of the user's may work in place, so it gets a copy.
-        shared = callable(self._model)
-        if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
-            inputs, shared = torch.from_numpy(inputs.copy()), False
-        rows = None
-        if isinstance(inputs, torch.Tensor):
-            if not len(inputs):  # The source skipped them all, and few models take no rows.
-                return self._encode(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
-            inputs, rows = self._moved(inputs, own=shared), len(inputs)
-            if callable(self._model) and are_byte_pixels(inputs, self._field, self.source):
-                inputs = inputs / 255
-        elif isinstance(self._run, ImageModel):
-            raise UsageError(f"{self._field!r} is a {type(inputs).__name__}, not a tensor.")
+    def _encode(self, batch: Any) -> Fields:
+        inputs = given.take(batch, self._field)
+        is_function = isinstance(self._run, Function)
+        reads_text = not is_function or self._tokenizer is not None
+        first, rows = next(iter(inputs.values())), None
+        if isinstance(first, torch.Tensor) or (reads_text and given.is_text(first)):
+            rows = len(first)
         else:
-            # Through deepcopy's memo, so that containers keep their classes.
-            tensors = (leaf for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor))
-            inputs = copy.deepcopy(inputs, {id(one): self._moved(one, own=True) for one in tensors})
             with contextlib.suppress(UsageError):  # Only the model knows how to count these.
-                rows = self._splitter.split(inputs).count
-        # A named model was loaded in its precision. The user's own keeps its weights.
-        precision = (
-            torch.autocast(self._device.type, self._precision)
-            if callable(self._model) and self._precision != torch.float32
-            else contextlib.nullcontext()
-        )
-        with torch.no_grad(), precision:
-            result = self._run(inputs)
-        if not isinstance(result, torch.Tensor):
-            raise UsageError(f"The model must return a tensor, not a {type(result).__name__}.")
-        if rows is not None and result.shape[:1] != (rows,):
-            raise UsageError(
-                f"The model must return one row per sample, but gave shape {tuple(result.shape)} "
-                f"for {rows} samples. Keep the batch as its first dimension."
-            )
-        result = result.detach().float() if result.is_floating_point() else result
-        if self._output == "soft_label":
-            return (result / self._temperature).softmax(-1)
-        return result
+                rows = self._splitter.split(first).count
+        is_empty = rows == 0 and (reads_text or isinstance(first, torch.Tensor))
+        fill: Callable[[Inputs], Inputs] = given.one_blank_row if is_empty else dict
+        if is_function:
+            for name, field in given.arguments(self._field).items():
+                if are_byte_pixels(inputs[name], field, self.source):
+                    inputs[name] = upload(inputs[name], self._request.device) / 255
+        if isinstance(self._run, SequenceModel):
+            beside = given.beside_ids(batch, self._field)
+            fields = self._run(fill(inputs), fill(beside))
+            if "attention_mask" in beside | inputs and not given.is_text(first):
+                fields.pop("attention_mask", None)  # The batch has it.
+        else:
+            fields = self._run(fill(inputs))
+        if is_empty:
+            return {name: value[:0] for name, value in fields.items()}
+        for name, value in fields.items():
+            if rows is not None and value.shape[:1] != (rows,):
+                raise UsageError(
+                    f"The model must return one row per sample, but gave shape {tuple(value.shape)}"
+                    f"{name and f' in {name!r}'} for {rows} samples. Keep the batch as its first "
+                    "dimension."
+                )
+        return fields
+
+    def _stored(self, fields: Fields) -> Fields:
+        dtype = DTYPES[self._store_dtype]
+        floats = {name: one for name, one in fields.items() if one.is_floating_point()}
+        stored = {name: one.detach().to(dtype) for name, one in floats.items()}
+        if dtype == torch.float16 and floats:
+            lost = [(stored[name].isinf() & one.isfinite()).sum() for name, one in floats.items()]
+            if torch.stack([count.to(lost[0].device) for count in lost]).any():
+                raise UsageError("An output is too large for float16. Set store_dtype=bfloat16.")
+        return fields | stored
 
     def info(self) -> dict[str, Any]:
         info = self.source.info()
@@ -140,10 +196,9 @@ class Encode(Stage):
         super().close()
 
 
-def _without(batch: Any, field: str | int) -> Any:
-    if isinstance(batch, Mapping):
-        return like(batch, {key: value for key, value in batch.items() if key != field})
-    if not isinstance(batch, list | tuple):
-        return ()
-    rest = [value for position, value in enumerate(batch) if position != field]
-    return rest if isinstance(batch, list) else tuple(rest)
+def _check_layers(layers: Any) -> list[str]:
+    layers = [] if layers is None else [layers] if isinstance(layers, str | int) else layers
+    # The modules of a Sequential are called 0, 1 and so on.
+    if not isinstance(layers, Sequence) or not all(isinstance(one, str | int) for one in layers):
+        raise UsageError(f"layers must be a list of module names, not {layers!r}.")
+    return list(dict.fromkeys(map(str, layers)))

@@ -12,7 +12,12 @@ from torch import Tensor
 from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._diffusion.prompts import check_file, read_prompts
-from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.checkpoint import (
+    Checkpoint,
+    check_dtype,
+    dtype_for,
+    run_in_float32,
+)
 from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]
@@ -78,7 +83,7 @@ class LanguageModel(Producer):
         self._starts = [self._tokenize(prompt) for prompt in self._prompts]
         self._check_room(most)
         self._model = model.to(device)
-        _run_in_float32(model.get_output_embeddings())
+        run_in_float32(model.get_output_embeddings())
         for module in model.modules():
             # Nothing is padded, and looking for padding makes the host wait at each token.
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
@@ -163,12 +168,3 @@ class LanguageModel(Producer):
 
     def close(self) -> None:
         self._model = None
-
-
-def _run_in_float32(head: torch.nn.Module) -> None:
-    """Logits can lie near -100, where bfloat16 has steps of 0.5: a factor of 1.6 in probability."""
-    for name, weight in list(head.named_parameters(recurse=False)):
-        if weight.dtype in (torch.float16, torch.bfloat16):
-            # A new parameter, because the embeddings may share the old one.
-            setattr(head, name, torch.nn.Parameter(weight.detach().float(), requires_grad=False))
-    head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))

@@ -29,14 +29,29 @@ def dtype_for(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
+def run_in_float32(head: torch.nn.Module) -> None:
+    """Logits can lie near -100, where bfloat16 has steps of 0.5: a factor of 1.6 in probability."""
+    for name, weight in list(head.named_parameters(recurse=False)):
+        if weight.dtype in (torch.float16, torch.bfloat16):
+            # A new parameter, because the embeddings may share the old one.
+            setattr(head, name, torch.nn.Parameter(weight.detach().float(), requires_grad=False))
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+
+
 class Checkpoint:
     """A folder or a hub name. The cache comes first, so a second run needs no network."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None, extra: str) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        extra: str,
+        variant: str | None = None,
+    ) -> None:
         self._library = require("transformers", extra)
         self._extra = extra
         self._name = os.path.expanduser(model)
-        self._revision = revision
+        self._revision, self._variant = revision, variant
 
     @property
     def commit(self) -> str | None:
@@ -48,7 +63,9 @@ class Checkpoint:
         """The model in `dtype`, and the names of the weights that the checkpoint lacks."""
         # Casting it afterwards would also round what must stay float32, such as rotary angles.
         with OwnGenerators(0):
-            model, report = self.load(auto_class, dtype=dtype, output_loading_info=True)
+            model, report = self.load(
+                auto_class, dtype=dtype, variant=self._variant, output_loading_info=True
+            )
         self._revision = self.commit or self._revision  # What is fetched later must match it.
         return model.eval(), sorted(report["missing_keys"])
 

@@ -44,23 +44,17 @@ class ImageModel:
         names = self.module.config.id2label
         return [names[label] for label in sorted(names)]
 
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if images.ndim != 4 or images.shape[1] not in (1, len(self._mean)):
-            raise UsageError(
-                f"The model takes NCHW images of 1 or {len(self._mean)} channels, "
-                f"not a tensor of shape {tuple(images.shape)}. Check field."
-            )
-        if images.dtype != torch.uint8 and (span := outside_unit_range(images.float())):
-            raise UsageError(
-                f"The images range from {span[0]:.3g} to {span[1]:.3g}, but the encoder normalises "
-                "them itself. Give it uint8, or floats in [0, 1]."
-            )
-        images = images / 255 if images.dtype == torch.uint8 else images.float()
-        if self._size and images.shape[2:] != self._size:
-            images = functional.interpolate(images, self._size, mode="bicubic", antialias=True)
-            images = images.clamp_(0, 1)
+    def _pixels(self, images: torch.Tensor) -> torch.Tensor:
+        images = unit_images(images, len(self._mean), self._size)
         self._mean, self._std = upload(self._mean, images.device), upload(self._std, images.device)
-        pixels = ((images - self._mean) / self._std).to(self._dtype)
+        return ((images - self._mean) / self._std).to(self._dtype)
+
+    def hidden(self, images: torch.Tensor) -> torch.Tensor:
+        tower = getattr(self.module, "vision_model", self.module)
+        return tower(pixel_values=self._pixels(images)).last_hidden_state
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        pixels = self._pixels(images)
         if self._classify:
             return self.module(pixel_values=pixels).logits
         output = (self.module.get_image_features if self._paired else self.module)(
@@ -72,6 +66,25 @@ class ImageModel:
             return output.pooler_output.flatten(1)
         hidden = output.last_hidden_state
         return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
+
+
+def unit_images(images: torch.Tensor, channels: int, size: tuple[int, int] | None) -> torch.Tensor:
+    """Checked images as floats in [0, 1], resized whole to `size`."""
+    if images.ndim != 4 or images.shape[1] not in (1, channels):
+        raise UsageError(
+            f"The model takes NCHW images of 1 or {channels} channels, "
+            f"not a tensor of shape {tuple(images.shape)}. Check field."
+        )
+    if images.dtype != torch.uint8 and (span := outside_unit_range(images.float())):
+        raise UsageError(
+            f"The images range from {span[0]:.3g} to {span[1]:.3g}, but the encoder normalises "
+            "them itself. Give it uint8, or floats in [0, 1]."
+        )
+    images = images / 255 if images.dtype == torch.uint8 else images.float()
+    if size and images.shape[2:] != size:
+        images = functional.interpolate(images, size, mode="bicubic", antialias=True)
+        images = images.clamp_(0, 1)
+    return images
 
 
 def _preprocessing(processor: Any) -> tuple[Any, Any, tuple[int, int] | None]:

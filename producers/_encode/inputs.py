@@ -1,0 +1,102 @@
+"""Taking a model's inputs out of a batch."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket.kit import UsageError, leaves
+from gensocket.producers._encode.request import Inputs
+from gensocket.producers._stages.common import field_of, like
+from gensocket.producers._tensors import upload
+
+Field = str | int | list[str | int] | dict[str, str | int]
+
+_BESIDE_IDS = (
+    *("attention_mask", "token_type_ids", "position_ids"),
+    *("decoder_input_ids", "decoder_attention_mask", "labels"),
+)
+
+
+def check_field(field: Any) -> Field:
+    """`field` in plain types, as Hydra's are not."""
+    if isinstance(field, Mapping):
+        field = dict(field)
+    elif isinstance(field, Sequence) and not isinstance(field, str):
+        field = list(field)
+    names = list(field.values()) if isinstance(field, dict) else field
+    names = names if isinstance(names, list) else [names]
+    if not names or not all(isinstance(name, str | int | np.integer) for name in names):
+        raise UsageError(
+            "field must be a key, a position, a list of them, or a mapping from the model's "
+            f"arguments to them, not {field!r}."
+        )
+    return field
+
+
+def arguments(field: Field) -> dict[Any, str | int]:
+    """The field behind each of the model's inputs."""
+    if isinstance(field, dict):
+        return field
+    return {name: name for name in (field if isinstance(field, list) else [field])}
+
+
+def take(batch: Any, field: Field) -> Inputs:
+    return {name: _as_tensor(field_of(batch, one)) for name, one in arguments(field).items()}
+
+
+def beside_ids(batch: Any, field: Field) -> Inputs:
+    """What a tokenizer or collator put beside the ids: `x_attention_mask` for `x_input_ids`."""
+    names = arguments(field)
+    ids = str(names.get("input_ids", next(iter(names.values()))))
+    if not (isinstance(batch, Mapping) and ids.endswith("input_ids")):
+        return {}
+    keys = {name: ids.removesuffix("input_ids") + name for name in _BESIDE_IDS}
+    free = batch.keys() - set(names.values())
+    return {name: _as_tensor(batch[key]) for name, key in keys.items() if key in free}
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(value.copy())
+    return value
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray) and all(isinstance(v, str) for v in value)
+
+
+def one_blank_row(inputs: Inputs) -> Inputs:
+    """For a batch whose samples the source all skipped, since few models take no rows."""
+    filled = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor) and value.shape[:1] == (0,):
+            filled[name] = value.new_zeros(1, *value.shape[1:])
+        elif is_text(value) and not len(value):
+            filled[name] = [""]
+    return filled
+
+
+def own_copy(value: Any, device: torch.device) -> Any:
+    """A copy with every tensor on `device`, for a model that may work in place."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        there = upload(tensor, device)
+        return there.clone() if there is tensor else there
+
+    if isinstance(value, torch.Tensor):
+        return moved(value)
+    # Through deepcopy's memo, so that containers keep their classes.
+    tensors = (leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor))
+    return copy.deepcopy(value, {id(one): moved(one) for one in tensors})
+
+
+def without(batch: Any, fields: list[str | int]) -> Any:
+    if isinstance(batch, Mapping):
+        return like(batch, {key: value for key, value in batch.items() if key not in fields})
+    if not isinstance(batch, list | tuple):
+        return ()
+    rest = [value for position, value in enumerate(batch) if position not in fields]
+    return rest if isinstance(batch, list) else tuple(rest)

@@ -1,0 +1,178 @@
+"""Choosing how to run what `model` names."""
+
+import inspect
+import logging
+import re
+from typing import Any
+
+import torch
+
+from gensocket.kit import UsageError, require
+from gensocket.producers._encode.function import Function
+from gensocket.producers._encode.request import FROM_LOGITS, Request, Runner
+from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._encode.tokens import Tokens
+from gensocket.producers._encode.vision import Vae, Vision
+from gensocket.producers._models.checkpoint import Checkpoint, run_in_float32
+from gensocket.producers._models.repository import Repository
+
+log = logging.getLogger(__name__)
+
+_TEXT_FIELDS = re.compile(r".*input_ids|text|caption|prompt")
+_VAE_PARTS = ("vae", "vqvae", "movq")
+_SCALING = ("scaling_factor", "shift_factor", "latents_mean")
+# These give T5 no mask, and their denoisers read its states at the padding too.
+_UNMASKED = re.compile(r"Flux(?!2)|StableDiffusion3|CogView3|CogVideoX")
+
+
+def own_runner(model: Any, request: Request) -> Runner:
+    """For a module or function. The libraries' own classes run as they do when named."""
+    libraries = [kind.__module__.partition(".")[0] for kind in type(model).__mro__]
+    takes_ids = getattr(model, "main_input_name", None) == "input_ids"
+    if request.output == "latent" and "diffusers" in libraries:
+        return Vae(model, request, own=True)
+    if libraries[0] == "transformers" and takes_ids and request.output != "latent":
+        return SequenceModel(model, request, _tokens(request, None), own=True)
+    return Function(model, request, _tokens(request, None) if request.tokenizer else None)
+
+
+def named_runner(
+    name: str, revision: str | None, subfolder: str | None, first: Any, request: Request
+) -> Runner:
+    """`first` names the first input, which decides for a model of both images and text."""
+    repository = Repository(name, revision)
+    part = subfolder or _usual_part(repository, request.output)
+    if part or "_class_name" in repository.config:
+        runner = _part(repository, part, first, request)
+        runner.about |= {"revision": repository.commit} | ({"subfolder": part} if part else {})
+        return runner
+    checkpoint = Checkpoint(name, revision, "models")
+    runner = _transformers(checkpoint, first, request, _tokens(request, checkpoint))
+    runner.about = {"revision": checkpoint.commit, **runner.about}
+    return runner
+
+
+def _usual_part(repository: Repository, output: str | None) -> str:
+    if not repository.is_pipeline:
+        return ""
+    usual = {"latent": _VAE_PARTS, "hidden": ("text_encoder",)}.get(output or "", ())
+    for part in usual:
+        if part in repository.parts:
+            return part
+    raise UsageError(
+        f"{repository.name!r} is a pipeline with no usual part for output={output}. Set subfolder "
+        f"to one of {repository.parts}. output=latent takes a VAE, and output=hidden text_encoder."
+    )
+
+
+def _part(repository: Repository, part: str, first: Any, request: Request) -> Runner:
+    words = part.replace("text_encoder", "tokenizer")
+    has_words = words != part and words in repository.parts
+    folder = repository.folder(part, *([words] if has_words else []))
+    if "_class_name" in (config := repository.read(folder / part / "config.json")):
+        return _diffusers(repository, part, config, request)
+    checkpoint = Checkpoint(folder / part, None, "text", repository.variant(part))
+    if not has_words:
+        return _transformers(checkpoint, first, request, _tokens(request, checkpoint))
+    kind, family = str(config.get("model_type")), str(repository.config.get("_class_name"))
+    is_clip = kind.startswith("clip")
+    if request.output == "hidden" and (
+        "text_encoder_2" in repository.parts or not (is_clip or kind.endswith("t5"))
+    ):
+        log.warning(
+            "hidden is the last hidden state of %s alone. The denoiser of a %s may take another "
+            "layer, a templated prompt or several encoders.",
+            *(part, family),
+        )
+    source = request.tokenizer or folder / words
+    tokenizer = Checkpoint(source, None, "text").tokenizer()
+    length = request.max_length or _pipeline_length(family, is_clip, tokenizer)
+    tokens = Tokens(lambda: tokenizer, length, warn=request.max_length is None)
+    masks = bool(config.get("use_attention_mask")) if is_clip else not _UNMASKED.match(family)
+    return _transformers(checkpoint, "input_ids", request, tokens, masks)
+
+
+def _pipeline_class(family: str) -> Any:
+    return getattr(require("diffusers", "text"), family, None)
+
+
+def _pipeline_length(family: str, is_clip: bool, tokenizer: Any) -> int | None:
+    """The length that the pipeline pads its prompts to."""
+    if not is_clip and (pipeline := _pipeline_class(family)):
+        stated = inspect.signature(pipeline.__call__).parameters.get("max_sequence_length")
+        if stated and isinstance(stated.default, int):
+            return stated.default
+    # A tokenizer that has no limit states a huge one.
+    return int(tokenizer.model_max_length) if tokenizer.model_max_length <= 4096 else None
+
+
+def _diffusers(repository: Repository, part: str, config: Any, request: Request) -> Runner:
+    name = config["_class_name"]
+    is_vae = request.output == "latent" or "Autoencoder" in name or name == "VQModel"
+    if is_vae and request.output not in ("latent", None):
+        raise UsageError(f"{repository.name!r} is a VAE. Set output=latent.")
+    overflows = config.get("force_upcast", True) and request.precision == torch.float16
+    dtype = request.precision if is_vae and not overflows else torch.float32
+    module = repository.diffusers_model(part, name, dtype)
+    if not is_vae:
+        return Function(module, request)
+    unused: tuple[str, ...] = ()
+    if repository.is_pipeline and (pipeline := _pipeline_class(repository.config["_class_name"])):
+        # No setting says which of these a pipeline applies: only its code does.
+        classes = (one for one in pipeline.__mro__ if one.__module__.startswith("diffusers."))
+        code = "".join(inspect.getsource(inspect.getmodule(one) or one) for one in classes)
+        unused = tuple(setting for setting in _SCALING if setting not in code)
+    return Vae(module, request, unused)
+
+
+def _transformers(
+    checkpoint: Checkpoint, first: Any, request: Request, tokens: Tokens, masks: bool = True
+) -> Runner:
+    import transformers
+
+    config = checkpoint.load("AutoConfig")
+    if request.output == "latent":
+        raise UsageError(
+            f"output=latent needs a VAE, not a {config.model_type} model. Set model to a diffusers "
+            "pipeline or VAE."
+        )
+    saved = next((one for one in config.architectures or () if hasattr(transformers, one)), "")
+    kind = (
+        getattr(transformers, saved)
+        if saved
+        else transformers.MODEL_MAPPING.get(type(config), None)
+    )
+    takes_both = hasattr(kind, "get_image_features")
+    if takes_both:
+        reads_text = _TEXT_FIELDS.fullmatch(str(first)) is not None
+    else:
+        reads_text = getattr(kind, "main_input_name", None) != "pixel_values"
+    if not reads_text:
+        return Vision(checkpoint, request)
+    if request.resolution:
+        raise UsageError("resolution is for a model that is given images. Leave it null.")
+    # The class that was saved, so that layers have the checkpoint's names for any output.
+    if request.output in FROM_LOGITS and not re.search("For[A-Z]|LMHead", saved):
+        saved = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    module, missing = checkpoint.model(saved or "AutoModel", request.precision)
+    if missing := [name for name in missing if not name.startswith("pooler.")]:
+        raise UsageError(
+            f"The checkpoint has no weights for {missing[:3]}, so its output would be noise. "
+            "Choose another model"
+            + (", or output=hidden." if request.output in FROM_LOGITS else ".")
+        )
+    if request.output in FROM_LOGITS and module.get_output_embeddings() is not None:
+        run_in_float32(module.get_output_embeddings())
+    return SequenceModel(module, request, tokens, masks=masks)
+
+
+def _tokens(request: Request, checkpoint: Checkpoint | None) -> Tokens:
+    def load() -> Any:
+        source = Checkpoint(request.tokenizer, None, "text") if request.tokenizer else checkpoint
+        if source is None:
+            raise UsageError(
+                "Your module cannot read strings. Set tokenizer to a name or a folder."
+            )
+        return source.tokenizer()
+
+    return Tokens(load, request.max_length)

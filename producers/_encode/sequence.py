@@ -1,0 +1,173 @@
+"""Running a transformers model on tokens, or on another sequence such as sound."""
+
+import contextlib
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gensocket.kit import UsageError
+from gensocket.producers._encode import padding
+from gensocket.producers._encode.head import Head
+from gensocket.producers._encode.inputs import is_text
+from gensocket.producers._encode.layers import Layers
+from gensocket.producers._encode.logits import draws_for, few_rows_at_a_time, from_logits, sparse
+from gensocket.producers._encode.request import FROM_LOGITS, MAIN, SPARSE, Fields, Inputs, Request
+from gensocket.producers._encode.tokens import Tokens
+from gensocket.producers._tensors import upload
+
+_IGNORED = -100
+
+
+class SequenceModel:
+    """`masks=False` is for a text encoder that its pipeline runs with no mask."""
+
+    def __init__(
+        self, module: Any, request: Request, tokens: Tokens, own: bool = False, masks: bool = True
+    ) -> None:
+        self.module = module.to(request.device).eval()
+        self._request, self._tokens, self._masks = request, tokens, masks
+        self._precision = request.autocast if own else contextlib.nullcontext
+        self._layers = Layers(module, request)
+        self._is_paired = hasattr(module, "get_text_features") and hasattr(module, "text_model")
+        self._text = module.text_model if self._is_paired else module
+        self._main = "input_ids" if self._is_paired else module.main_input_name
+        self._takes_positions = padding.takes_positions(self._text)
+        self._limit = padding.limit_of(self._text)
+        self.about: dict[str, Any] = {}
+        if self._limit and (request.max_length or 0) > self._limit:
+            raise UsageError(f"The model reads at most {self._limit} tokens. Lower max_length.")
+        self._head: Head | None = None
+        if self._main == "input_ids":
+            self.about["vocab_size"] = self._text.config.get_text_config().vocab_size
+            if request.output in SPARSE and module.get_output_embeddings() is not None:
+                head = Head(module, request.device)
+                self._head = head if head.is_separable else None
+        if request.output in FROM_LOGITS and type(module).__name__.endswith("Classification"):
+            names = module.config.id2label
+            self.about["classes"] = [names[label] for label in sorted(names)]
+
+    def __call__(self, inputs: Inputs, beside: Inputs | None = None) -> Fields:
+        """`beside` holds what the model is given unasked, such as the mask."""
+        inputs, made = self._tokenised(self._by_name(inputs))
+        fix = "Set max_length"
+        if "input_ids" not in made:
+            inputs |= {name: one for name, one in (beside or {}).items() if name not in inputs}
+            fix = "Lower the source's length"
+        inputs = self._checked(inputs, fix)
+        if self._request.output == "hidden" and self._main == "input_ids":
+            ones = torch.ones_like(inputs["input_ids"])
+            made = {"attention_mask": inputs.get("attention_mask", ones)}
+        if self._head is None:
+            return few_rows_at_a_time(self._run, inputs, self._request) | made
+        return self._run(inputs, draws_for(len(inputs["input_ids"]), self._request)) | made
+
+    def _by_name(self, inputs: Inputs) -> Inputs:
+        if self._request.by_name or self._main in inputs:
+            named = dict(inputs)
+        elif len(inputs) == 1 and isinstance(nested := next(iter(inputs.values())), Mapping):
+            named = dict(nested)
+        else:
+            (_, first), *others = inputs.items()
+            named = {self._main: first}
+            for name, value in others:
+                # A tuple's items have no names.
+                unnamed = "attention_mask" if isinstance(name, int) else name
+                named["labels" if is_text(value) else unnamed] = value
+        known = {*inspect.signature(self.module.forward).parameters, "labels"}
+        known |= {"attention_mask", "position_ids", "token_type_ids"}
+        if self._main not in named or not named.keys() <= known or len(named) < len(inputs):
+            raise UsageError(
+                f"{type(self.module).__name__} cannot be given {list(inputs)}. Set field to a "
+                f"mapping from its arguments to fields, such as {{{self._main}: NAME}}."
+            )
+        return named
+
+    def _tokenised(self, inputs: Inputs) -> tuple[Inputs, Fields]:
+        made: Fields = {}
+        if is_text(inputs.get("input_ids")):
+            made = self._tokens(inputs["input_ids"])
+        if is_text(inputs.get("labels")):
+            if not self.module.config.is_encoder_decoder:
+                raise UsageError("Only an encoder-decoder takes a second text. Set field to one.")
+            target = self._tokens(inputs["labels"], target=True)
+            made["labels"] = target["input_ids"].masked_fill(
+                target["attention_mask"] == 0, _IGNORED
+            )
+        return inputs | made, made
+
+    def _checked(self, inputs: Inputs, fix: str) -> Inputs:
+        """The tensors that the model takes, on its device."""
+        if not self.module.config.is_encoder_decoder or "decoder_input_ids" in inputs:
+            inputs.pop("labels", None)  # With them, it would compute a loss.
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor):
+                raise UsageError(
+                    f"The model's {name} must be a tensor, or for ids a list of strings, not a "
+                    f"{type(value).__name__} like this one. Check field."
+                )
+        if self._main == "input_ids":
+            padding.check_ids(inputs, self.about["vocab_size"], self._limit, fix)
+        elif not inputs[self._main].is_floating_point():
+            raise UsageError(f"The model's {self._main} must be floats. Check field.")
+        moved = {name: upload(value, self._request.device) for name, value in inputs.items()}
+        return {
+            name: one.to(self.module.dtype) if one.is_floating_point() else one.long()
+            for name, one in moved.items()
+        }
+
+    def _run(self, inputs: Inputs, draws: Tensor | None) -> Fields:
+        request, inputs = self._request, dict(inputs)
+        mask = inputs.get("attention_mask") if self._masks else inputs.pop("attention_mask", None)
+        positions = None
+        if mask is not None and self._masks and not self.module.config.is_encoder_decoder:
+            positions = padding.positions_of(mask)
+            if self._takes_positions:
+                inputs.setdefault("position_ids", positions)
+        with self._precision():
+            call = self._call_for(inputs)
+            result, layers = self._layers.run(call, self._head.layer if self._head else None)
+        shape = inputs[self._main].shape
+        for name, value in layers.items():
+            # Some modules are given the batch's tokens as one list.
+            if self._main == "input_ids" and len(value) == shape.numel() != shape[0]:
+                layers[name] = value.unflatten(0, shape)
+        if request.output is None:
+            return layers
+        if head := self._head:
+            return sparse(result, head, head.vocabulary, request, draws, positions) | layers
+        if request.output in FROM_LOGITS:
+            if getattr(result, "logits", None) is None:
+                raise UsageError(
+                    f"{type(self.module).__name__} gives no logits. Choose another model, or "
+                    "output=hidden."
+                )
+            return from_logits(result.logits, request, draws, positions) | layers
+        if request.output == "hidden":
+            return {MAIN: result.last_hidden_state} | layers
+        if self._is_paired:
+            return {MAIN: getattr(result, "pooler_output", result)} | layers
+        return {MAIN: padding.mean_of(result.last_hidden_state, mask)} | layers
+
+    def _call_for(self, inputs: Inputs) -> Any:
+        """A call of no more of the model than the output needs."""
+        model, output = self.module, self._request.output
+        if self._is_paired:
+            model = model.get_text_features if output == "features" else model.text_model
+        elif model.config.is_encoder_decoder:
+            has_target = inputs.keys() & {"labels", "decoder_input_ids"}
+            if output in FROM_LOGITS or (output is None and has_target):
+                inputs = padding.with_decoder_ids(model, inputs)
+            else:
+                model = model.get_encoder()
+                inputs = {k: v for k, v in inputs.items() if k in (self._main, "attention_mask")}
+        elif output in ("features", "hidden"):
+            model = model.base_model
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters
+        options = {"use_cache": False} if "use_cache" in parameters else {}
+        if "token_type_ids" not in parameters:  # Some tokenizers make them for any model.
+            inputs = {name: one for name, one in inputs.items() if name != "token_type_ids"}
+        return partial(model, **inputs, **options, return_dict=True)
