@@ -1,8 +1,9 @@
-"""What `producer=replay` costs, and what `reuse=auto` gains behind a slow generator.
+"""What `replay` and `shuffle` cost, and what `reuse=auto` gains behind a slow generator.
 
 A batch's time is that of drawing it from a full buffer of 4,096 samples with the default `reuse`,
 taking in new samples included, from a source that costs nothing. One `index_select` picks as many
-rows from as large a tensor. Both run on one thread.
+rows from as large a tensor. Both run on one thread. `shuffle` is timed likewise, flattening
+batches of 32 padded sequences of 128 tokens into a buffer of 65,536 rows.
 
 For the time spent training, each step keeps a core busy for 10 ms. The generator takes 100 times as
 long for a batch, in pure Python, so it never lets go of the GIL by itself. The clock starts at the
@@ -33,9 +34,11 @@ from benchmarks.harness import Row, alternate
 from examples import digits_from_diffusion as digits
 from gensocket.kit import Stage
 from gensocket.producers.replay import Replay
+from gensocket.producers.shuffle import Shuffle
 
 NAME = "benchmark-replay"
 BATCH_SIZE, CAPACITY, CALLS = 256, 4096, 400
+WIDTH, ROWS, ROWS_HELD = 768, 1024, 65536
 STEP, SLOWER, SECONDS = 0.01, 100, 5.0
 GENERATOR_STEPS, GENERATOR_PERIOD = 400, 0.5
 DEFAULT_REUSE = 4
@@ -52,6 +55,19 @@ class Images(gensocket.Producer):
     def make(self, indices: list[int], epoch: int) -> Any:
         _spin(self._seconds)
         return {"image": self._images}
+
+
+class Activations(gensocket.Producer):
+    """The same sequences again and again, an eighth of them padding."""
+
+    def __init__(self) -> None:
+        lengths = torch.linspace(96, 128, self.batch_size)
+        self._mask = (torch.arange(128) < lengths[:, None]).long()
+        self._hidden = torch.rand(*self._mask.shape, WIDTH)
+
+    def make(self, indices: list[int], epoch: int) -> Any:
+        index = torch.tensor(indices)
+        return {"hidden": self._hidden, "attention_mask": self._mask, "index": index}
 
 
 class Slowed(Stage):
@@ -71,31 +87,41 @@ def run(repeats: int) -> list[Row]:
         digits.train_generator(Path(folder), GENERATOR_STEPS, 0)
         torch.set_num_threads(1)
         try:
-            return [batch_time(repeats), time_training(repeats), accuracy(Path(folder), repeats)]
+            costs = [batch_time(repeats), shuffle_time(repeats)]
+            return [*costs, time_training(repeats), accuracy(Path(folder), repeats)]
         finally:
             torch.set_num_threads(threads)
 
 
 def batch_time(repeats: int) -> Row:
     replay = Replay(source=Images(BATCH_SIZE), capacity=CAPACITY, shift=0)
-    table = torch.rand(CAPACITY, 3, 32, 32)
-    picks = itertools.cycle([torch.randperm(CAPACITY)[:BATCH_SIZE] for _ in range(CALLS)])
+    work = f"A batch of {BATCH_SIZE}×3×32×32 from replay, with no augmentation"
+    return _against_a_gather(work, replay, torch.rand(CAPACITY, 3, 32, 32), repeats)
 
+
+def shuffle_time(repeats: int) -> Row:
+    shuffle = Shuffle(source=Activations(), capacity=ROWS_HELD, batch_size=ROWS, flatten=True)
+    work = f"A batch of {ROWS:,}×{WIDTH} from shuffle, with flatten=true"
+    return _against_a_gather(work, shuffle, torch.rand(ROWS_HELD, WIDTH), repeats)
+
+
+def _against_a_gather(work: str, stage: Replay | Shuffle, table: torch.Tensor, repeats: int) -> Row:
     def milliseconds(batches: Iterator[Any]) -> float:
         start = time.perf_counter()
         for _ in range(CALLS):
             next(batches)
         return (time.perf_counter() - start) / CALLS * 1e3
 
-    with closing(replay):
-        replay.setup(torch.device("cpu"), 0)
+    with closing(stage):
+        stage.setup(torch.device("cpu"), 0)
+        orders = (torch.randperm(len(table)) for _ in range(CALLS))
+        picks = itertools.cycle([order[: stage.batch_size].clone() for order in orders])
         contenders = {
-            "replay": partial(milliseconds, replay.batches(0)),
+            type(stage).__name__.lower(): partial(milliseconds, stage.batches(0)),
             "index_select": partial(milliseconds, (table.index_select(0, at) for at in picks)),
         }
         alternate(contenders, 1)  # Fills the buffer.
         figures = alternate(contenders, repeats)
-    work = f"A batch of {BATCH_SIZE}×3×32×32 from replay, with no augmentation"
     return Row(work, "ms", figures, "index_select", at_most=3.0)
 
 

@@ -1,6 +1,9 @@
 """Samples of many batches, held as one tensor a field."""
 
 import dataclasses
+import functools
+import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +15,8 @@ from gensocket.producers._tensors import upload
 
 # torch cannot index every dtype, but bits move the same under any name.
 _AS_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BYTES_A_CALL = 16384
+"""About what could be copied in the time that a call to NumPy takes."""
 
 
 class Buffer:
@@ -22,25 +27,32 @@ class Buffer:
     """
 
     def __init__(self, capacity: int, stage: str) -> None:
+        self.spare = 0
+        """Room beyond `capacity`. The caller may raise it at any time."""
         self._capacity, self._stage = capacity, stage
         self._form: Samples | None = None
         """No samples, in the structure of the first batch."""
         self._columns: dict[Any, Any] = {}
         self._length = 0
         self._touched = 0
-        self._free: list[int] = []
+        self._free = array("q")  # NumPy reads an array at once, and a list item by item.
         self._odd: dict[int, Samples] = {}
         """Those unlike the first batch. They can still be served alone, or with their like."""
 
     def __len__(self) -> int:
         return self._touched - len(self._free)
 
-    def add(self, samples: Samples) -> list[int]:
-        """Copy in one or more samples, for which there must be room, and return their rows."""
-        kept = max(len(self._free) - samples.count, 0)
-        rows, self._free[kept:] = self._free[kept:], []
-        first, self._touched = self._touched, self._touched + samples.count - len(rows)
-        rows += range(first, self._touched)
+    def add(self, samples: Samples, only: np.ndarray | None = None) -> "array[int]":
+        """Copy in the samples, or those at the rising places `only`, and return their rows.
+
+        There must be at least one, and room for them all.
+        """
+        count = samples.count if only is None else len(only)
+        kept = max(len(self._free) - count, 0)
+        rows = self._free[kept:]
+        del self._free[kept:]
+        first, self._touched = self._touched, self._touched + count - len(rows)
+        rows.extend(range(first, self._touched))
         if self._form is None:
             self._form = Samples.join([samples.take(slice(0))])
             self._columns = dict(self._form.columns)
@@ -49,18 +61,18 @@ class Buffer:
         try:
             self._form.check_joins(samples)
         except Unjoinable:
-            for place, row in enumerate(rows):
+            for place, row in zip(range(count) if only is None else only, rows, strict=True):
                 self._odd[row] = Samples.join([samples.take(slice(place, place + 1))])
         else:
-            self._write(_Index(rows), samples)
+            self._write(Rows(rows), samples, None if count == samples.count else only)
         return rows
 
     def take(self, rows: Sequence[int]) -> Samples:
         """Copies of these rows, which stay in the buffer."""
         if not self._odd or self._odd.keys().isdisjoint(rows):
-            return self._read(_Index(rows))
+            return self._read(Rows(rows))
         try:
-            return Samples.join([self._odd.get(row) or self._read(_Index([row])) for row in rows])
+            return Samples.join([self._odd.get(row) or self._read(Rows([row])) for row in rows])
         except Unjoinable as error:
             raise UsageError(
                 f"{self._stage} joins samples of different batches, but {error}. "
@@ -69,16 +81,25 @@ class Buffer:
 
     def remove(self, rows: Sequence[int]) -> None:
         """Free these rows for later samples."""
-        self._free += rows
+        self._free.extend(rows)
         for row in rows if self._odd else ():
             self._odd.pop(row, None)
 
-    def _write(self, index: "_Index", samples: Samples) -> None:
+    def _write(self, index: "Rows", samples: Samples, only: np.ndarray | None) -> None:
+        picked = None if only is None else Rows(only)
         for path, new in samples.columns.items():
             column = self._columns[path]
-            if isinstance(column, torch.Tensor) and column.is_cpu and new.is_cpu:
+            is_on_host = isinstance(column, torch.Tensor) and column.is_cpu and new.is_cpu
+            runs = [(slice(None), slice(None))]
+            if picked and is_on_host and new.nbytes > _BYTES_A_CALL * len(picked.runs):
+                runs = picked.runs  # That saves a copy.
+            elif picked:
+                new = picked.of(new)
+            if is_on_host:
                 # NumPy copies whole rows, and torch item by item.
-                _bits(column).numpy()[index.array] = _bits(new.detach()).numpy()
+                target, source = _bits(column).numpy(), _bits(new.detach()).numpy()
+                for ours, theirs in runs:
+                    target[index.array[ours]] = source[theirs]
             elif isinstance(column, torch.Tensor):
                 _bits(column).index_copy_(0, index.on(column.device), _bits(new.detach()))
             elif isinstance(column, np.ndarray):
@@ -90,15 +111,12 @@ class Buffer:
                 for row, item in zip(index.rows, new, strict=True):
                     column[row] = copy_batch(item)
 
-    def _read(self, index: "_Index") -> Samples:
+    def _read(self, index: "Rows") -> Samples:
         assert self._form is not None
         columns: dict[Any, Any] = {}
         for path, column in self._columns.items():
-            if isinstance(column, torch.Tensor):
-                rows = _bits(column).index_select(0, index.on(column.device))
-                columns[path] = rows if rows.dtype == column.dtype else rows.view(column.dtype)
-            elif isinstance(column, np.ndarray):
-                columns[path] = column[index.array]
+            if isinstance(column, torch.Tensor | np.ndarray):
+                columns[path] = index.of(column)
             else:
                 sequence = type(self._form.columns[path])
                 columns[path] = sequence(copy_batch(column[row]) for row in index.rows)
@@ -106,7 +124,7 @@ class Buffer:
 
     def _grow(self) -> None:
         # By halves of the capacity, so that the last step holds only half as much again.
-        length = self._capacity
+        length = self._capacity + self.spare
         while length // 2 >= self._touched:
             length //= 2
         for path, old in self._columns.items():
@@ -130,10 +148,10 @@ class Buffer:
         self._length = length
 
 
-class _Index:
+class Rows:
     """Row numbers, sent once to each device that needs them."""
 
-    def __init__(self, rows: Sequence[int]) -> None:
+    def __init__(self, rows: Sequence[int] | np.ndarray) -> None:
         self.rows, self.array = rows, np.array(rows, np.int64)
         self._sent = {torch.device("cpu"): torch.from_numpy(self.array)}
 
@@ -141,6 +159,24 @@ class _Index:
         if device not in self._sent:
             self._sent[device] = upload(self.array, device)
         return self._sent[device]
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[slice, slice]]:
+        """Each stretch of consecutive rows: where it lies among these, and the rows themselves."""
+        edges = [0, *(np.flatnonzero(np.diff(self.array) != 1) + 1).tolist(), len(self.array)]
+        return [
+            (slice(start, end), slice(self.array[start], self.array[end - 1] + 1))
+            for start, end in itertools.pairwise(edges)
+        ]
+
+    def of(self, column: Any) -> Any:
+        """These rows of `column`: copies of a tensor's or an array's, and a list's own items."""
+        if isinstance(column, list | tuple):
+            return type(column)(column[row] for row in self.array.tolist())
+        if isinstance(column, np.ndarray):
+            return column[self.array]
+        rows = _bits(column.detach()).index_select(0, self.on(column.device))
+        return rows if rows.dtype == column.dtype else rows.view(column.dtype)
 
 
 def _empty(like: torch.Tensor, shape: tuple[int, ...]) -> Any:

@@ -22,13 +22,14 @@ class Background:
     """Calls all of a producer's methods from one thread, as the `Producer` contract promises.
 
     On a GPU that thread has a CUDA stream of its own, so that the reader's kernels do not queue
-    behind a batch that is still being made.
+    behind a batch that is still being made. With `lend`, batches stay in the producer's memory,
+    and so must be read with `Arrivals.lend_to`.
     """
 
-    def __init__(self, source: Producer) -> None:
+    def __init__(self, source: Producer, lend: bool = False) -> None:
         self.info: dict[str, Any] = {}
         """The producer's `info()` after its latest batch."""
-        self._source = source
+        self._source, self._lend = source, lend
         self._splitter = splitter_for(source)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
@@ -71,10 +72,11 @@ class Background:
         closed.result()
 
     def _make(self, batches: Iterator[Any], finish: bool) -> _Made:
-        """The next batch, in memory of its own. With `finish`, its kernels have all run."""
+        """The next batch. With `finish`, its kernels have all run."""
         for batch in batches:
             self.info = self._source.info()
-            samples = Samples.join([self._splitter.split(batch, stated_batch_size(self._source))])
+            samples = self._splitter.split(batch, stated_batch_size(self._source))
+            samples = samples if self._lend else Samples.join([samples])
             self._largest = max(self._largest, samples.count)
             if self._stream is None:
                 return samples, None
@@ -146,6 +148,17 @@ class Arrivals:
             return rest
         self._rest = rest.take(slice(most, None))
         return rest.take(slice(most))
+
+    def lend_to(self, copy: Callable[[Samples], None]) -> None:
+        """Call `copy` on the next batch, or set `ended`. Only then does the producer go on."""
+        if (made := wait(self._coming.popleft())) is None:
+            self.ended = True
+            return
+        copy(self._background._receive(*made))
+        if (stream := self._background._stream) is not None:
+            # Its next kernels may overwrite what the queued copies have yet to read.
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        self._order()
 
     def close(self) -> None:
         """Stop the producer after the batch in hand, without waiting for it."""

@@ -1,0 +1,133 @@
+"""Turning a batch of sequences into one row for each token."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket.kit import Samples, UsageError, leaves
+from gensocket.producers._stages.buffer import Rows
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+_MASK = "attention_mask"
+_ABOUT_PADDING = re.compile(r"mask|(^|[._])(pad|padding|lens?|lengths?)($|[._])", re.IGNORECASE)
+
+
+class Flatten:
+    """Gives each token a row. Tokens lie along the second axis.
+
+    `fields` are those with an entry for each token, or `None` to read that from their shapes. The
+    first batch settles it, since a later one's length may equal some width by chance. `mask` is a
+    field's name, `False` for no padding, or `None` for `attention_mask` if there is one.
+    """
+
+    def __init__(self, fields: Sequence[str] | None, mask: str | bool | None) -> None:
+        self._fields, self._mask = fields, mask
+
+    def __call__(self, samples: Samples) -> tuple[Samples, np.ndarray | None]:
+        """Every token, sharing memory with `samples`, and the places of the real ones if masked."""
+        names = {path: ".".join(map(str, path)) for path in samples.columns}
+        columns = {names[path]: column for path, column in samples.columns.items()}
+        mask = self._mask_of(columns)
+        if self._fields is None:
+            self._fields = _token_fields(columns, mask)
+        per_token = list(dict.fromkeys([*self._fields, *([mask] if mask else [])]))
+        length = _length(columns, per_token)
+        count, flat = samples.count * length, {}
+        sequences = Rows(np.arange(samples.count).repeat(length))
+        for path, column in samples.columns.items():
+            if names[path] in per_token:
+                flat[path] = column.reshape(count, *column.shape[2:])
+            else:
+                flat[path] = sequences.of(column)
+        kinds = {path: kind for path, kind in samples.kinds.items() if names[path] not in per_token}
+        tokens = dataclasses.replace(samples, count=count, columns=flat, kinds=kinds)
+        return tokens, _real(columns[mask], mask) if mask else None
+
+    def _mask_of(self, columns: dict[str, Any]) -> str | None:
+        if self._mask is not None:
+            return self._mask if isinstance(self._mask, str) else None
+        if _MASK in columns:
+            return _MASK
+        for name, column in columns.items():
+            if _ABOUT_PADDING.search(name) or (_rank(column) == 2 and "bool" in str(column.dtype)):
+                raise UsageError(
+                    f"Shuffle cannot tell whether {name!r} marks padding. Set mask to the field "
+                    "(sequences x tokens) that is 1 at real tokens and 0 at padding, or mask=false "
+                    "to keep every token."
+                )
+        return None
+
+
+def _token_fields(columns: dict[str, Any], mask: str | None) -> list[str]:
+    def doubt(why: str) -> UsageError:
+        return UsageError(
+            f"Shuffle cannot tell which fields hold tokens: {why}. Name those that have tokens "
+            f"along their second axis, as in flatten=[a,b]. The source has {_listed(columns)}."
+        )
+
+    for name, column in columns.items():
+        if not _rank(column) and any(_is_sequence(item) for item in column):
+            raise doubt(f"{name!r} is a list of sequences, which must be padded to be flattened")
+    wide = {name: column for name, column in columns.items() if _rank(column) > 1}
+    if anchor := mask or ("input_ids" if "input_ids" in wide else None):
+        length = _length(columns, [anchor])
+    else:
+        rank = max(map(_rank, wide.values()), default=0)
+        lengths = {column.shape[1] for column in wide.values() if _rank(column) == rank}
+        if rank > 3 or len(lengths) != 1:
+            raise doubt("no mask or input_ids gives their number, and the shapes do not")
+        (length,) = lengths
+    for name, column in wide.items():
+        if column.ndim > 2 and column.shape[1] != length:
+            raise doubt(f"the second axis of {name!r} is not the {length} tokens")
+        if column.shape[1:] == (length,) and "float" in str(column.dtype) and name != mask:
+            raise doubt(f"{name!r} may be a number for each token or a vector for each sequence")
+    return [name for name, column in wide.items() if column.shape[1] == length]
+
+
+def _length(columns: dict[str, Any], names: list[str]) -> int:
+    """The tokens in a sequence, on which these fields must agree."""
+    for name in names:
+        if _rank(columns.get(name)) < 2:
+            raise UsageError(
+                f"Shuffle's source has no field {name!r} of sequences x tokens. Set flatten and "
+                f"mask from: {_listed(columns)}."
+            )
+    lengths = {columns[name].shape[1] for name in names}
+    if len(lengths) > 1:
+        raise UsageError(
+            f"Shuffle flattens {_listed({name: columns[name] for name in names})}, whose second "
+            "axes differ. Name the fields that hold the same tokens, as in flatten=[a,b], and "
+            "their mask, or mask=false."
+        )
+    return lengths.pop()
+
+
+def _real(mask: Any, name: str) -> np.ndarray:
+    """The flat places of real tokens. For a mask on a GPU, this is the batch's one wait."""
+    values = mask.detach().cpu().float().numpy() if isinstance(mask, torch.Tensor) else mask
+    if values.ndim != 2 or not ((values == 0) | (values == 1)).all():
+        raise UsageError(
+            f"Shuffle's mask {name!r} must be sequences x tokens, with 1 at real tokens and 0 at "
+            "padding. Convert it with producer=map, or set mask to another field or to false."
+        )
+    return np.flatnonzero(values)
+
+
+def _rank(column: Any) -> int:
+    return column.ndim if isinstance(column, _ARRAYS) else 0
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple) or any(_rank(leaf) for _, leaf in leaves(item))
+
+
+def _listed(columns: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name!r} {list(column.shape) if _rank(column) else '(a list)'}"
+        for name, column in columns.items()
+    )
