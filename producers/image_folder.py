@@ -2,17 +2,19 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from gensocket.kit import checks
+from gensocket.kit import UsageError, checks
+from gensocket.producers._files.captions import CaptionFiles, check_captions
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.images import Chooser, Decoder, Picture
 from gensocket.producers._files.kept import PictureCache
+from gensocket.producers._files.labels import mixed_splits
 from gensocket.producers._files.pixels import Crop, Resampler, choose_crop
 from gensocket.producers._pixel_option import check_pixels, pixels_info
 
@@ -26,6 +28,8 @@ class ImageFolder(Folder):
     `augment` takes a random crop of at least `min_area` of the image and flips half of them;
     without it a sample is the image's central square. `pixels="uint8"` serves 0 to 255.
     `cache_gb` keeps that many gigabytes of decoded images for later epochs, and changes no sample.
+    `caption` is a list of strings, from a metadata table or a text file beside each image. It is
+    there if every image has one; `captions=True` insists on it, and `False` reads none.
     """
 
     _extensions = frozenset(
@@ -49,6 +53,8 @@ class ImageFolder(Folder):
         on_error: str = "raise",
         pixels: str = "float32",
         cache_gb: float = 0,
+        captions: bool | str | os.PathLike[str] | None = None,
+        caption_field: str | None = None,
     ) -> None:
         super().__init__(
             root=root,
@@ -66,12 +72,18 @@ class ImageFolder(Folder):
         self._pixels = check_pixels(pixels)
         self._cache_gb = checks.number("cache_gb", cache_gb, least=0)
         self._cache: PictureCache | None = None
+        self._wants_captions = check_captions(captions, caption_field)
+        self._caption_field = caption_field
         self._columns = {"image": ((3, resolution, resolution), np.dtype(pixels).type)}
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._decoder = Decoder(self._resolution)
         self._resampler = Resampler("image")
+        self._caption_files = CaptionFiles(self._root, self._wants_captions, self._caption_field)
         super().setup(device, seed)
+        self._captions = self._read_captions()
+        pairs = zip(self._files.paths, self._captions, strict=False)
+        self._uncaptioned = {os.path.join(self._root, path) for path, text in pairs if text is None}
         if self._cache_gb:
             self._cache = PictureCache(self._cache_gb, self._resolution, self._warnings.add)
 
@@ -84,7 +96,31 @@ class ImageFolder(Folder):
         if self._cache:
             self._cache.clear()
 
+    def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
+        return () if self._wants_captions is False else self._caption_files.claim(paths, others)
+
+    def _read_captions(self) -> list[str | None]:
+        """One for each sample, or none at all."""
+        paths, warn, insists = self._files.paths, self._warnings.add, bool(self._wants_captions)
+        if not (insists or self._caption_files):
+            return []
+        try:
+            captions = self._caption_files.read(paths, warn, not (insists and self._broken.skips))
+        except UsageError as error:
+            if insists:
+                raise
+            warn(f"No caption is served. {error} If they are not wanted, set captions=false.")
+            return []
+        if not self._wants_labels and (doubt := mixed_splits(self._root, paths)):
+            warn(doubt)
+        return captions
+
+    def _extras(self, indices: list[int]) -> dict[str, Any]:
+        return {"caption": [self._captions[index] for index in indices]} if self._captions else {}
+
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
+        if path in self._uncaptioned:
+            raise ValueError("it has no caption")
         # One draw for a sample, however often the cache and the decoder ask.
         choose = cache(partial(choose_crop, rng=rng, min_area=self._min_area))
         found = self._cache.find(path, choose) if self._cache else None

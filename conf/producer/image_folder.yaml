@@ -13,3 +13,5 @@ num_workers: null  # decoding threads; null is one per core, up to 16
 on_error: raise  # or skip: log a broken file, count it, and leave it out
 pixels: float32  # in [0, 1]; or uint8, from 0 to 255 and a quarter of the bytes
 cache_gb: 0  # gigabytes of memory in which decoded images are kept for later epochs
+captions: null  # null adds caption if all images have one; true insists; false; or choose .txt, or a table
+caption_field: null  # a table's column of captions; null is text, caption or prompt

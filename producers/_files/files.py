@@ -20,15 +20,17 @@ def list_files(
     labelled: bool = False,
     warn: Callable[[str], None] = log.warning,
     accepts: Callable[[str], bool] = lambda path: True,
+    claims: Callable[[list[str], list[str]], Collection[str]] = lambda found, rest: (),
 ) -> list[str]:
     """Paths under `root` and relative to it, in an order that is the same on any file system.
 
     `labelled` says that the sub-folders of `root` are classes, numbered by their order.
-    `accepts` has the last word on a file with one of the extensions.
+    `accepts` has the last word on a file with one of the extensions. `claims` says which of the
+    rest belong to the files found, and so need no warning.
     """
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
-    found, dead, others = [], [], Counter[str]()
+    found, dead, rest = [], [], []
     for path in _walk(root, "", frozenset()):
         extension = os.path.splitext(path)[1].lower()
         if extension in extensions and accepts(os.path.join(root, path)):
@@ -36,7 +38,9 @@ def list_files(
         elif not os.path.exists(os.path.join(root, path)):
             dead.append(path)
         else:
-            others[extension] += 1
+            rest.append(path)
+    claimed = claims(found, rest) if found else ()
+    others = Counter(os.path.splitext(path)[1].lower() for path in rest if path not in claimed)
     has_classes = labelled and any("/" in path for path in found)
     for path in dead:
         link = os.path.join(root, path)
@@ -118,7 +122,7 @@ class BrokenFiles:
     """What `on_error` asks for."""
 
     def __init__(self, on_error: str) -> None:
-        self._skip = checks.one_of("on_error", on_error, "raise", "skip") == "skip"
+        self.skips = checks.one_of("on_error", on_error, "raise", "skip") == "skip"
         self._seen: set[str] = set()
 
     def __len__(self) -> int:
@@ -128,7 +132,7 @@ class BrokenFiles:
         """Raise an error that names the file, or log and count the file once."""
         cause = (str(error) or type(error).__name__).rstrip(".")
         cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in cause)
-        if not self._skip:
+        if not self.skips:
             fix = fix or "Fix or remove it, or set on_error=skip"
             raise UsageError(f"Cannot read {name!r}: {cause}. {fix}.") from error
         if name not in self._seen:

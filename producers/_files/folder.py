@@ -3,7 +3,7 @@
 import math
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -76,11 +76,21 @@ class Folder(Producer):
         """Whether a file with one of the extensions is a sample."""
         return True
 
+    def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
+        """Which of the folder's other files belong to the samples."""
+        return ()
+
+    def _extras(self, indices: list[int]) -> dict[str, Any]:
+        """Fields of these samples that are not decoded from their files."""
+        return {}
+
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
         warn = self._warnings.add
         by_order = self._wants_labels and self._classes is None
-        paths = list_files(self._root, self._extensions, by_order, warn, self._accepts)
+        paths = list_files(
+            self._root, self._extensions, by_order, warn, self._accepts, self._claims
+        )
         self._files = Labelled(paths, [], [])
         if self._wants_labels:
             self._files = label_by_folder(self._root, paths, self._classes, warn)
@@ -92,12 +102,10 @@ class Folder(Producer):
         if self._threads:
             self._pool = ThreadPoolExecutor(self._threads, "gensocket-decode")
 
-    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
+    def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         return self._finish(self._begin(indices, epoch))
 
-    def make_many(
-        self, requests: Iterable[list[int]], epoch: int
-    ) -> Iterator[dict[str, torch.Tensor]]:
+    def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[dict[str, Any]]:
         # Enough to keep every thread busy while the caller handles a batch.
         depth = 1 + math.ceil(self._threads / self.batch_size)
         begin = partial(self._begin, epoch=epoch)
@@ -150,7 +158,7 @@ class Folder(Producer):
             except Exception as error:  # Decoders raise all kinds on a damaged file.
                 errors[row] = error.with_traceback(None)
 
-    def _finish(self, batch: _Batch) -> dict[str, torch.Tensor]:
+    def _finish(self, batch: _Batch) -> dict[str, Any]:
         for task in batch.tasks:
             wait(task)
         indices, columns = batch.indices, batch.columns
@@ -166,7 +174,7 @@ class Folder(Producer):
         if self._files.classes:
             labels = [self._files.labels[index] for index in indices]
             made["label"] = torch.tensor(labels, dtype=torch.int64)
-        return made | {"index": torch.tensor(indices, dtype=torch.int64)}
+        return made | self._extras(indices) | {"index": torch.tensor(indices, dtype=torch.int64)}
 
     def _path(self, index: int) -> str:
         return os.path.join(self._root, self._files.paths[index])

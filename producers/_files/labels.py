@@ -105,15 +105,13 @@ def _doubts(root: str, classes: list[str]) -> Iterator[str]:
             "the classes after it move down. To fix the numbering, list the classes in order: "
             f"classes={_listed(folders)}."
         )
-    splits = {name: found[1] for name in classes if (found := _SPLIT.search(name.lower()))}
     if len(classes) == 1:
         yield (
             f"The only class in {root!r} is {classes[0]!r}, so every label is 0. If the classes "
             f"are inside it, set root={os.path.join(root, classes[0])!r}. If there are none, set "
             f"labels=false. If it is the one class, set classes={_listed(classes)}."
         )
-    # Among many classes, "train" and "test tube" are things.
-    elif len(set(splits.values())) > 1 and 2 * len(splits) >= len(classes):
+    elif splits := _splits(classes):
         split = min(splits, key=lambda name: splits[name] != "train")
         yield (
             f"{_some(list(splits))} in {root!r} look like splits, but are read as classes. Set "
@@ -142,6 +140,25 @@ def _doubts(root: str, classes: list[str]) -> Iterator[str]:
             f"{_some(classes)}. For the order of the numbers, set "
             f"classes={_listed(sorted(classes, key=int))}."
         )
+
+
+def mixed_splits(root: str, paths: list[str]) -> str | None:
+    """A warning, if files that are read with no labels lie in the folders of several splits."""
+    folders = dict.fromkeys(path.partition("/")[0] for path in paths if "/" in path)
+    if not (splits := _splits([readable(folder) for folder in folders])):
+        return None
+    split = min(splits, key=lambda name: splits[name] != "train")
+    return (
+        f"{_some(list(splits))} in {root!r} look like splits, but are served as one set. To keep "
+        f"held-out samples out of training, set root={os.path.join(root, split)!r}."
+    )
+
+
+def _splits(names: list[str]) -> dict[str, str]:
+    """Each folder's split, if the folders look like splits."""
+    splits = {name: found[1] for name in names if (found := _SPLIT.search(name.lower()))}
+    # Among many classes, "train" and "test tube" are things.
+    return splits if len(set(splits.values())) > 1 and 2 * len(splits) >= len(names) else {}
 
 
 def _some(names: list[str]) -> str:

@@ -60,20 +60,29 @@ def read_records(
     path: Path, lines: Lines, fields: Sequence[str], warn: Warn
 ) -> Iterator[Record] | None:
     """The file's records, with the first of `fields` as the text, or None for plain text."""
-    suffix, wanted = suffix_of(path), [_key(field) for field in fields]
+    suffix = suffix_of(path)
     for what, suffixes in _REFUSED.items():
         if suffix in suffixes.split():
             raise ValueError(f"is {what}")
     if suffix not in STRUCTURED and not (suffix := _suffix_by_content(path, lines, fields, warn)):
         return None
-    values: _Values
+    rows = read_rows(path, lines, fields, LABEL_NAMES, warn, suffix)
+    return (to_record(where, row, fields) for where, row in rows)
+
+
+def read_rows(
+    path: Path, lines: Lines, fields: Sequence[str], more: Sequence[str], warn: Warn, kind: str = ""
+) -> _Values:
+    """Each row's place, and what it holds or else a `ValueError`. `kind` replaces the suffix.
+
+    One of `fields` marks the header. Columns other than those and `more` may be left out.
+    """
+    suffix, wanted = kind or suffix_of(path), [_key(field) for field in fields]
     if suffix in _COLUMNS:
-        values = _columns(path, wanted)
-    elif suffix in _TABLES:
-        values = ((f"line {n}", row) for n, row in read_table(str(path), lines, wanted, warn))
-    else:
-        values = _json(lines, fields, suffix in JSON_LINES)
-    return (_record(where, value, fields) for where, value in values)
+        return _columns(path, wanted, [_key(name) for name in more])
+    if suffix in _TABLES:
+        return ((f"line {n}", row) for n, row in read_table(str(path), lines, wanted, warn))
+    return _json(lines, fields, suffix in JSON_LINES)
 
 
 def undecodable(text: str) -> str | None:
@@ -93,7 +102,7 @@ def _suffix_by_content(path: Path, lines: Lines, fields: Sequence[str], warn: Wa
         with contextlib.suppress(ValueError):
             first = list(itertools.islice(_json(lines, fields, False), 2))
             if first and not any(isinstance(value, ValueError) for _, value in first):
-                if _record(*first[0], fields).problem is None:
+                if to_record(*first[0], fields).problem is None:
                     warn(f"{path} holds JSON records, so it is read as JSON.")
                     return ".json"
                 warn(f"{path} holds JSON with no {fields[0]!r} key, and is read as text.")
@@ -119,7 +128,8 @@ def _find(record: dict[str, Any], names: Sequence[str]) -> str | None:
     return None
 
 
-def _record(where: str, value: Any, fields: Sequence[str]) -> Record:
+def to_record(where: str, value: Any, fields: Sequence[str]) -> Record:
+    """A row's text, under the first of `fields` that it has."""
     if isinstance(value, ValueError):
         return Record(where, problem=str(value))
     text, label = value, None
@@ -220,7 +230,7 @@ def _unwrap(value: Any, fields: Sequence[str]) -> list[Any] | None:
     return value[lists[0]] if lists else None
 
 
-def _columns(path: Path, wanted: Sequence[str]) -> _Values:
+def _columns(path: Path, wanted: Sequence[str], more: Sequence[str]) -> _Values:
     """Parquet or Arrow, a batch at a time."""
     arrow = require("pyarrow", "text")
     try:
@@ -228,21 +238,21 @@ def _columns(path: Path, wanted: Sequence[str]) -> _Values:
             if suffix_of(path) == ".parquet":
                 file = require("pyarrow.parquet", "text").ParquetFile(source)
                 names = file.schema_arrow.names
-                batches = file.iter_batches(1024, columns=_kept(names, wanted))
+                batches = file.iter_batches(1024, columns=_kept(names, wanted, more))
             elif source.read_at(6, 0) == b"ARROW1":
                 file = arrow.ipc.open_file(source)
                 batches = map(file.get_batch, range(file.num_record_batches))
             else:
                 batches = arrow.ipc.open_stream(source)
-            kept = (batch.select(_kept(batch.schema.names, wanted)) for batch in batches)
+            kept = (batch.select(_kept(batch.schema.names, wanted, more)) for batch in batches)
             rows = (row for batch in kept for row in batch.to_pylist())
             yield from ((f"record {n}", row) for n, row in enumerate(rows, 1))
     except (arrow.ArrowException, OSError) as error:
         raise ValueError(f"cannot be opened as {suffix_of(path)} ({error})") from None
 
 
-def _kept(names: list[str], wanted: Sequence[str]) -> list[str]:
+def _kept(names: list[str], wanted: Sequence[str], more: Sequence[str]) -> list[str]:
     """Other columns may hold whole images."""
     if not any(_key(name) in wanted for name in names):
         raise WrongField(f"has no {wanted[0]!r} column; its columns are {_names(names)}")
-    return [name for name in names if _key(name) in (*wanted, *LABEL_NAMES)]
+    return [name for name in names if _key(name) in (*wanted, *more)]
