@@ -1,7 +1,8 @@
 """Trainers and servers under random joins and signals: `python -m benchmarks.soak`.
 
-Single trainers and sharded jobs read a served stream and a shared one. The run fails if a sample is
-lost, repeated or torn, if anything hangs, or if the server's memory or open files grow.
+Single trainers and sharded jobs read a served stream and a shared one, in step or at their own
+pace. The latter also resume: in mid-pass, and from where a killed one last saved. The run fails if
+a sample is lost, repeated or torn, if anything hangs, or if the server's memory or open files grow.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -24,8 +25,9 @@ from benchmarks.processes import DEADLINE, running
 from benchmarks.soak_processes import Job
 from gensocket import ConsumerDropped, StreamEnded
 
-SERVED, SHARED = (1, 1, 1, 1, 2), (1, 1, 2)
-"""The ranks in each seat of the two streams."""
+SERVED = {"wait": (1, 1, 2), "own_pace": (1, 1, 2)}
+SHARED = {"wait": (1, 2), "own_pace": (1,)}
+"""The ranks in each seat of the two streams, by `on_lag`."""
 MEMORY_SLACK = 1.05
 SERVER_FAULTS_EVERY = 15.0
 
@@ -37,13 +39,14 @@ class Stopped(Exception):
 class Seat:
     """A place on a stream, which one job after another takes."""
 
-    def __init__(self, stream: str | int, ranks: int) -> None:
-        self.stream, self.ranks = stream, ranks
+    def __init__(self, stream: str | int, ranks: int, on_lag: str) -> None:
+        self.stream, self.ranks, self.on_lag = stream, ranks, on_lag
         self.stack = contextlib.ExitStack()
 
     def fill(self, seed: int, folder: Path) -> Job:
         self.stack.close()
-        self.job = Job(self.stream, self.ranks, seed, Path(mkdtemp(dir=folder)))
+        own, checkpoint = Path(mkdtemp(dir=folder)), folder / f"checkpoint-{id(self)}"
+        self.job = Job(self.stream, self.ranks, self.on_lag, seed, own, checkpoint)
         self.processes = [
             self.stack.enter_context(running(soak_processes.train, self.job, rank))
             for rank in range(self.ranks)
@@ -58,8 +61,8 @@ class Soak:
         self.usage: list[tuple[float, int]] = []
         self._rng, self._deadline, self._folder = random.Random(seed), deadline, folder
         self._name = f"soak-{os.getpid()}"
-        self._shared = [Seat(os.getpid(), ranks) for ranks in SHARED]
-        self._seats = [Seat(self._name, ranks) for ranks in SERVED] + self._shared
+        self._shared = _seats(os.getpid(), SHARED)
+        self._seats = _seats(self._name, SERVED) + self._shared
 
     def run(self, seconds: float) -> None:
         with contextlib.ExitStack() as stack:
@@ -159,6 +162,10 @@ class Soak:
             time.sleep(0.05)
 
 
+def _seats(stream: str | int, plan: Mapping[str, tuple[int, ...]]) -> list[Seat]:
+    return [Seat(stream, ranks, on_lag) for on_lag, sizes in plan.items() for ranks in sizes]
+
+
 def _is_over(process: psutil.Process) -> bool:
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -177,6 +184,8 @@ def soak(seconds: float, seed: int, deadline: float) -> tuple[dict[str, float], 
             faults.append(str(reason))
         faults += [path.read_text() for path in Path(folder).rglob("fault-*")]
         figures: dict[str, float] = {"whole passes": sum(job.passes for job in run.jobs)}
+        for what in soak_processes.OWN_PACE_TALLIES:
+            figures[what] = sum(job.count(what) for job in run.jobs)
     figures |= run.counts
     if faults:
         return figures, faults
@@ -186,8 +195,10 @@ def soak(seconds: float, seed: int, deadline: float) -> tuple[dict[str, float], 
         figures[f"open files, {when} fifth"] = max(files for _, files in part)
     if figures["server MiB, last fifth"] > MEMORY_SLACK * figures["server MiB, first fifth"]:
         faults.append("the server's memory grew")
-    # A rank has three descriptors, and new ones may come before the old are noticed gone.
-    if figures["open files, last fifth"] > figures["open files, first fifth"] + 3 * 4:
+    # A rank has three descriptors, and new ones may come before the old are noticed gone. Each
+    # own-pace job also holds up to eight slots, as it falls behind the others.
+    slack = 3 * 4 + 8 * len(SERVED["own_pace"])
+    if figures["open files, last fifth"] > figures["open files, first fifth"] + slack:
         faults.append("the server's open files grew")
     return figures, faults
 

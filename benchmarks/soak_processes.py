@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ from torch.utils.data import DataLoader
 import gensocket
 
 SIZE, WIDTH = 1009, 512
+OWN_PACE_TALLIES = OWN_PASSES, RESUMES, HANDOVERS = (
+    "own-pace passes",
+    "resumes in mid-pass",
+    "resumes by a new process",
+)
 
 
 class Stamped(gensocket.Producer):
@@ -56,14 +62,24 @@ class Job:
     stream: str | int
     """A served stream's name, or the seed of a shared one."""
     ranks: int
+    on_lag: str
     seed: int
     folder: Path
+    checkpoint: Path
+    """Where a single own-pace trainer saves, for the next in its seat."""
 
     @property
     def passes(self) -> int:
         """Whole passes that have been checked."""
-        tally = self.folder / "passes"
+        return self.count("passes")
+
+    def count(self, what: str) -> int:
+        tally = self.folder / what
         return tally.stat().st_size if tally.exists() else 0
+
+    def note(self, what: str) -> None:
+        with open(self.folder / what, "ab") as tally:
+            tally.write(b".")
 
     def expect(self, error: type[Exception]) -> None:
         """From now on, this error is the right way for a rank to end."""
@@ -91,6 +107,7 @@ def _attach(job: Job, rank: int, rng: random.Random) -> gensocket.Consumer:
     batch_size = rng.choice([None, None, 5, 16, 50, 300])
     copy = batch_size is not None or job.ranks > 1 or rng.random() < 0.5
     options: dict[str, Any] = {"batch_size": batch_size, "copy": copy, "grace": rng.choice([0, 60])}
+    options["on_lag"] = job.on_lag
     if isinstance(job.stream, str):
         if job.ranks > 1:
             options |= {"shard": (rank, job.ranks), "job": job.folder.name}
@@ -108,12 +125,24 @@ def _one_pass(
 ) -> None:
     steps: list[list[int]] = []
     stop_at = rng.randint(1, len(loader)) if rng.random() < 0.1 else None
-    for batch in itertools.islice(loader, stop_at):
-        time.sleep(rng.random() * 0.002)
-        stamp = batch["stamp"]
-        if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
-            raise AssertionError("a batch is torn")
-        steps.append(batch["index"].tolist())
+    # Ranks and successive jobs differ in speed, so that own-pace trainers part and meet.
+    pause = 0.002 * (1 + (job.seed + rank) % 4 * (job.on_lag == "own_pace"))
+    if number == 0 and job.checkpoint.exists():
+        steps, state = json.loads(job.checkpoint.read_text())
+        loader.load_state_dict(state)
+        stop_at = None
+        job.note(HANDOVERS)
+    elif job.on_lag == "own_pace" and stop_at is None and rng.random() < 0.5:
+        steps = _read(batches := iter(loader), rng.randint(1, len(loader) - 1), pause, rng)
+        state = json.loads(json.dumps(loader.state_dict()))
+        if job.ranks == 1:
+            (job.folder / "saving").write_text(json.dumps([steps, state]))
+            (job.folder / "saving").rename(job.checkpoint)
+        _read(batches, rng.randrange(3), pause, rng)  # Work that the resume throws away.
+        del batches
+        loader.load_state_dict(state)
+        job.note(RESUMES)
+    steps += _read(loader, stop_at, pause, rng)
     (job.folder / f"draft-{rank}").write_text(json.dumps(steps))
     parts = [job.folder / f"pass-{number}-{mate}" for mate in range(job.ranks)]
     (job.folder / f"draft-{rank}").rename(parts[rank])
@@ -124,8 +153,23 @@ def _one_pass(
         for part in parts[1:]:
             part.unlink()
         check_pass(by_rank, whole=stop_at is None)
-        with open(job.folder / "passes", "ab") as tally:
-            tally.write(b"." * (stop_at is None))
+        if stop_at is None:
+            job.note("passes")
+            if job.on_lag == "own_pace":
+                job.note(OWN_PASSES)
+
+
+def _read(
+    batches: Iterable[Any], most: int | None, pause: float, rng: random.Random
+) -> list[list[int]]:
+    steps = []
+    for batch in itertools.islice(batches, most):
+        time.sleep(rng.random() * pause)
+        stamp = batch["stamp"]
+        if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
+            raise AssertionError("a batch is torn")
+        steps.append(batch["index"].tolist())
+    return steps
 
 
 def check_pass(by_rank: list[list[list[int]]], whole: bool) -> None:
