@@ -106,7 +106,10 @@ class Encode(Stage):
         else:
             name, first = os.fspath(self._model), next(iter(given.arguments(self._field)))
             self._run = named_runner(name, self._revision, self._subfolder, first, request)
-        self._about = {"model": name, **self._run.about}
+        self._about = {"model": name, "output": self._output, **self._run.about}
+        is_named = not callable(self._model) and "vocab_size" in self._about
+        if words := self._tokenizer or (is_named and name):  # For a reader in any folder.
+            self._about["tokenizer"] = os.path.abspath(words) if os.path.isdir(words) else words
         if self._layers:
             self._about["layers"] = list(self._layers)
         ours, theirs = self._about.get("vocab_size"), self.source.info().get("vocab_size")
@@ -181,10 +184,17 @@ class Encode(Stage):
         dtype = DTYPES[self._store_dtype]
         floats = {name: one for name, one in fields.items() if one.is_floating_point()}
         stored = {name: one.detach().to(dtype) for name, one in floats.items()}
-        if dtype == torch.float16 and floats:
-            lost = [(stored[name].isinf() & one.isfinite()).sum() for name, one in floats.items()]
-            if torch.stack([count.to(lost[0].device) for count in lost]).any():
-                raise UsageError("An output is too large for float16. Set store_dtype=bfloat16.")
+        faults = []
+        for name, one in floats.items():
+            if dtype == torch.float16:
+                faults.append(("store_dtype", stored[name].isinf() & one.isfinite()))
+            if self._request.precision == torch.float16 and not callable(self._model):
+                faults.append(("dtype", one.isnan()))
+        # Together, so that the host waits once.
+        counts = [upload(where.sum(), self._request.device) for _, where in faults]
+        if faults and torch.stack(counts).any():
+            key = next(key for key, where in faults if where.any())
+            raise UsageError(f"The model's output overflows float16. Set {key}=bfloat16.")
         return fields | stored
 
     def info(self) -> dict[str, Any]:
