@@ -31,6 +31,15 @@ class Rows(gensocket.Producer):
         return torch.tensor(indices, dtype=torch.float32)[:, None].repeat(1, 3072)
 
 
+class Layers(gensocket.Producer):
+    """Eight layers' activations, 3 MiB of each in a batch."""
+
+    size, batch_size = 100 * 1024, 1024
+
+    def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
+        return dict.fromkeys((f"h.{layer}" for layer in range(8)), torch.ones(len(indices), 768))
+
+
 def run(repeats: int) -> list[Row]:
     def row(work: str, unit: str, contenders: dict[str, Any], **target: float) -> Row:
         return Row(work, unit, alternate(contenders, repeats), list(contenders)[-1], **target)
@@ -49,6 +58,12 @@ def run(repeats: int) -> list[Row]:
         limit("Others' wait after `kill -9` of a trainer", "s", _death_of_a_trainer, 1),
         limit("`ProducerLost` after `kill -9` of the server", "s", _death_of_the_server, 2),
         limit("First batch of a trainer that joins mid-epoch", "s", _late_join, 1 + MAKING_TIME),
+        row(
+            "Copying 1 of 8 layers, with `fields`",
+            "trainer's CPU-ms a batch",
+            {"1 layer": partial(_copying, ["h.4"]), "all 8": partial(_copying, None)},
+            at_most=0.25,
+        ),
         Row(
             "Server's cost, 32 trainers against 8",
             "CPU-ms a batch",
@@ -144,6 +159,16 @@ def _late_join() -> float:
         with gensocket.Consumer(NAME) as loader:
             next(iter(loader))
             return time.perf_counter() - start
+
+
+def _copying(fields: list[str] | None) -> float:
+    with running(_serve, Layers()), gensocket.Consumer(NAME, fields=fields) as loader:
+        batches = iter(loader)
+        for _ in itertools.islice(batches, 20):  # Until every slot is mapped.
+            pass
+        start = time.process_time()
+        count = sum(1 for _ in batches)
+        return 1000 * (time.process_time() - start) / count
 
 
 def _crowd(trainers: int) -> tuple[float, float]:

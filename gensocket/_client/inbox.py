@@ -104,6 +104,8 @@ class Inbox:
 class PassReader:
     """The records of one pass, in order."""
 
+    has_rejoined = False
+
     def __init__(self, inbox: Inbox, slots: Slots, resume: Resume | None, *, pull: bool) -> None:
         """With `pull`, the server sends nothing until it is asked."""
         inbox.begin(resume)

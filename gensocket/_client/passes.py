@@ -14,8 +14,8 @@ from gensocket._client.rejoin import RejoiningReader
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
 from gensocket._client.turns import Turns, cannot_cut, cannot_join, is_one_row, warn_of_tail
+from gensocket._schedule.endings import ONE_SHOT
 from gensocket._schedule.members import Position, Terms
-from gensocket._schedule.scheduler import ONE_SHOT
 from gensocket._schedule.window import Mark, following
 from gensocket._wire.protocol import Description, Record, Started
 
@@ -199,7 +199,11 @@ class Reading:
         splitter = Splitter()
         if record.uncuttable:
             # A restarted server may begin at a batch too short to read, unlike the saved ones.
-            if not (lists and self._started.resumed and self._is_short(record)):
+            if self._reader.has_rejoined:
+                lists = lists or self._stream.lists
+            elif not self._started.resumed:
+                lists = {}
+            if not (lists and self._is_short(record)):
                 raise UsageError(record.uncuttable)
             splitter.lists = lists
         samples = splitter.split(batch, record.count)

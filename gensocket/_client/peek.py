@@ -1,6 +1,7 @@
 """Looking at a stream without reading it."""
 
 import contextlib
+import os
 from collections import UserDict
 from typing import Any
 
@@ -10,7 +11,7 @@ from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import copy_batch, unmarked
+from gensocket._batch.tree import copy_batch, key_name, unmarked
 from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
@@ -19,12 +20,13 @@ from gensocket._wire.connection import Connection
 class _Drawn:
     """Lets a container show itself in a notebook."""
 
-    _info: dict[str, Any]
+    _about: dict[str, Any]
+    """The other arguments of `to_html`."""
 
     def _repr_html_(self) -> str:
         from gensocket._batch.html import to_html
 
-        return to_html(self, self._info)
+        return to_html(self, **self._about)
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         """Saved or copied, it is the plain container."""
@@ -47,12 +49,19 @@ class _Tuple(_Drawn, tuple):
 _DRAWN: dict[type, type] = {dict: _Dict, list: _List, tuple: _Tuple}
 
 
-def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> Any:
+def peek(
+    name: str = "default", *, n: int = 16, connect_timeout: float = 60, tokenizer: Any = None
+) -> Any:
     """Up to `n` of a stream's newest samples, as one batch of private CPU tensors.
 
     It takes nothing from any trainer, and waits only if no batch has been made yet. A batch that
-    is a dict, list or tuple draws itself in a notebook.
+    is a dict, list or tuple draws itself in a notebook. `tokenizer`, a transformers tokenizer or
+    its name or folder, decodes the ids there in place of the one that the stream names.
     """
+    if not (isinstance(tokenizer, str | os.PathLike | None) or hasattr(tokenizer, "get_vocab")):
+        raise UsageError(
+            f"tokenizer must be a tokenizer, or its name or folder, not {tokenizer!r}."
+        )
     request = protocol.Peek(checks.whole("n", n, most=2**31))
     timeout = checks.seconds("connect_timeout", connect_timeout)
     with contextlib.closing(Connection(name, timeout)) as connection:
@@ -60,19 +69,20 @@ def peek(name: str = "default", *, n: int = 16, connect_timeout: float = 60) -> 
         with open(connection.fetch(0, host_copy=False)[1], "rb") as file:
             file.seek(0)
             parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
-    batch = _joined(parts)
+    batch, count, lists = _joined(parts)
+    about = {"info": peeked.info, "count": count, "lists": lists, "tokenizer": tokenizer}
     batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
     if kind is None:
         if isinstance(batch, UserDict):  # A tokenizer's batch, which keeps its own class.
-            vars(batch)["_repr_html_"] = _draw(batch, peeked.info)._repr_html_
+            vars(batch)["_repr_html_"] = _draw(batch, about)._repr_html_
         return batch
-    return _draw(batch, peeked.info, kind)
+    return _draw(batch, about, kind)
 
 
-def _draw(batch: Any, info: dict[str, Any], kind: type = _Dict) -> Any:
+def _draw(batch: Any, about: dict[str, Any], kind: type = _Dict) -> Any:
     drawn = kind(batch)
-    drawn._info = info
+    drawn._about = about
     return drawn
 
 
@@ -80,8 +90,11 @@ def _unpack(data: bytes, skeleton: int) -> Any:
     return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton)))
 
 
-def _joined(newest_first: list[tuple[Any, int]]) -> Any:
-    """The newest batch, after as many of the ones before it as can be joined to it."""
+def _joined(newest_first: list[tuple[Any, int]]) -> tuple[Any, int, dict[str, bool]]:
+    """The newest batch, after as many of the ones before it as can be joined to it.
+
+    With it come its count of samples, and which of its lists are columns.
+    """
     splitter = Splitter()
     parts: list[Samples] = []
     with contextlib.suppress(UsageError):
@@ -89,4 +102,8 @@ def _joined(newest_first: list[tuple[Any, int]]) -> Any:
             samples = splitter.split(batch, count)
             samples.check_joins(parts[0] if parts else samples)
             parts.append(samples)
-    return Samples.join(parts[::-1]).batch() if len(parts) > 1 else newest_first[0][0]
+    batch, count = newest_first[0]
+    if len(parts) > 1:
+        batch, count = Samples.join(parts[::-1]).batch(), sum(part.count for part in parts)
+    lists = parts[0].lists if parts else {}
+    return batch, count, {key_name(path): is_column for path, is_column in lists.items()}

@@ -34,6 +34,7 @@ class RejoiningReader:
     ) -> None:
         """`next_pass` says where a new pass would begin, for a server that does not know."""
         self.progress: Progress | None = None
+        self.has_rejoined = False
         self._link = link
         self._resume = resume
         self._witness = witness
@@ -119,7 +120,7 @@ class RejoiningReader:
         self._reader = PassReader(link.inbox, link.slots, resume, pull=link.terms.skip)
         started = self._reader.start()
         link.check_data()
-        link.is_new = False
+        self.has_rejoined, link.is_new = self.has_rejoined or link.is_new, False
         return started
 
     def _read(self) -> Record:
@@ -175,7 +176,9 @@ class RejoiningReader:
         """For a place that the others' iterator has passed."""
         if self._link.describe().traits.no_own_pace:
             raise self._lost("its source cannot go back to where this trainer was")
-        return dataclasses.replace(self._link.terms, own_pace=True, skip=False)
+        # A job's next pass attaches under its usual name before it leaves this one.
+        job = self._link.terms.job and f"{self._link.terms.job} (at its own pace)"
+        return dataclasses.replace(self._link.terms, own_pace=True, skip=False, job=job)
 
     def _lost(self, why: str) -> GensocketError:
         return self._link.fail(

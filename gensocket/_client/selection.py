@@ -41,9 +41,9 @@ def _parts(node: Any) -> dict[str, Any]:
     """The keys of a container of fields, by name."""
     if not isinstance(node, CONTAINERS) or mark_of(node):
         return {}
-    if not isinstance(node, Mapping) and node and isinstance(node[0], (str, bytes, int, float)):
-        if all(type(item) is type(node[0]) for item in node):
-            return {}  # One item for each sample.
+    kinds = set() if isinstance(node, Mapping) or hasattr(node, "_fields") else set(map(type, node))
+    if len(kinds) == 1 and kinds <= {str, bytes, int, float}:
+        return {}  # One item for each sample.
     named = {name: at for at, name in enumerate(getattr(node, "_fields", ()))}
     return {str(key): key for key, _ in children(node)} | named
 

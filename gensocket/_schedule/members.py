@@ -163,15 +163,17 @@ class Member:
 
     @property
     def asking(self) -> bool:
-        return len(self.readers) == self.terms.world_size and all(
-            reader.phase is Phase.ASKING for reader in self.readers.values()
-        )
+        if self.reading or len(self.readers) != self.terms.world_size:
+            return False
+        return all(reader.phase is Phase.ASKING for reader in self.readers.values())
 
     @property
     def mark(self) -> Mark | None:
         """The first batch that it still wants."""
+        if len(self.reading) == 1:
+            return self.reading[0].cursor
         if self.reading:
-            return min(reader.cursor for reader in self.reading)
+            return min([reader.cursor for reader in self.reading])
         return self.place[0] if self.place else None
 
     def has_unread(self, head: Mark) -> bool:

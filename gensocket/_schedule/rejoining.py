@@ -12,6 +12,10 @@ from gensocket._schedule.window import Mark, Window, between, extend
 from gensocket._source.order import Lineage
 
 OUT_OF_REACH = "its source cannot go back to where this trainer was"
+MOVED = (
+    "The stream has to move to where a trainer was before a restart, so this trainer has lost its "
+    "place. Its next pass is a late join."
+)
 
 
 def plan(window: Window, member: Member, others: list[Member]) -> Plan | Literal["wait", "never"]:

@@ -1,13 +1,14 @@
 """Every transition of a stream: events come in as calls, and `advance` gives the actions."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-from gensocket._schedule import joining, own_pace, rejoining
+from gensocket._schedule import delivery, endings, joining, own_pace, rejoining, stalls
+from gensocket._schedule.endings import ONE_SHOT
+from gensocket._schedule.filling import Filling
+from gensocket._schedule.gates import Gates
 from gensocket._schedule.members import (
     Action,
-    Deliver,
     Dismiss,
     Ending,
     Gate,
@@ -22,12 +23,7 @@ from gensocket._schedule.members import (
 )
 from gensocket._schedule.pacer import Pacer
 from gensocket._schedule.queues import Errand
-from gensocket._schedule.window import START, Entry, Mark, Task, Traits, Window, between
-
-_MAX_COHORTS = 256
-_OWN_GRACE = 0.2
-_OWN_STALL = 2.0
-"""Seconds that a thread waits for a trainer which it reads itself: between passes, and in one."""
+from gensocket._schedule.window import START, Mark, Task, Traits, Window, between
 
 
 @dataclass(frozen=True)
@@ -64,9 +60,8 @@ class Scheduler:
         """Nothing is made until the next trainer attaches."""
         self.someone_done = False
         self._kept_open = False
-        self._gate = Gate(rules.min_consumers, rules.start_timeout)
-        self._cohorts: dict[str, Gate] = {}
-        self._holder: Member | None = None
+        self._gates = Gates(rules.min_consumers, rules.start_timeout)
+        self._filling = Filling(self.window, self.in_step, rules.epochs)
         self._changed = False
         self._actions: list[Action] = []
 
@@ -147,7 +142,11 @@ class Scheduler:
         can_reopen = window.traits.indexed or window.traits.seeks or not window.head[1]
         is_idle = self.members and not self.in_step and can_reopen
         lanes = {lane.id for lane in pacer.lanes} | (set() if is_idle else {0})
-        return lanes, {window.head[0], *(e.mark[0] for e in window.entries), *pacer.epochs()}
+        marks = [window.head, *(entry.mark for entry in window.entries)]
+        # After the window has gone back, readers are ahead of it.
+        marks += [reader.sent for member in self.in_step for reader in member.reading]
+        marks += [member.place[0] for member in self.in_step if member.place]
+        return lanes, {epoch for epoch, _ in marks} | pacer.epochs()
 
     def fail(self, text: str) -> None:
         """The source raised. Each reader hears of it once it has had the batches before."""
@@ -278,10 +277,9 @@ class Scheduler:
             self.in_step.remove(member)
         is_back = reader.ticket and any(r.ticket == reader.ticket for r in self.readers.values())
         if member.terms.cohort and not member.started and not is_back:
-            self._cohort_gate(member).gone += 1
+            self._gates.of(member.terms.cohort).gone += 1
         if self.rules.rewind and not self.members:
-            self._gate = Gate(self.rules.min_consumers, self.rules.start_timeout)
-            self._cohorts = {name: g for name, g in self._cohorts.items() if not g.is_open}
+            self._gates.reset()
             self.pacer.rewind()
             if self.window.frontier != START and not self.window.traits.one_shot:
                 self.window.seek(START)
@@ -291,8 +289,8 @@ class Scheduler:
 
     def open_gate(self) -> None:
         """Enough trainers have asked, if those on other machines are counted."""
-        self._changed |= not self._gate.is_open
-        self._gate.is_open = True
+        self._changed |= not self._gates.main.is_open
+        self._gates.main.is_open = True
 
     def skip_to(self, mark: Mark) -> None:
         """Whoever comes next starts at `mark`. It is ignored once a trainer may have a place."""
@@ -313,72 +311,43 @@ class Scheduler:
             self._send_away()
             if self._ready:
                 self._start_passes(now)
-                self._catch_up()
+                self._filling.catch_up()
                 for member in self.members:
-                    self._deliver(member)
+                    if member.reading:
+                        self._actions += delivery.deliver(self.window, member)
         actions, self._actions = self._actions, []
         return actions
 
     def tick(self, elapsed: float) -> None:
         """Time has passed: charge it to whoever holds the others up."""
-        self._changed |= any(r.phase is Phase.ASKING for r in self.readers.values())
-        waiting = {m for m in self.in_step if any(r.waiting_since is not None for r in m.reading)}
-        for member in self.blockers():
+        self._changed |= any(member.asking for member in self.members)
+        waiting = {m for m in self.in_step for r in m.reading if r.waiting_since is not None}
+        for member in self.blockers() if waiting else ():
             if not waiting - {member}:
                 continue
             member.stalled += elapsed
-            grace, max_stall = member.terms.grace, self.rules.max_stall
-            threads = {reader.thread for reader in member.readers.values()} - {0}
-            is_forgotten = any(
-                reader.thread in threads and reader.waiting_since is not None
-                for other in waiting - {member}
-                for reader in other.reading
-            )
-            if is_forgotten and not member.reading and _OWN_GRACE <= member.stalled < grace:
+            verdict, text = stalls.verdict(member, waiting - {member}, self.rules.max_stall)
+            if verdict == "move on":
                 member.place = member.borrowed = None
                 self._changed = True
-            elif not member.reading and member.stalled >= grace:
-                member.place = member.borrowed = None
-                self._changed = True
-                if grace:
-                    self.warn(
-                        member,
-                        f"{member.label} made others wait for {grace:g} s between passes (grace), "
-                        "so the stream moved on. Its next pass is a late join.",
-                    )
-            elif member.missing and member.stalled >= grace:
+                if text:
+                    self.warn(member, text)
+            elif verdict == "drop job":
                 self._drop_job(member)
-            elif member.reading and max_stall is not None and member.stalled >= max_stall:
-                self._dismiss(
-                    member,
-                    "dropped",
-                    f"{member.label} made others wait for {max_stall:g} s inside a pass, and was "
-                    "dropped. A new Consumer can join again. To avoid this, raise the server's "
-                    "max_stall, or read with on_lag='skip'.",
-                )
-            elif is_forgotten and member.reading and member.stalled >= _OWN_STALL:
-                text = (
-                    f"{member.label} was left inside a pass while its thread waited for another "
-                    "Consumer of the stream, and was dropped. Close a Consumer when done with it, "
-                    "or read with on_lag='own_pace'."
-                )
+            elif verdict == "drop":
                 self._actions.append(Notice([], text))
                 self._dismiss(member, "dropped", text)
 
     def blockers(self) -> list[Member]:
         """The members for whom the producer is standing still."""
         fills = isinstance(self._task, Task)
-        if fills or self.failure or self.window.exhausted or self._has_room():
+        if fills or self.failure or self.window.exhausted or self._filling.has_room():
             return []
         return [member for member in self.in_step if member.holds(self.window.oldest)]
 
     def gate_of(self, member: Member) -> Gate | None:
         """The closed gate that `member` stands at, if any."""
-        if member.resume is not None and member.resume.script is not None:
-            return None  # The other ranks may be waiting for this one.
-        if member.terms.cohort and not member.started and not self._cohort_gate(member).is_open:
-            return self._cohort_gate(member)
-        return None if self._gate.is_open else self._gate
+        return self._gates.before(member)
 
     def warn(self, member: Member, text: str) -> None:
         self._actions.append(Notice([reader.id for reader in member.readers.values()], text))
@@ -398,19 +367,10 @@ class Scheduler:
             self.window.spares.drop(reader.kept.pop(0).slot)
 
     def _has_pass(self, member: Member) -> bool:
-        if self.rules.epochs is not None and member.passes >= self.rules.epochs:
-            return False
-        if not self.window.exhausted:
-            return True
-        if member.place is not None:
-            return member.place[0] < self.window.head
-        untouched = member.passes == 0 and self.window.oldest == START
-        return untouched or self.window.frontier < self.window.head
+        return endings.has_pass(self.window, member, self.rules.epochs)
 
     def _passes_left(self, member: Member) -> float:
-        if self.rules.epochs is None or joining.flows(self.window, member):
-            return math.inf if self._has_pass(member) else 0
-        return self.rules.epochs - member.passes
+        return endings.passes_left(self.window, member, self.rules.epochs)
 
     def _give_queue(self, member: Member) -> None:
         if self._ready and member.terms.own_pace:
@@ -423,62 +383,13 @@ class Scheduler:
         """Whether the window wants a batch. It reads ahead for all but own-pace members."""
         if self.window.exhausted or (self.members and not self.in_step):
             return False
-        return self._has_room() and self._is_wanted(self.window.head)
-
-    def _has_room(self) -> bool:
-        window = self.window
-        while not window.free:
-            if not window.oldest_is_taken():
-                return False
-            # Asking the last holder first keeps the cost of a release independent of the crowd.
-            if self._holder is not None and self._holder.holds(window.oldest):
-                return False
-            self._holder = next((m for m in self.in_step if m.holds(window.oldest)), None)
-            if self._holder is not None:
-                return False
-            if window.entries[0].slot is not None:
-                break
-            window.evict()
-        return True
-
-    def _is_wanted(self, mark: Mark) -> bool:
-        """With `epochs` set, read-ahead stops where the last pass of any trainer will."""
-        epochs = self.rules.epochs
-        if epochs is None or mark < (epochs, 0):
-            return True
-        for member in self.in_step:
-            end, left = member.mark, epochs - member.passes
-            if end is not None and joining.flows(self.window, member):
-                return True
-            if member.reading:
-                end, left = member.until, left - 1
-            if end is not None and mark < (end[0] + left, end[1]):
-                return True
-        return False
-
-    def _cohort_gate(self, member: Member) -> Gate:
-        cohort = member.terms.cohort
-        assert cohort is not None
-        if cohort.name not in self._cohorts:
-            self._cohorts[cohort.name] = Gate(cohort.size, cohort.timeout)
-            if len(self._cohorts) > _MAX_COHORTS:
-                del self._cohorts[next(iter(self._cohorts))]
-        return self._cohorts[cohort.name]
+        return self._filling.has_room() and self._filling.is_wanted(self.window.head)
 
     def _start_passes(self, now: float) -> None:
         asking = [member for member in self.members if member.asking]
-        queues = [(self._gate, asking)]
-        for name, gate in self._cohorts.items():
-            mates = [m for m in asking if m.terms.cohort and m.terms.cohort.name == name]
-            queues.append((gate, mates))
-        for member in asking:
-            if member.terms.cohort and member.terms.cohort.name not in self._cohorts:
-                self._cohort_gate(member)
-                self._changed = True
-        for gate, queue in queues:
-            if warning := gate.update(queue, now):
-                readers = [reader.id for member in queue for reader in member.readers.values()]
-                self._actions.append(Notice(readers, warning))
+        self._actions += self._gates.update(asking, now)
+        if not asking:
+            return
         # A resumed trainer goes first, since it can only move a stream that no one is on. So does
         # the earliest of them, since the others can wait for their places and it cannot.
         asking.sort(key=lambda m: (0, m.resume.position) if m.resume else (1, (START, 0)))
@@ -487,16 +398,22 @@ class Scheduler:
             rejoins = member.resume is not None and member.resume.rejoins
             if self.gate_of(member) is None and (rejoins or member.queue or not is_owed):
                 is_owed |= not self._start(member)
+            elif is_owed and member.place and member in self.blockers():
+                member.place, member.borrowed, self._changed = None, None, True
+                self.warn(member, rejoining.MOVED)
 
     def _start(self, member: Member) -> bool:
         """Begin its pass or send it away, unless it has to wait for its turn."""
         others = [other for other in self.in_step if other is not member]
         rejoins = member.resume is not None and member.resume.rejoins
+        placed = [other for other in others if other.place]
         plan: joining.Plan | str
         if member.queue is not None:
             plan = own_pace.plan(self.pacer, self.window, member, self._passes_left(member))
         else:
             plan = (rejoining if rejoins else joining).plan(self.window, member, others)
+        for other in (other for other in placed if other.place is None):
+            self.warn(other, rejoining.MOVED)
         if plan == "wait":
             return False
         if isinstance(plan, str) or (rejoins and not plan.resumed):
@@ -520,62 +437,16 @@ class Scheduler:
             self.warn(member, f"{member.label} waits for {why}.")
         return True
 
-    def _catch_up(self) -> None:
-        """Pass over what no one wants, without making it if the source allows."""
-        wanting = [m for m in self.in_step if not m.terms.skip]
-        if not any(member.reading for member in wanting):
-            wanting += [m for m in self.in_step if m.terms.skip and m.reading]
-        if not any(member.reading for member in wanting):
-            return
-        window = self.window
-        first = min(mark for member in wanting if (mark := member.mark) is not None)
-        window.frontier = max(window.frontier, first)
-        begins_epoch = first > window.head and first[1] == 0 and not window.traits.one_shot
-        if begins_epoch or (window.traits.indexed and joining.is_far(window, first)):
-            window.seek(first)
-
-    def _deliver(self, member: Member) -> None:
-        if member.terms.skip:
-            self._lend(member)
-            return
-        for reader in member.reading:
-            if entries := between((member.queue or self.window).entries, reader.sent, member.until):
-                self._send(reader, entries)
-
-    def _lend(self, member: Member) -> None:
-        """A skipping member gets one batch when it asks: the newest, if it has fallen behind."""
-        if not member.reading or any(r.waiting_since is None for r in member.reading):
-            return
-        cursor, until = member.reading[0].sent, member.until
-        entries = between(self.window.entries, cursor, until)
-        if cursor < self.window.oldest and entries:
-            entries = [next((e for e in reversed(entries) if e.slot is not None), entries[-1])]
-        elif until is not None and cursor < until <= self.window.oldest:
-            entries = [Entry(cursor, last=True)]
-        for reader in member.reading if entries else ():
-            self._send(reader, entries[:1])
-            if entries[0].slot is not None:
-                self.window.lent[reader.id] = entries[0].slot
-
-    def _send(self, reader: Reader, entries: list[Entry]) -> None:
-        reader.sent, reader.waiting_since = entries[-1].after, None
-        self._actions.append(Deliver(reader.id, entries))
-
     def _send_away(self) -> None:
         """Dismiss those who wait for what will never come."""
         window = self.window
+        is_over = self.failure or window.exhausted
         for member in list(self.members):
-            starved = any(
-                reader.waiting_since is not None and reader.sent >= window.head
-                for reader in member.reading
-            )
-            # Ranks are told together, once none of them has a batch left.
-            starved &= all(reader.cursor >= window.head for reader in member.reading)
-            is_unmade = window.head == START
-            if (queue := member.queue) is not None:
-                waits = any(reader.waiting_since is not None for reader in member.reading)
-                starved = is_unmade = not queue.entries and (waits or not member.reading)
-            if self.failure and (starved or is_unmade):
+            queue = member.queue
+            if member.reading and not (is_over or queue or member.missing):
+                continue
+            starved = is_over and endings.is_starved(window, member)
+            if self.failure and (starved or (queue is None and window.head == START)):
                 self._dismiss(member, "failed", self.failure)
             elif queue is not None and self.pacer.astray(queue):
                 self._dismiss(member, "dropped", own_pace.ASTRAY)
@@ -604,10 +475,3 @@ class Scheduler:
         for reader in list(member.readers.values()):
             self.detach(reader.id)
             self._actions.append(Dismiss(reader.id, ending, text))
-
-
-ONE_SHOT = (
-    "Its source is a one-shot iterator, which has no whole epoch left to give this trainer. "
-    "Serve something that can be iterated again, start the trainers together (min_consumers), "
-    "or, if the source is endless, pass join='now'."
-)

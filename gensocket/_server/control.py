@@ -18,12 +18,12 @@ from gensocket._schedule.members import (
     Deliver,
     Dismiss,
     Ending,
-    Member,
     Notice,
     Resume,
     Start,
 )
 from gensocket._server.copies import CopyThread
+from gensocket._server.ledgers import Ledgers, started
 from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
@@ -48,8 +48,7 @@ class Control:
         self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
-        self._ledgers: dict[int, tuple[Member, ledger.Ledger]] = {}
-        """By trainer. The ranks of a job have the same."""
+        self._ledgers = Ledgers()
         self._peeks = Peeks(stream, self._listener)
         self._host_thread = CopyThread(stream)
         self._ids = itertools.count()
@@ -76,8 +75,7 @@ class Control:
             self._listener.close(*ending)
             self._peeks.close()
             self._host_thread.close()
-            for _, book in self._ledgers.values():
-                book.file.close()
+            self._ledgers.close()
             self._trainers.clear()
             self._by_client.clear()
 
@@ -114,8 +112,7 @@ class Control:
             self._described = stream.description
             for trainer in self._trainers.values():
                 self._listener.send(trainer.client, self._described)
-        for action in actions if self._ledgers else ():
-            self._write_down(action)
+        self._ledgers.write(actions, self._trainers)
         for action in actions + notices:
             self._act(action, now)
         self._host_thread.finish()
@@ -218,26 +215,15 @@ class Control:
 
     def _forget(self, trainer: Trainer) -> None:
         del self._trainers[trainer.id], self._by_client[trainer.client]
-        if (own := self._ledgers.pop(trainer.id, None)) and own not in self._ledgers.values():
-            own[1].file.close()
+        self._ledgers.forget(trainer.id)
         if all(other.transport != "host-copy" for other in self._trainers.values()):
             self._stream.pool.drop_host_copies()
         log.info("%s left; %d attached.", trainer.label, len(self._trainers))
 
     def _lend_ledger(self, trainer: Trainer) -> None:
         if (reader := self._scheduler.readers.get(trainer.id)) is not None:
-            book = dict(self._ledgers.values()).get(reader.member) or ledger.Ledger()
-            self._ledgers[trainer.id] = reader.member, book
-            handover = protocol.Handover(ledger.BLOCK, 0)
-            self._listener.hand_over(trainer.client, handover, book.file.fileno())
-
-    def _write_down(self, action: Action) -> None:
-        if isinstance(action, Start | Deliver) and action.reader in self._ledgers:
-            trainer, (_, book) = self._trainers[action.reader], self._ledgers[action.reader]
-            if isinstance(action, Start):
-                book.begin(_started(trainer, action))
-            else:
-                book.add(action.entries, samples=trainer.own_pace)
+            fd = self._ledgers.open(trainer.id, reader.member)
+            self._listener.hand_over(trainer.client, protocol.Handover(ledger.BLOCK, 0), fd)
 
     def _fetch(self, trainer: Trainer, message: protocol.Fetch) -> None:
         pool = self._stream.pool
@@ -281,7 +267,7 @@ class Control:
             case Deliver() if trainer:
                 self._deliver(trainer, action, now)
             case Start() if trainer:
-                self._listener.send(trainer.client, _started(trainer, action))
+                self._listener.send(trainer.client, started(trainer, action))
             case Dismiss(_, ending, text) if trainer:
                 self._told += ending == "failed"
                 self._listener.disconnect(trainer.client, ending, text)
@@ -307,9 +293,3 @@ class Control:
                 trainer.epoch = entry.mark[0]
                 lineages[trainer.epoch] = entry.lineage
         self._listener.send(trainer.client, protocol.Ready(trainer.number, records, lineages))
-
-
-def _started(trainer: Trainer, start: Start) -> protocol.Started:
-    return protocol.Started(
-        trainer.number, start.position, start.until, start.resumed, start.partial
-    )

@@ -23,6 +23,7 @@ from gensocket._source.composable import configure
 from gensocket._source.order import Order, epoch_size
 from gensocket.producer import Producer
 
+_KEPT_INDICES = 2**21
 _TOO_MANY = "The producer's make_many gave more batches than it had requests."
 
 
@@ -61,6 +62,10 @@ class Source:
         self._runs: dict[int, Run] = {}
         """By lane. The window's is number 0."""
         self._latest = 0
+        self._sampled = 0
+        """The epochs for which a DataLoader's own sampler has been run."""
+        self._passed: list[int] = []
+        """Epochs that were passed over, and that a trainer of an earlier server may be in."""
         self._generation: int | None = None
 
     def setup(self, device: torch.device) -> None:
@@ -204,11 +209,29 @@ class Source:
         self._latest = lane
         if lane not in self._runs:
             if self.traits.repeats and isinstance(inner := self._inner, OrderedLoader):
-                inner.keep_epochs(epochs | {_mark(task)[0]})
+                self._sample_up_to(inner, _mark(task)[0], epochs)
             digests = has_queues and not self.traits.repeats
             self._runs[lane] = Run(self._twins.borrow(), key, digests=digests)
             self._start(self._runs[lane], task)
         return self._runs[lane]
+
+    def _sample_up_to(self, loader: OrderedLoader, epoch: int, in_use: set[int]) -> None:
+        """Run the sampler for the epochs passed over, since each may advance its generator.
+
+        An epoch then has the same order on a server that begins with it.
+        """
+        given = loader.given
+        samplers = (given.sampler, given.batch_sampler, getattr(given.batch_sampler, "sampler", 0))
+        is_seeded = any(hasattr(sampler, "set_epoch") for sampler in samplers)
+        most = max(2, _KEPT_INDICES // (self.size or _KEPT_INDICES))
+        for passed in range(epoch if is_seeded else self._sampled, epoch):
+            if self._stream.stopping:
+                break
+            self._passed = sorted({*self._passed, passed - 1, passed})[-most:]
+            loader.keep_epochs(in_use | set(self._passed))
+            list(loader.batches(passed, first=2 * len(given)))  # It loads nothing.
+        loader.keep_epochs(in_use | {epoch, self._sampled - 1, *self._passed})
+        self._sampled = max(self._sampled, epoch + 1)
 
     def _start(self, run: Run, task: Task | Errand) -> None:
         (epoch, number), producer = _mark(task), run.producer

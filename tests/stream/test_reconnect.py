@@ -67,7 +67,7 @@ def trainer(**options):
 def test_every_pass_is_whole(restart, kind, options):
     restart(SOURCES[kind]())
     with trainer(**options) as loader:
-        for restarts in ({1, 12}, {7}, set()):
+        for restarts in ({1, 12}, set(), {7}, {3}):
             found = []
             for step, batch in enumerate(loader):
                 if step in restarts:
@@ -76,7 +76,7 @@ def test_every_pass_is_whole(restart, kind, options):
             assert sorted(found) == ALL
             if restarts == {7}:
                 restart(SOURCES[kind]())
-        assert loader.state_dict()["passes"] == 3
+        assert loader.state_dict()["passes"] == 4
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "set_epoch", "sequential"])
@@ -91,6 +91,16 @@ def test_a_late_trainer_keeps_the_others_batches(restart, kind):
         rest = in_thread(lambda: indices(other) + indices(late))
         theirs_too = in_thread(lambda: indices(one) + indices(early))
         assert ours + theirs_too() == theirs + rest()
+
+
+def test_trainers_epochs_apart_get_their_samplers_orders_back(restart):
+    restart(SOURCES["weighted"]())
+    with trainer(on_lag="own_pace") as fast, trainer(on_lag="own_pace") as slow:
+        theirs = indices(take(other := iter(slow), 15))
+        assert [sorted(indices(fast)) for _ in range(3)] == [ALL] * 3
+        ours = indices(take(one := iter(fast), 3))
+        restart(SOURCES["weighted"]())
+        assert sorted(ours + indices(one)) == sorted(theirs + indices(other)) == ALL
 
 
 def test_a_pass_with_a_cut_is_finished(restart):
@@ -138,6 +148,23 @@ def test_a_rank_goes_on_while_the_other_is_busy(restart, kind, on_lag):
         assert sorted(found + indices(one) + rest()) == ALL
         second = in_thread(indices, left)
         assert sorted(indices(right) + second()) == ALL
+
+
+def test_a_job_that_a_sequential_source_has_passed_keeps_its_epochs(restart):
+    def both():
+        other = in_thread(indices, right)
+        return sorted(indices(left) + other())
+
+    restart(Sequential())
+    options = {"job": "j", "keep_tail": True}
+    with trainer(shard=(0, 2), **options) as left, trainer(shard=(1, 2), **options) as right:
+        assert both() == ALL
+        restart(Sequential())
+        with Consumer(steps_per_epoch=1000) as ahead:
+            take(batches := iter(ahead), 70)
+            assert both() == both() == ALL
+            batches.close()
+        assert left.state_dict()["epoch"] == 3
 
 
 def test_a_skipping_trainer_gets_no_sample_twice(restart):

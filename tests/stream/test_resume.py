@@ -188,7 +188,7 @@ def test_a_version_1_state_still_resumes(caplog):
 @pytest.mark.parametrize(
     ("state", "words"),
     [
-        ({**VERSION_1, "version": 2}, "Upgrade gensocket"),
+        ({**VERSION_1, "version": 3}, "Upgrade gensocket"),
         ({**VERSION_1, "batch": -1}, r"not what Consumer.state_dict"),
         ({"model": 1}, r"not what Consumer.state_dict"),
         (None, r"not what Consumer.state_dict"),

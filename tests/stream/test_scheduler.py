@@ -6,6 +6,7 @@ from histories import History, Violation
 
 from gensocket import Producer
 from gensocket._schedule import joining, window
+from gensocket._schedule.filling import Filling
 from gensocket._schedule.members import Member
 from gensocket._schedule.scheduler import Scheduler
 from gensocket._schedule.window import Window, extend
@@ -77,8 +78,8 @@ BREAKAGES = {
     "a place is not kept": (joining, "plan", _forget_place, "gap between"),
     "the dead keep their place": (Scheduler, "detach", lambda *_: None, "deadlock"),
     "a job outlives its rank": (Scheduler, "_drop_job", lambda *_: None, "deadlock"),
-    "unwanted batches stay": (Scheduler, "_catch_up", lambda _: None, "deadlock"),
-    "read-ahead stops early": (Scheduler, "_is_wanted", lambda _, m: m < (3, 0), "deadlock"),
+    "unwanted batches stay": (Filling, "catch_up", lambda _: None, "deadlock"),
+    "read-ahead stops early": (Filling, "is_wanted", lambda _, m: m < (3, 0), "deadlock"),
 }
 
 

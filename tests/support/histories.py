@@ -137,7 +137,8 @@ class History:
             self.pass_time(0.0)
             moves = [self.produce()]
             for rank in list(self.ranks.values()):
-                self.advance()
+                if moves[-1] or self.scheduler._changed:
+                    self.advance()
                 moves.append(rank.id in self.ranks and self.step(rank))
             self.advance()
             idle = 0 if any(moves) else idle + 1
@@ -290,7 +291,7 @@ class History:
                 resume = job.saved[0] if job.saved and not rank.passes else None
                 self.scheduler.ask(rank.id, self.now, resume)
         elif not rank.inbox:
-            if rank.state == "reading" and attached:
+            if rank.state == "reading" and attached and not self.is_known_to_wait(rank):
                 self.scheduler.release(rank.id, rank.mark, self.now, waiting=True)
             return False
         elif isinstance(rank.inbox[0], Start):
@@ -300,6 +301,11 @@ class History:
         else:
             return False
         return True
+
+    def is_known_to_wait(self, rank):
+        """A trainer says so once."""
+        reader = self.scheduler.readers[rank.id]
+        return reader.waiting_since is not None and reader.cursor == rank.mark
 
     def in_step(self, rank):
         """Ranks wait for each other at every step, and for ever if one has died."""

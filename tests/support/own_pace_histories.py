@@ -34,6 +34,8 @@ class Lanes:
 
 
 class OwnPaceHistory(History):
+    checked_task = None
+
     def describe(self):
         source, traits = self.source, super().describe()
         size = epoch_size(source) or 0
@@ -67,8 +69,12 @@ class OwnPaceHistory(History):
         return True
 
     def advance(self):
-        super().advance()
         scheduler = self.scheduler
+        has_changed = scheduler._changed or scheduler._task is not self.checked_task
+        super().advance()
+        if not has_changed:  # Releases alone can break none of these.
+            return
+        self.checked_task = scheduler._task
         for member in scheduler.members:
             if member.queue is None:
                 continue
