@@ -1,0 +1,79 @@
+"""A folder of captioned images, as a latent diffusion model's inputs."""
+
+import os
+
+from gensocket.kit import UsageError, checks
+from gensocket.producer import Producer
+from gensocket.producers.encode import Encode
+from gensocket.producers.image_folder import ImageFolder
+
+__all__ = ["Latents"]
+
+
+class Latents(Encode):
+    """Batches of `latent`, `hidden`, `attention_mask`, `caption` and `index`.
+
+    It is an `ImageFolder` of `root` under two `Encode` stages, for the text encoder and the VAE of
+    the diffusers pipeline `model`. `conf/producer/latents.yaml` describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        root: str | os.PathLike[str],
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        resolution: int = 512,
+        augment: bool = False,
+        min_area: float = 0.8,
+        captions: bool | str | os.PathLike[str] = True,
+        caption_field: str | None = None,
+        max_length: int | None = None,
+        labels: bool = False,
+        keep_image: bool = False,
+        dtype: str = "auto",
+        store_dtype: str = "float32",
+        batch_size: int = 8,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        on_error: str = "raise",
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise UsageError(f"model must be a pipeline's hub name or folder, not {model!r}.")
+        if captions is None:
+            raise UsageError("captions cannot be null here. Set true, or false for latents alone.")
+        source: Producer = ImageFolder(
+            root=root,
+            resolution=resolution,
+            augment=augment,
+            min_area=min_area,
+            labels=labels,
+            captions=captions,
+            caption_field=caption_field,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            on_error=on_error,
+        )
+        if captions:
+            source = Encode(
+                source=source,
+                model=model,
+                revision=revision,
+                field="caption",
+                output="hidden",
+                max_length=max_length,
+                dtype=dtype,
+                store_dtype=store_dtype,
+            )
+        super().__init__(
+            source=source,
+            model=model,
+            revision=revision,
+            output="latent",
+            keep_field=checks.flag("keep_image", keep_image),
+            dtype=dtype,
+            store_dtype=store_dtype,
+        )
