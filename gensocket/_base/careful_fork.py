@@ -74,12 +74,13 @@ class _Worker(CarefulProcess):
         self.kill()
 
 
-def fork_worker(work: Callable[[], None]) -> BaseProcess:
+def fork_worker(work: Callable[[], None], *, family: bool = False) -> BaseProcess:
     """Run `work` in a child, forked safely from any thread, that ends when this process does.
 
-    It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0.
+    It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0. With
+    `family` it leads a process group, and may start processes, which end with it.
     """
-    process = _Worker(target=_child, args=(work, os.getpid()), daemon=True)
+    process = _Worker(target=_child, args=(work, os.getpid(), family), daemon=True)
     # A daemon may have no children lest it orphan them, but this one ends with its parent.
     parent = multiprocessing.current_process()
     was_daemon, parent.daemon = parent.daemon, False
@@ -90,8 +91,11 @@ def fork_worker(work: Callable[[], None]) -> BaseProcess:
     return process
 
 
-def _child(work: Callable[[], None], parent: int) -> None:
+def _child(work: Callable[[], None], parent: int, family: bool) -> None:
     try:
+        if family:
+            os.setsid()
+            multiprocessing.current_process().daemon = False
         signal.set_wakeup_fd(-1)
         # Both may be sent to the whole process group. The parent decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -101,12 +105,18 @@ def _child(work: Callable[[], None], parent: int) -> None:
         torch.set_num_threads(1)
         work()
     finally:
-        os._exit(1)
+        _end()
 
 
 def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.25)
+    _end()
+
+
+def _end() -> None:
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 

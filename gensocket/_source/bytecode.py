@@ -47,6 +47,11 @@ def texts(code: CodeType) -> list[str]:
     return [one.argval for part in _nested(code) for one in _instructions(part) if _is_text(one)]
 
 
+def names(code: CodeType) -> set[str]:
+    """The globals and attributes that the code names."""
+    return {name for part in _nested(code) for name in part.co_names}
+
+
 def _is_text(one: dis.Instruction) -> bool:
     return one.opname == "LOAD_CONST" and isinstance(one.argval, str)
 

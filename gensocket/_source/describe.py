@@ -25,6 +25,7 @@ _SILENT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), thre
 # `from random import randint` names a method of one of these, whose state is each process's own.
 _GLOBAL_GENERATORS = {id(random._inst), id(np.random.mtrand._rand), id(torch.default_generator)}
 _LONGEST, _MOST_ITEMS = 60, 32
+_QUICK_BYTES, _QUICK_PLAIN, _QUICK_OBJECTS = 2**24, 2**16, 2**9
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Description:
     """What could not be looked into, such as an open file. Only its type is among the facts."""
     texts: dict[str, list[str]] = field(default_factory=dict)
     """The strings and paths that were met, in full. No file that they name has been read."""
+    names: set[str] = field(default_factory=set)
+    """The globals and attributes that a user's code names, and `cuda` if a tensor is there."""
 
     @property
     def digest(self) -> str:
@@ -53,16 +56,34 @@ class Description:
         return found
 
 
+@dataclass(frozen=True)
+class _Rules:
+    leave_out: Callable[[Any, str], bool]
+    by_type: tuple[type, ...]
+    quick: bool
+
+    def thinned(self, value: Any, most: int) -> Any:
+        """Evenly spaced items of a long sequence, if speed matters."""
+        return value[:: -(-len(value) // most)] if self.quick and len(value) > most else value
+
+
 def describe(
-    value: Any, name: str, leave_out: Callable[[Any, str], bool] = lambda owner, attribute: False
+    value: Any,
+    name: str,
+    leave_out: Callable[[Any, str], bool] = lambda owner, attribute: False,
+    *,
+    by_type: tuple[type, ...] = (),
+    quick: bool = False,
 ) -> Description:
     """What `value` is: its class, its attributes at any depth, and the contents of its arrays.
 
     A user's functions and classes count by their bytecode and by the globals and enclosed values
     that they read: of `args`, only `args.size` if that is all they take. Installed ones count by
     their name and release. `name` starts each path, and `leave_out` drops an object's attribute.
+    Instances of `by_type` count by their type alone. With `quick`, long lists and large arrays
+    count by their length and by evenly spaced items.
     """
-    walk = _Walk(leave_out, {})
+    walk = _Walk(_Rules(leave_out, by_type, quick), {})
     walk.add(value, name)
     return walk.found
 
@@ -89,8 +110,8 @@ def _plain_texts(value: Any) -> list[str] | None:
 
 
 class _Walk:
-    def __init__(self, leave_out: Callable[[Any, str], bool], met: dict[int, Any]) -> None:
-        self.found, self._leave_out, self._met = Description(), leave_out, met
+    def __init__(self, rules: _Rules, met: dict[int, Any]) -> None:
+        self.found, self._rules, self._met = Description(), rules, met
 
     def add(self, value: Any, path: str) -> None:
         while path in self.found.facts:
@@ -104,18 +125,22 @@ class _Walk:
         facts, kind = self.found.facts, type(value)
         if isinstance(value, os.PathLike) and kind.__module__.startswith("pathlib"):
             value, kind = os.fspath(value), str
+        if self._rules.quick and kind in (list, tuple, bytes, str) and len(value) > _QUICK_PLAIN:
+            facts[f"len({path})"] = str(len(value))
+            is_text = kind in (bytes, str)
+            value = self._rules.thinned(value, _QUICK_BYTES // 16 if is_text else _QUICK_PLAIN)
         if (kind is not dict or len(value) > _MOST_ITEMS) and (
             texts := _plain_texts(value)
         ) is not None:
             text = repr(value)
             facts[path] = text if len(text) <= _LONGEST else _digest(text)
             self.found.texts[path] = texts
-        elif isinstance(value, _SILENT) or id(value) in _GLOBAL_GENERATORS:
+        elif isinstance(value, _SILENT + self._rules.by_type) or id(value) in _GLOBAL_GENERATORS:
             facts[path] = kind.__name__
         elif isinstance(value, np.generic | np.dtype | torch.dtype):
             facts[path] = repr(value)
         elif kind in (set, frozenset):
-            walks = [(_Walk(self._leave_out, dict(self._met)), item) for item in value]
+            walks = [(_Walk(self._rules, dict(self._met)), item) for item in value]
             facts[path] = _digest(repr(sorted(self._fold(*pair, path) for pair in walks)))
         elif kind is tuple:
             self._items(list(enumerate(value)), "tuple", path)
@@ -154,7 +179,9 @@ class _Walk:
 
     def _items(self, items: list[tuple[Any, Any]], kind: str, path: str) -> None:
         if len(items) > _MOST_ITEMS:
-            parts = (self._fold(_Walk(self._leave_out, self._met), list(i), path) for i in items)
+            if len(some := self._rules.thinned(items, _QUICK_OBJECTS)) < len(items):
+                self.found.facts[f"len({path})"], items = str(len(items)), some
+            parts = (self._fold(_Walk(self._rules, self._met), list(i), path) for i in items)
             self.found.facts[path] = _digest(kind + "".join(parts))
             return
         self.found.facts[path] = f"{kind} of {len(items)}"
@@ -167,6 +194,7 @@ class _Walk:
         """One digest for `value`, whose parts get no path of their own."""
         walk.add(value, path)
         self.found.unseen.update(walk.found.unseen)
+        self.found.names |= walk.found.names
         self.found.texts.setdefault(path, []).extend(itertools.chain(*walk.found.texts.values()))
         return walk.found.digest
 
@@ -180,15 +208,23 @@ class _Walk:
             self._add([os.fspath(whole.filename), about, start, value.strides], path)
         elif isinstance(value, torch.Tensor):
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            dense = self._some_rows(dense)
+            self.found.names |= {"cuda"} if value.is_cuda else set()
             flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
             flat.view(dense.shape).copy_(dense.as_subclass(torch.Tensor))
             data = flat.view(torch.uint8).numpy()
             self.found.facts[path] = f"{_digest(data)} {about}"
         elif value.dtype.hasobject or value.dtype.kind == "U":
-            self._add([about, value.tolist()], path)
+            rows = self._rules.thinned(value, _QUICK_OBJECTS) if value.ndim else value
+            self._add([about, rows.tolist()], path)
         else:
-            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            data = np.ascontiguousarray(self._some_rows(value)).reshape(-1).view(np.uint8)
             self.found.facts[path] = f"{_digest(data)} {about}"
+
+    def _some_rows(self, array: Any) -> Any:
+        if array.nbytes <= _QUICK_BYTES:
+            return array
+        return self._rules.thinned(array, max(1, len(array) * _QUICK_BYTES // array.nbytes))
 
     def _function(self, function: Any, path: str) -> None:
         code, enclosed = function.__code__, {}
@@ -201,6 +237,7 @@ class _Walk:
                 self.add(value, f"{path}.{name}")
             return
         self.found.facts[path] = _digest(bytecode.listing(code))
+        self.found.names |= bytecode.names(code)
         self.found.texts[path] = texts = bytecode.texts(code)
         if "__file__" in code.co_names:  # It may name files that lie beside its own.
             folder = os.path.dirname(function.__globals__.get("__file__", ""))
@@ -241,7 +278,7 @@ class _Walk:
         for part in state if has_slots else [state]:
             if type(part) is dict and all(type(name) is str for name in part):
                 for name in sorted(part):
-                    if not self._leave_out(value, name):
+                    if not self._rules.leave_out(value, name):
                         self.add(part[name], f"{path}.{name.lstrip('_')}")
             elif part is not None:
                 self.add(part, f"{path}.state")

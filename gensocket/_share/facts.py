@@ -1,0 +1,99 @@
+"""Telling whether two runs hold the same data."""
+
+import argparse
+import itertools
+import random
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._base.errors import UsageError
+from gensocket._share.claims import Claim
+from gensocket._source.describe import Description, describe
+from gensocket._source.epochs import _parts, has_set_epoch
+from gensocket._source.libraries import library_of
+
+_EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_ARGUMENTS = (argparse.Namespace, types.SimpleNamespace)
+_READS_ALL = {"vars", "__dict__", "getattr"}
+# What a DataLoader, Lightning and Hugging Face datasets note about an object.
+_NOTES = ("_iterator", "_fingerprint", "__dataset", "__sampler")
+_OWN_STREAM = ("batch_size", "num_workers", "drop_last")
+_SHOWN = 4
+
+
+def look(value: Any, name: str, *, draws: bool = False, without: Any = None) -> Description:
+    """The facts about `value`. Only with `draws` do the states of its generators count.
+
+    Of the command-line arguments that it holds, only those that its code names count.
+    """
+    held: dict[int, bool] = {}
+    """By such a namespace's id: whether only a user's code has it."""
+    named: set[str] | None = None
+
+    def leave_out(owner: Any, attribute: str) -> bool:
+        if named is not None and held.get(id(owner)):
+            return attribute not in named
+        part = getattr(owner, "__dict__", {}).get(attribute)
+        # A data module's method brings its trainer along, and so the model and the optimizer.
+        is_trainer = type(part).__name__ == "Trainer" and library_of(type(part).__module__)
+        if is_trainer or (part is without and part is not None):
+            return True
+        if type(part) in _ARGUMENTS:
+            held[id(part)] = held.get(id(part), True) and not library_of(type(owner).__module__)
+        is_epoch = attribute in _EPOCH_NAMES and has_set_epoch(owner)
+        return is_epoch or attribute in _NOTES or attribute.startswith("__pl_")
+
+    by_type = () if draws else _GENERATORS
+    found = describe(value, name, leave_out, by_type=by_type, quick=True)
+    if any(held.values()) and not found.names & _READS_ALL:
+        named = found.names.union(*found.texts.values())
+        found = describe(value, name, leave_out, by_type=by_type, quick=True)
+    return found
+
+
+def epochs(value: Any) -> list[int | None]:
+    """For each part of `value` that has `set_epoch`: what it was last told, if that shows."""
+    found = []
+    for part in filter(has_set_epoch, _parts(value, set())):
+        told = (getattr(part, "__dict__", {}).get(name) for name in _EPOCH_NAMES)
+        found.append(next((int(one) for one in told if hasattr(one, "__index__")), None))
+    return found
+
+
+def merged(*parts: Description) -> Description:
+    whole = Description()
+    for part in parts:
+        whole.facts |= part.facts
+        whole.texts |= part.texts
+        whole.names |= part.names
+    return whole
+
+
+def mentions_cuda(found: Description) -> bool:
+    texts = itertools.chain(*found.texts.values())
+    return "cuda" in found.names or any(t == "cuda" or t.startswith("cuda:") for t in texts)
+
+
+def admit(name: str, rank: int, found: Description) -> Claim:
+    """Join the runs on `name`, or raise if they hold other data."""
+    ours = {path: fact for path, fact in found.facts.items() if not _may_differ(path)}
+    claim = Claim(f"{name}.{rank}.data", {"facts": ours})
+    if differences := Description(ours).differences(claim.terms["facts"]):
+        claim.close()
+        more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
+        raise UsageError(
+            f"Other runs share other data under the name {name!r}. In this run, "
+            f"{'; '.join(differences[:_SHOWN])}{more}. Give this loader another name, or wait "
+            "until those runs have ended."
+        )
+    return claim
+
+
+def _may_differ(path: str) -> bool:
+    """Whether a run that differs here gets a stream of its own, rather than an error."""
+    last = path.rpartition(".")[2]
+    return last in _OWN_STREAM or (last == "seed" and "sampler." in path)
