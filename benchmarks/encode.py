@@ -1,17 +1,19 @@
 """Four trainers behind `producer=encode`, against four that each run the encoder.
 
 The same four processes train a linear probe both ways, with the same encoder code, and either way
-all the machine's cores are on offer.
+all the machine's cores are on offer. A second row has the memory that `top_logits` takes.
 """
 
 import contextlib
 import itertools
 import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ from gensocket.producers.encode import Encode
 from gensocket.producers.shapes import Shapes
 
 MODEL = "facebook/dinov2-small"
+TEACHER = "distilbert/distilgpt2"  # The width and vocabulary of gpt2, in half the time.
+TOKENS = 16, 1024
 TRAINERS = 4
 NAME = "benchmark-encode"
 SLOTS = 3
@@ -42,7 +46,44 @@ class Job:
 
 
 def run(repeats: int) -> list[Row]:
-    return [compare(Job(), repeats)]
+    return [compare(Job(), repeats), top_logits_memory()]
+
+
+def top_logits_memory() -> Row:
+    """Measured once, since it does not drift as a time does."""
+    ours, theirs = processes.CONTEXT.Pipe()
+    with ours, contextlib.ExitStack() as stack:
+        with theirs:
+            stack.enter_context(processes.started(_score, theirs))
+        peak, whole = _answer(ours), _answer(ours)
+    figures = {"gensocket": [peak / 1e6], "the full logits' size": [whole / 1e6]}
+    work = f"Peak memory of `top_logits` for {TOKENS[0]}×{TOKENS[1]:,} tokens of {TEACHER}"
+    note = "From the end of the model's body, above the idle model"
+    return Row(work, "MB", figures, "the full logits' size", at_most=0.25, note=note)
+
+
+def _score(pipe: Connection) -> None:
+    from transformers import AutoModelForCausalLM
+
+    def memory(name: str) -> int:
+        return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+    def forget_the_peak(*_: Any) -> None:
+        Path("/proc/self/clear_refs").write_text("5")
+
+    torch.set_num_threads(CORES)
+    model = AutoModelForCausalLM.from_pretrained(TEACHER)
+    ids = torch.randint(model.config.vocab_size, TOKENS)
+    source = [{"input_ids": ids[:1, :8]}, {"input_ids": ids}]
+    encode = Encode(source=source, model=model, field="input_ids", output="top_logits")
+    encode.setup(torch.device("cpu"), 0)
+    model.base_model.register_forward_hook(forget_the_peak)
+    batches = encode.batches(0)
+    next(batches)  # The weights are mapped, and count only once they have been read.
+    idle = memory("VmRSS")
+    next(batches)
+    pipe.send(memory("VmHWM") - idle)
+    pipe.send(ids.numel() * model.config.vocab_size * 4)
 
 
 def compare(job: Job, repeats: int) -> Row:

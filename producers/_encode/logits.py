@@ -111,7 +111,7 @@ def few_rows_at_a_time(
         return run(inputs, draws)
 
     def cut(value: Any, start: int) -> Any:
-        has_rows = isinstance(value, Tensor | list | tuple) and getattr(value, "ndim", 1)
+        has_rows = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
         return value[start : start + step] if has_rows and len(value) == rows else value
 
     parts = [

@@ -234,6 +234,14 @@ def test_half_precision(saved, device, own):
     assert 0 < (top.cpu().exp() - expected).abs().max() < 0.05
 
 
+def test_a_model_that_overflows_float16_is_refused(tmp_path):
+    model = tiny_transformers.gpt2()
+    model.transformer.wte.weight.data *= 1e6
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="Set dtype=bfloat16"):
+        encoded(tmp_path, padded(), output="hidden", dtype="float16")
+
+
 @pytest.mark.parametrize("output", ["top_logits", "sampled_logits", "hidden"])
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "t5"])
 def test_a_batch_waits_only_a_few_times(saved, name, output, monkeypatch):
