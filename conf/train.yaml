@@ -1,13 +1,14 @@
-# python -m gensocket.train: train an image model on a stream. -m runs a sweep side by side.
+# python -m gensocket.train: train a model on a stream. -m runs a sweep side by side.
 defaults:
   - producer: null  # Start this producer, rather than attach to a running stream.
   - model: cnn
   - optimizer: adamw
-  - override hydra/launcher: joblib
   - _self_
+  - task: auto  # classify, rotation, distill or sae. The last two bring a model of their own.
+  - override hydra/launcher: joblib
 
 name: default  # The running stream to attach to, if no producer is given.
-task: auto  # classify, or rotation, which needs no labels. auto: classify if there are labels.
+layer: null  # The field that task=sae learns. null: the stream's only one of floats.
 max_steps: null  # Stop after this many steps...
 epochs: null  # ...or this many passes, whichever comes first. With neither: 200 steps.
 batch_size: null  # Samples in a step. null takes the producer's batches.
@@ -18,7 +19,7 @@ device: auto  # cpu, cuda:1, or auto, which deals a sweep's jobs out over the GP
 data_device: null  # Where a producer that this command starts runs. null: a GPU if there is one.
 held_out: {}  # The producer's keys that differ for held-out data. Empty: split=test.
 eval_steps: 8  # The most held-out batches to evaluate on. They are kept in memory. 0: none.
-metric: loss  # What a job returns to Hydra's sweeper: loss or accuracy.
+metric: loss  # What a job returns to Hydra's sweeper: loss, accuracy, text_loss or explained.
 min_consumers: null  # Start together with this many trainers. null: the jobs that run side by side.
 start_timeout: 60  # Seconds to wait for them.
 connect_timeout: 60  # Seconds to wait for the stream to appear.
@@ -42,10 +43,12 @@ hydra:
   help:
     app_name: gensocket.train
     template: |
-      Train an image model on a stream, or a sweep of them side by side on the same batches.
+      Train a model on a stream, or a sweep of them side by side on the same batches.
 
         python -m gensocket.train -m producer=dataset optimizer.lr=1e-2,1e-3 model=cnn,mlp
         python -m gensocket.train name=cifar max_steps=500
+        python -m gensocket.train -m task=distill producer=teacher producer.source.path=train.txt \
+            +held_out.path=val.txt model.width=128,256
 
       Up to 8 jobs run at once; hydra.launcher.n_jobs changes that.
 

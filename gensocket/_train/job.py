@@ -12,8 +12,8 @@ from gensocket._memory import runtime
 from gensocket._memory.devices import gpu_index
 from gensocket._train import data
 from gensocket._train.loop import Learner
+from gensocket._train.objective import FIGURES
 from gensocket._train.settings import Settings
-from gensocket._train.task import Task
 from gensocket.status import streams
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ def train(config: dict[str, Any], folder: Path, number: int | None) -> dict[str,
         info = loader.info
         _write(folder / "info.json", info)
         data.check_stream(settings, info)
-        task = Task.choose(settings.task, info, settings.model.get("num_classes"))
+        task = data.choose_task(settings, info)
         learner = Learner(settings, task, device)
         try:
-            held_out = data.held_out(settings, info, say)
+            held_out = data.held_out(settings, info, task, say)
         except data.NoHeldOut as reason:
             held_out = []
             say(f"No held-out data, so the results are training figures: {reason}")
@@ -80,7 +80,9 @@ def choose_device(wanted: Any, number: int) -> torch.device:
 
 
 def _figures(scores: dict[str, Any]) -> str:
-    return f"loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.1%}"
+    return ", ".join(
+        f"{key} {scores[key]:{form}}" for key, form in FIGURES.items() if key in scores
+    )
 
 
 def _write(path: Path, value: Any) -> None:

@@ -3,26 +3,23 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from gensocket._base.errors import UsageError
 from gensocket._cli import hydra_app
 from gensocket._train import models
+from gensocket._train.objective import Objective, Sums
 from gensocket._train.settings import Settings
-from gensocket._train.task import Task
 
 _RECENT_STEPS = 10
 _REPORT_INTERVAL = 5.0
-_Score = tuple[torch.Tensor, torch.Tensor, int]
-"""A batch's summed loss, its right answers, and its size."""
 
 
 class Learner:
-    def __init__(self, settings: Settings, task: Task, device: torch.device) -> None:
+    def __init__(self, settings: Settings, task: Objective, device: torch.device) -> None:
         self._settings, self._task, self._device = settings, task, device
         torch.manual_seed(settings.seed)
         self.model = models.build(settings.model, task).to(device)
@@ -40,24 +37,23 @@ class Learner:
         settings = self._settings
         epochs = itertools.count() if settings.epochs is None else range(settings.epochs)
         batches = (batch for _ in epochs for batch in loader)
-        recent: deque[_Score] = deque(maxlen=_RECENT_STEPS)
+        recent: deque[Sums] = deque(maxlen=_RECENT_STEPS)
         began = reported = time.monotonic()
 
         def progress() -> dict[str, Any]:
-            figures = _mean(recent) | {"steps": self.steps, "samples": self.samples}
+            figures = self._figures(recent) | {"steps": self.steps, "samples": self.samples}
             return figures | {"samples_per_second": self.samples / (time.monotonic() - began)}
 
         self.model.train()
         for batch in batches:
-            inputs, answers = self._task.pose(batch, self._device, self.samples)
-            if not len(answers):  # The producer skipped them all.
+            score = self._task.score(self.model, batch, self._device, self.samples)
+            if score is None:  # The producer skipped them all.
                 continue
-            loss, score = self._score(inputs, answers)
             self.optimizer.zero_grad()
-            loss.backward()
+            score.loss.backward()
             self.optimizer.step()
-            recent.append(score)
-            self.steps, self.samples = self.steps + 1, self.samples + len(answers)
+            recent.append(score.sums)
+            self.steps, self.samples = self.steps + 1, self.samples + score.samples
             if self.steps == settings.max_steps:
                 break
             if self.steps == 1 or time.monotonic() - reported > _REPORT_INTERVAL:
@@ -71,20 +67,14 @@ class Learner:
         self.model.eval()
         scores, samples = [], 0
         for batch in batches:
-            inputs, answers = self._task.pose(batch, self._device, samples)
-            if len(answers):
-                scores.append(self._score(inputs, answers)[1])
-                samples += len(answers)
-        return _mean(scores) | {"samples": samples}
+            if score := self._task.score(self.model, batch, self._device, samples):
+                scores.append(score.sums)
+                samples += score.samples
+        return self._figures(scores) | {"samples": samples}
 
-    def _score(self, inputs: torch.Tensor, answers: torch.Tensor) -> tuple[torch.Tensor, _Score]:
-        logits, count = self.model(inputs), len(answers)
-        loss = nn.functional.cross_entropy(logits, answers)
-        return loss, (loss.detach() * count, (logits.argmax(1) == answers).sum(), count)
-
-
-def _mean(scores: Iterable[_Score]) -> dict[str, Any]:
-    if not (columns := list(zip(*scores, strict=True))):
-        raise UsageError("The stream gave no samples. Check its data.")
-    loss, right, count = (float(sum(column)) for column in columns)
-    return {"loss": loss / count, "accuracy": right / count}
+    def _figures(self, scores: Sequence[Sums]) -> dict[str, Any]:
+        if not scores:
+            raise UsageError("The stream gave no samples. Check its data.")
+        stacks = {key: torch.stack([sums[key] for sums in scores]) for key in scores[0]}
+        totals = {key: stack.cpu().double().sum(0) for key, stack in stacks.items()}
+        return {name: float(value) for name, value in self._task.figures(totals).items()}

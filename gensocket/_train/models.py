@@ -1,4 +1,4 @@
-"""Two small models that need no other library, and fitting any model's config to a stream."""
+"""Two small image models that need no other library, and fitting any model's config to a stream."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from torch import nn
 from gensocket._base import checks
 from gensocket._base.errors import UsageError, require
 from gensocket._cli import hydra_app
-from gensocket._train.task import Task
+from gensocket._train.objective import Objective
 
 _MLP_SIDE = 16
+_SIZES = ("num_classes", "vocab_size", "in_features")
 
 
 def cnn(*, in_channels: int, num_classes: int, width: int) -> nn.Module:
@@ -35,21 +36,22 @@ def mlp(*, in_channels: int, image_size: int, num_classes: int, width: int) -> n
     )
 
 
-def build(config: dict[str, Any], task: Task) -> nn.Module:
+def build(config: dict[str, Any], task: Objective) -> nn.Module:
     """The model of `config`, with its null keys filled in from the stream."""
     library = str(config.get("_target_")).partition(".")[0]
     if library in ("torchvision", "timm"):
         require(library, "models")
-    known = {
-        "num_classes": task.num_classes,
-        "in_channels": task.channels,
-        "in_chans": task.channels,
-        "image_size": task.side,
-    }
+    known = task.sizes
+    lacking = [key for key in _SIZES if config.get(key, 0) is None and key not in known]
+    if lacking and library in ("gensocket", "torchvision", "timm"):
+        raise UsageError(
+            f"The model wants {lacking[0]}, which task={task.name} does not have. Leave model out, "
+            "or choose the task that it is for."
+        )
     filled = {key: known.get(key) if value is None else value for key, value in config.items()}
     model = hydra_app.build(filled, "model")
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model's _target_ gave a {type(model).__name__}, not an nn.Module.")
-    if task.channels == 1 and not {"in_channels", "in_chans"} & set(config):
+    if known.get("in_channels") == 1 and not {"in_channels", "in_chans"} & set(config):
         model.register_forward_pre_hook(lambda _, inputs: inputs[0].expand(-1, 3, -1, -1))
     return model

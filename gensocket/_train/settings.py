@@ -9,6 +9,12 @@ from gensocket._base.errors import UsageError
 
 log = logging.getLogger(__name__)
 _DEFAULT_STEPS = 200
+_METRICS = {
+    **dict.fromkeys(("auto", "classify", "rotation"), ("loss", "accuracy")),
+    "distill": ("loss", "text_loss", "accuracy"),
+    "sae": ("loss", "explained"),
+}
+"""By task."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -18,6 +24,7 @@ class Settings:
     optimizer: dict[str, Any]
     name: str
     task: str
+    layer: str | None = None
     max_steps: int | None
     epochs: int | None
     batch_size: int | None
@@ -37,7 +44,7 @@ class Settings:
     def read(cls, config: dict[str, Any]) -> "Settings":
         """Keys that a user has added, to interpolate or to tell jobs apart, are only logged."""
         keys = {field.name for field in dataclasses.fields(cls)}
-        if missing := sorted(keys - {"producer", "late_join"} - set(config)):
+        if missing := sorted(keys - {"producer", "late_join", "layer"} - set(config)):
             raise UsageError(f"The config lacks {', '.join(missing)}. See --help for the keys.")
         if unread := sorted(map(str, set(config) - keys)):
             log.warning("The trainer does not read %s. See --help for its keys.", ", ".join(unread))
@@ -45,8 +52,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.name = str(self.name)  # Hydra reads name=2 as a number.
-        checks.one_of("task", self.task, "auto", "classify", "rotation")
-        checks.one_of("metric", self.metric, "loss", "accuracy")
+        checks.one_of("task", self.task, *_METRICS)
+        checks.one_of("metric", self.metric, *_METRICS[self.task])
+        if self.layer is not None:
+            self.layer = str(self.layer)
+            if self.task != "sae":
+                raise UsageError("layer is for task=sae. Add that, or leave layer out.")
         checks.whole("seed", self.seed, least=0, most=2**63 - 1)
         checks.whole("eval_steps", self.eval_steps, least=0)
         for key, least in (("max_steps", 1), ("epochs", 1), ("data_seed", None)):

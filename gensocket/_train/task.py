@@ -1,12 +1,13 @@
 """What a model learns from a stream of images: their labels, or which way up they are."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from gensocket._base.errors import UsageError
+from gensocket._train.objective import Score, Sums, field_at, listed
 from gensocket.producers._tensors import upload
 
 _TURNS = 4
@@ -28,11 +29,10 @@ class Task:
         fields, stream = info["fields"], info["name"]
         image = next((key for key in ("image", "latent", "0", "") if key in fields), None)
         if image is None or len(shape := fields[image]["shape"]) != 4:
-            found = ", ".join(f"{key or 'batch'} {field['shape']}" for key, field in fields.items())
             raise UsageError(
-                f"This trainer needs images (N x C x H x W), as `image` or first in a tuple, and "
-                f"stream {stream!r} has: {found}. For other data, use gensocket.share in a "
-                "trainer of your own."
+                f"task={wanted} needs images (N x C x H x W), as `image` or first in a tuple, and "
+                f"{listed(info)}. For a model's outputs, set task=distill or task=sae. For other "
+                "data, use gensocket.share in a trainer of your own."
             )
         label = "1" if image == "0" else "label"
         field = fields.get(label)
@@ -50,13 +50,30 @@ class Task:
             )
         return cls(name, image, label, count, shape[1], min(shape[2:]))
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        channels = dict.fromkeys(("in_channels", "in_chans"), self.channels)
+        return {"num_classes": self.num_classes, "image_size": self.side, **channels}
+
+    def score(self, model: nn.Module, batch: Any, device: torch.device, first: int) -> Score | None:
+        inputs, answers = self.pose(batch, device, first)
+        if not (count := len(answers)):
+            return None
+        logits = model(inputs)
+        loss, right = nn.functional.cross_entropy(logits, answers), logits.argmax(1) == answers
+        sums = {"loss": loss.detach() * count, "right": right.sum()}
+        return Score(loss, count, sums | {"count": torch.tensor(count)})
+
+    def figures(self, sums: Sums) -> dict[str, torch.Tensor]:
+        return {"loss": sums["loss"] / sums["count"], "accuracy": sums["right"] / sums["count"]}
+
     def pose(self, batch: Any, device: torch.device, first: int) -> tuple[torch.Tensor, ...]:
         """The model's inputs and their right answers. `first` counts the samples before these."""
-        images = upload(_field(batch, self.image), device)
+        images = upload(field_at(batch, self.image), device)
         images = images / 255 if images.dtype == torch.uint8 else images.float()
         if self.name == "rotation":
             return _turned(images, first)
-        labels = torch.as_tensor(_field(batch, self.label)).long()
+        labels = torch.as_tensor(field_at(batch, self.label)).long()
         # On a GPU the loss checks this, and looking would make the host wait at every step.
         if labels.is_cpu and ((labels < 0) | (labels >= self.num_classes)).any():
             raise UsageError(
@@ -64,12 +81,6 @@ class Task:
                 f"{self.num_classes} classes. Set model.num_classes to cover them."
             )
         return images, upload(labels, device)
-
-
-def _field(batch: Any, name: str) -> Any:
-    if isinstance(batch, Mapping):
-        return batch[name]
-    return batch[int(name)] if name else batch
 
 
 def _turned(images: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tensor]:

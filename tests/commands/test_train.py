@@ -27,6 +27,9 @@ from gensocket.status import streams
 
 FOUR = ("optimizer.lr=1e-2,1e-3", "model=cnn,mlp")
 CPU = torch.device("cpu")
+IMAGE_MODELS = sorted(
+    path.stem for path in ROOT.glob("conf/model/*.yaml") if "num_classes" in path.read_text()
+)
 
 
 @pytest.fixture(autouse=True)
@@ -136,7 +139,11 @@ def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
         ("epochs=2", "endless"),
         ("data_seed=3", "running with seed 0"),
         ("max_steps=0", "max_steps must"),
-        ("task=segment", "task must"),
+        ("metric=explained", "metric must"),
+        ("layer=x", "layer is for task=sae"),
+        ("model=transformer", "wants vocab_size"),
+        ("task=distill", "Use producer=teacher"),
+        ("task=sae", "Use producer=activations"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("model._target_=no.such", "Cannot import no.such"),
         ("device=tpu", "device must"),
@@ -165,7 +172,7 @@ def test_a_stream_without_images_is_refused(tmp_path):
         job.train(config(), tmp_path, None)
 
 
-@pytest.mark.parametrize("model", sorted(path.stem for path in ROOT.glob("conf/model/*.yaml")))
+@pytest.mark.parametrize("model", IMAGE_MODELS)
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (3, 224, 224)], ids=str)
 def test_every_model_takes_a_step_at_every_size(model, shape):
     settings = Settings.read(config(f"model={model}", "optimizer=sgd", "epochs=1"))

@@ -1,0 +1,3 @@
+# @package _global_
+# Learn the images' labels
+task: classify

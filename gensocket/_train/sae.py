@@ -1,0 +1,109 @@
+"""`task=sae`: a sparse autoencoder learns to rebuild a layer's activations."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from gensocket._base import checks
+from gensocket._base.errors import UsageError
+from gensocket._train.objective import Score, Sums, field_at, listed
+from gensocket.producers._tensors import upload
+
+_MASK = "attention_mask"
+
+
+@dataclass(frozen=True)
+class Autoencode:
+    """Rows are scaled to length 1, or a language model's few huge ones would be all that counts."""
+
+    name: ClassVar[str] = "sae"
+    layer: str
+    width: int
+    masked: bool = False
+
+    @classmethod
+    def choose(cls, info: dict[str, Any], layer: str | None) -> "Autoencode":
+        fields = info["fields"]
+        fit = [
+            name
+            for name, field in fields.items()
+            if "float" in field["dtype"] and len(field["shape"]) in (2, 3)
+        ]
+        found = [name for name in fit if name == layer or (not layer and name != "top_logprobs")]
+        if len(found) != 1:
+            fix = f"Set layer to one of {fit}" if fit else "Use producer=activations"
+            raise UsageError(
+                "task=sae needs one field of floats (rows x width, or sequences x tokens x width)"
+                f"{f' named {layer!r}' if layer else ''}, and {listed(info)}. {fix}."
+            )
+        shape = fields[found[0]]["shape"]
+        masks = [name for name in fields if "mask" in name] if len(shape) == 3 else []
+        if masks and fields.get(_MASK, {}).get("shape") != shape[:2]:
+            raise UsageError(
+                f"task=sae cannot tell whether {masks[0]} marks the padding of {found[0]}: "
+                f"{listed(info)}. Put producer=shuffle around it, with flatten and mask."
+            )
+        return cls(found[0], shape[-1], bool(masks))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """None to choose if the batch is the tensor itself."""
+        return (self.layer, _MASK) if self.masked else (self.layer,) if self.layer else ()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"in_features": self.width}
+
+    def score(self, model: nn.Module, batch: Any, device: torch.device, first: int) -> Score | None:
+        values = upload(field_at(batch, self.layer), device)
+        rows = values[upload(batch[_MASK], device).bool()] if self.masked else values.flatten(0, -2)
+        if not len(rows):
+            return None
+        rows = nn.functional.normalize(rows.float(), dim=1)
+        rebuilt, codes = model(rows)
+        error = (rebuilt - rows).square().sum()
+        sums = {
+            "error": error.detach(),
+            "rows": error.new_full((), len(rows)),
+            "total": rows.sum(0),
+            "squares": rows.square().sum(),
+            "fired": codes.detach().bool().sum(0, dtype=torch.float32),
+        }
+        return Score(error / len(rows), len(values), sums)
+
+    def figures(self, sums: Sums) -> dict[str, Tensor]:
+        variance = sums["squares"] - sums["total"].square().sum() / sums["rows"]
+        return {
+            "loss": sums["error"] / sums["rows"],
+            "explained": 1 - sums["error"] / variance,
+            "active": sums["fired"].sum() / sums["rows"],
+            "dead": (sums["fired"] == 0).double().mean(),
+        }
+
+
+class TopK(nn.Module):
+    """Rebuilds each row from its `k` strongest latents. Returns that, and the latents."""
+
+    def __init__(self, *, in_features: int, expansion: int, k: int) -> None:
+        super().__init__()
+        latents = in_features * checks.whole("model.expansion", expansion)
+        self.k = checks.whole("model.k", k, most=latents)
+        directions = nn.functional.normalize(torch.randn(latents, in_features), dim=1)
+        self.centre = nn.Parameter(torch.zeros(in_features))
+        # Larger than a row's entries, or one step of Adam would turn them right round.
+        self.encoder = nn.Parameter(directions * in_features**0.5)
+        self.decoder = nn.Parameter(directions * in_features**0.5)
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scale = rows.shape[1] ** -0.5
+        strengths = nn.functional.linear((rows - self.centre * scale) * scale, self.encoder)
+        top, chosen = strengths.topk(self.k, sorted=False)
+        top = top.relu()
+        # Reads k rows of the decoder for each input, where a product would read them all.
+        rebuilt = nn.functional.embedding_bag(
+            chosen, self.decoder, per_sample_weights=top, mode="sum"
+        )
+        codes = torch.zeros_like(strengths).scatter_(1, chosen, top)
+        return (rebuilt + self.centre) * scale, codes
