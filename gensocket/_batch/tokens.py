@@ -80,7 +80,7 @@ def sections(tensors: dict[str, Tensor], info: dict[str, Any], tokenizer: Any) -
         elif name.endswith("top_ids") and ids.ndim in (2, 3):
             prefix = name.removesuffix("top_ids")
             keys = [prefix[:-1]] if prefix else ["top_logits", "sampled_logits"]
-            about = next((encoders[key] for key in keys if key in encoders), {})
+            about: Any = next((encoders[key] for key in keys if key in encoders), {})
             if (
                 logs := tensors.get(f"{prefix}top_logprobs")
             ) is not None and logs.shape == ids.shape:
