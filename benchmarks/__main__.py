@@ -1,7 +1,6 @@
 """Run the CPU benchmarks. Each prints its table, and writes it with a plot.
 
-The GPU check (benchmarks.gpu), the soak (benchmarks.soak) and the two-machine check
-(benchmarks.two_machines) run on their own.
+The GPU check, the soaks and the two-machine check run on their own: see docs/benchmarks.md.
 """
 
 import argparse
@@ -17,9 +16,13 @@ from benchmarks import report
 _MINUTES = {
     "transport": 4,
     "sharing": 5,
+    "own_pace": 2,
+    "share": 10,
     "image_folder": 3,
     "diffusion": 4,
     "encode": 2,
+    "teacher": 15,
+    "replay": 4,
     "sweep": 8,
     "costs": 1,
     "cluster": 2,

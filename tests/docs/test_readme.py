@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from processes import ROOT, eventually
 
+from gensocket import Consumer
 from gensocket.status import streams
 
 README = (ROOT / "README.md").read_text()
@@ -81,15 +82,24 @@ def test_install_serve_read_and_status(processes, tmp_path):
     server.succeeds()
 
 
-def test_serving_a_dataloader_and_the_one_line_change(processes):
+def test_serving_a_dataloader(processes):
     processes.command("-c", SERVE_MINE)
     eventually(streams)
+    with Consumer("mine") as loader:
+        assert [len(labels) for _, labels in loader] == [64] * 15 + [40]
+
+
+def test_the_one_line_change(processes):
     setup = SERVE_MINE.rpartition("gensocket.serve")[0]
     for dropped in "+-":
         lines = [line[1:] for line in DIFF.splitlines() if not line.startswith(dropped)]
-        seen = []
-        exec(setup + "\n".join(lines).replace("...", "seen.append(len(labels))"), {"seen": seen})
-        assert seen == ([64] * 15 + [40]) * 3
+        script = setup + "\n".join(lines).replace("...", "seen.append(len(labels))")
+        assert processes.call(steps_of, script).receive() == ([64] * 15 + [40]) * 3
+
+
+def steps_of(script):
+    exec(script, {"seen": (seen := [])})
+    return seen
 
 
 @pytest.mark.timeout(400)
