@@ -92,7 +92,8 @@ class LanguageModel(Producer):
         keeps = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if keeps else {})}
         vocabulary = model.get_output_embeddings().weight.shape[0]
-        self._info = {"revision": checkpoint.commit, "vocab_size": vocabulary}
+        name = os.path.abspath(self._name) if os.path.isdir(self._name) else str(self._name)
+        self._info = {"revision": checkpoint.commit, "vocab_size": vocabulary, "tokenizer": name}
 
     def _tokenize(self, prompt: str) -> list[int]:
         tokens: list[int] = self._tokenizer(prompt)["input_ids"]

@@ -66,14 +66,19 @@ class Text(Producer):
         )
         self._broken = BrokenFiles(on_error)
         self._warnings = Warnings()
-        self._about: dict[str, int] = {}
+        self._about: dict[str, Any] = {}
         self._tokens: IO[bytes] | None = None
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
         paths = corpus_files(self._path, self._warnings.add)
         tokenizer, end = self._load_tokenizer()
-        self._about = {"vocab_size": len(tokenizer), "eos_token_id": end}
+        name = self._tokenizer
+        self._about = {
+            "vocab_size": len(tokenizer),
+            "eos_token_id": end,
+            "tokenizer": os.path.abspath(name) if os.path.isdir(name) else name,
+        }
         log.info("Tokenising %d file(s) in %r.", len(paths), self._path)
         self._tokens = tokens = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         for path in paths:
