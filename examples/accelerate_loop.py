@@ -11,18 +11,21 @@ from torch import nn
 import gensocket
 
 
-def main(epochs: int = 5) -> nn.Module:
-    accelerator = Accelerator()
+def main(epochs: int = 5, accumulation: int = 1) -> nn.Module:
+    accelerator = Accelerator(gradient_accumulation_steps=accumulation)
     loader = gensocket.Consumer("default", device=accelerator.device, shard="auto")
 
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.01))
     for epoch in range(epochs):
-        for batch in loader:
-            loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
-            optimizer.zero_grad()
-            accelerator.backward(loss)
-            optimizer.step()
+        for step, batch in enumerate(loader, 1):
+            if step == len(loader):  # A prepared loader ends each epoch on an optimizer step.
+                accelerator.step = accelerator.gradient_accumulation_steps - 1
+            with accelerator.accumulate(model):
+                loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
         accelerator.print(f"epoch {epoch}: loss {loss.item():.3f}")
     return accelerator.unwrap_model(model)
 

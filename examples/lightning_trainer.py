@@ -32,8 +32,11 @@ class Classifier(lightning.LightningModule):
 
 def main(checkpoint: str | None = None, max_epochs: int = 5, **options: Any) -> lightning.Trainer:
     trainer = lightning.Trainer(max_epochs=max_epochs, devices=1, **options)
-    # With grace=0, a trainer that is not validating holds up no one who is.
-    with gensocket.Consumer("default") as train, gensocket.Consumer("val", grace=0) as val:
+    # At its own pace, a trainer that is not validating holds up no one who is.
+    with (
+        gensocket.Consumer("default") as train,
+        gensocket.Consumer("val", on_lag="own_pace") as val,
+    ):
         if checkpoint:  # Lightning restores a loader by itself only in the middle of an epoch.
             saved = torch.load(checkpoint, "cpu")["loops"]["fit_loop"]["state_dict"]
             train.load_state_dict(saved["combined_loader"][0])

@@ -1,8 +1,11 @@
 """Telling whether two runs hold the same data."""
 
 import argparse
+import gc
 import itertools
+import os
 import random
+import re
 import types
 from typing import Any
 
@@ -22,6 +25,8 @@ _READS_ALL = {"vars", "__dict__", "getattr"}
 # What a DataLoader, Lightning and Hugging Face datasets note about an object.
 _NOTES = ("_iterator", "_fingerprint", "__dataset", "__sampler")
 _OWN_STREAM = ("batch_size", "num_workers", "drop_last")
+_PLACE = re.compile(r"(root|dir|folder|path|file)[^.]*$")
+_WHERE = "the place of"
 _SHOWN = 4
 
 
@@ -52,6 +57,11 @@ def look(value: Any, name: str, *, draws: bool = False, without: Any = None) -> 
     if any(held.values()) and not found.names & _READS_ALL:
         named = found.names.union(*found.texts.values())
         found = describe(value, name, leave_out, by_type=by_type, quick=True)
+    for path, texts in found.texts.items():
+        for text in texts[:_SHOWN]:
+            is_place = _PLACE.search(path) or ("/" in text and text.strip("./"))
+            if is_place and not os.path.isabs(text) and len(text) < 4096 and os.path.exists(text):
+                found.facts[f"{_WHERE} {text!r}"] = repr(os.path.realpath(text))
     return found
 
 
@@ -59,7 +69,7 @@ def epochs(value: Any) -> list[int | None]:
     """For each part of `value` that has `set_epoch`: what it was last told, if that shows."""
     found = []
     for part in filter(has_set_epoch, _parts(value, set())):
-        told = (getattr(part, "__dict__", {}).get(name) for name in _EPOCH_NAMES)
+        told: list[Any] = [getattr(part, "__dict__", {}).get(name) for name in _EPOCH_NAMES]
         found.append(next((int(one) for one in told if hasattr(one, "__index__")), None))
     return found
 
@@ -82,13 +92,20 @@ def admit(name: str, rank: int, found: Description) -> Claim:
     """Join the runs on `name`, or raise if they hold other data."""
     ours = {path: fact for path, fact in found.facts.items() if not _may_differ(path)}
     claim = Claim(f"{name}.{rank}.data", {"facts": ours})
-    if differences := Description(ours).differences(claim.terms["facts"]):
+    if claim.terms["facts"] != ours:  # They may be those of a loader that this process has dropped.
+        claim.close()
+        gc.collect()
+        claim = Claim(f"{name}.{rank}.data", {"facts": ours})
+    theirs = claim.terms["facts"]
+    # Loading may have made a folder that was not there when the first run looked.
+    places = {path: fact for path, fact in (ours | theirs).items() if path.startswith(_WHERE)}
+    if differences := Description(places | ours).differences(places | theirs):
         claim.close()
         more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
         raise UsageError(
             f"Other runs share other data under the name {name!r}. In this run, "
             f"{'; '.join(differences[:_SHOWN])}{more}. Give this loader another name, or wait "
-            "until those runs have ended."
+            "until those runs have ended. If this process shared the other, close() that first."
         )
     return claim
 

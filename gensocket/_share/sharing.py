@@ -21,6 +21,8 @@ from gensocket._share.runs import Request, Run
 
 log = logging.getLogger("gensocket")
 Pass = Generator[Any, None, None]
+_GLIMPSE = 3
+"""A pass left within so many batches was a look at the data, not an epoch."""
 
 
 @dataclass
@@ -55,15 +57,15 @@ class Sharing:
         before = self._told if len(self._told) == len(told) else [0] * len(told)
         epoch = next((n for n, old in zip(told, before, strict=True) if n not in (None, old)), None)
         epoch = self._epoch if epoch is None else max(0, epoch)
-        self._told, self._epoch = told, epoch + 1
+        self._told, self._epoch = told, epoch + all(one is None for one in told)
         if plan.steps is not None and plan.steps <= plan.skip:
-            return (batch for batch in [])
+            return (batch for batch in list[Any]())
         reader = self._reader(plan)
         skipped = reader.run.seek(epoch, plan.skip) if plan.skip or epoch != reader.epoch else 0
         reader.epoch = epoch + 1
         wants_pins = isinstance(source, DataLoader) and source.pin_memory
         pins = wants_pins and not self._wants_gpu and torch.accelerator.is_available()
-        batches = self._one_pass(reader.run, plan, skipped, pins)
+        batches = self._one_pass(reader.run, plan, epoch, skipped, pins)
         reader.latest = weakref.ref(batches)
         return batches
 
@@ -151,18 +153,21 @@ class Sharing:
         self._readers.append(_Reader(run, about))
         return self._readers[-1]
 
-    def _one_pass(self, run: Run, plan: Plan, skipped: int, pins: bool) -> Pass:
+    def _one_pass(self, run: Run, plan: Plan, epoch: int, skipped: int, pins: bool) -> Pass:
         fields = check_fields(self._request.options["fields"]) if plan.has_end else None
         padding, steps = None, plan.steps
         for number, batch in enumerate(run, skipped):
             if plan.has_end and type(batch) is dict and sources.END in batch:
-                return
+                break
+            if number >= _GLIMPSE or number + 1 == steps:
+                self._epoch = epoch + 1
             if plan.repeats_first and number == skipped:
                 padding = copy.deepcopy(batch)
             # Reading past what is dropped keeps what the stream has made of the next pass.
             if plan.skip <= number and (steps is None or number < steps):
                 batch = parcels.unwrap(select(batch, fields, self.name) if fields else batch)
                 yield pin_memory(batch) if pins else batch
+        self._epoch = epoch + 1
         if plan.repeats_first:
             batch = parcels.unwrap(padding)
             yield pin_memory(batch) if pins else batch

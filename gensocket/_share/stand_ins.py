@@ -103,7 +103,7 @@ def inner_loader(source: Any) -> DataLoader | None:
 
 
 def unshared(loader: DataLoader) -> DataLoader:
-    collate = loader.collate_fn
+    collate: Any = loader.collate_fn
     return changed(loader, collate_fn=collate.collate_fn if _is_shared(loader) else collate)
 
 

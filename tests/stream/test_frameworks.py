@@ -11,6 +11,7 @@ import torch
 from processes import ROOT
 
 import gensocket
+from gensocket._wire.address import live_streams
 from gensocket.producers.dataset import DatasetProducer
 
 SIZE, BATCHES = 1442, 23
@@ -141,6 +142,39 @@ def test_two_accelerate_ranks_split_each_epoch_and_agree(processes, digits):
     assert sorted(first[: SIZE // 2] + second[: SIZE // 2]) == list(range(SIZE))
     assert torch.equal(model[1].weight, twin[1].weight)
     assert accuracy(model, digits) > 0.88
+
+
+def _accumulating_steps():
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = []
+    register_optimizer_step_post_hook(lambda *_: steps.append(1))
+    importlib.import_module("accelerate_loop").main(epochs=2, accumulation=4)
+    return len(steps)
+
+
+def test_accelerate_ends_each_epoch_on_an_optimizer_step(processes):
+    assert processes.call(_accumulating_steps).receive() == 2 * -(-BATCHES // 4)
+
+
+def test_the_hugging_face_trainer_can_share_its_own_loader(digits):
+    import transformers
+
+    class SharingTrainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return gensocket.share(super().get_train_dataloader(), name="train")
+
+    seen, model = [], importlib.import_module("huggingface_trainer").Classifier()
+    model.register_forward_pre_hook(lambda _, a, k: seen.extend(k["index"]), with_kwargs=True)
+    samples = [sample | {"index": index} for index, sample in enumerate(digits["test"])]
+    options = {"num_train_epochs": 2, "gradient_accumulation_steps": 4, "report_to": "none"}
+    arguments = transformers.TrainingArguments(disable_tqdm=True, save_strategy="no", **options)
+    trainer = SharingTrainer(model, arguments, torch.utils.data.default_collate, samples)
+    trainer.train()
+    assert "train" in live_streams()
+    trainer.callback_handler.train_dataloader.close()
+    assert trainer.state.global_step == 2 * 12
+    assert [sorted(epoch) for epoch in np.reshape(seen, (2, 355))] == [list(range(355))] * 2
 
 
 def _softmax_regression(step):

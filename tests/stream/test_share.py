@@ -53,6 +53,17 @@ def test_waves_of_jobs_get_one_producer_and_the_same_data(processes, tmp_path):
             job.wait()
 
 
+def test_with_reconnect_a_dead_producer_is_started_again(tmp_path):
+    with gensocket.share(TRACED, steps_per_epoch=12, fields=["index"], reconnect=60) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        os.kill(loader.info["pid"], signal.SIGKILL)
+        batches = [first, *batches]
+    assert list(first) == ["index"]
+    assert torch.cat([batch["index"] for batch in batches]).tolist() == list(range(96))
+    assert len(starts(tmp_path)) == 2
+
+
 def test_a_job_that_races_the_exit_starts_the_producer_again(tmp_path):
     with gensocket.share(TRACED) as loader:
         old = loader.info["pid"]

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import logging.handlers
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -67,8 +68,8 @@ def source_of(kind):
     return DataLoader(Local(), 4, shuffle=kind != "in order", num_workers=kind == "workers")
 
 
-def _run(kind, pause_at):
-    loader, passes = gensocket.share(source_of(kind), name="train"), []
+def _run(kind, pause_at, **options):
+    loader, passes = gensocket.share(source_of(kind), name="train", **options), []
     for number in range(2):
         passes.append([])
         for step, batch in enumerate(loader):
@@ -109,6 +110,22 @@ def test_the_others_lose_nothing_when_the_serving_run_goes(processes, stream_dir
     assert os.listdir(stream_dir) == []
 
 
+@pytest.mark.parametrize("kind", ["shuffled", "weighted"])
+def test_a_sweep_in_step_outlives_its_serving_run(processes, kind):
+    runs = [processes.call(_run, kind, at, on_lag="wait", min_consumers=3) for at in (0, 1, 3)]
+    [host] = {run.receive() for run in runs}
+    stat = Path(f"/proc/{host}/stat").read_text().rpartition(") ")[2].split()
+    [serving] = [run for run in runs if run.pid == int(stat[1])]
+    serving.kill()
+    eventually(lambda: not is_running(host))
+    runs.remove(serving)
+    for run in runs:
+        run.send()
+    (first, _), (second, _) = (run.receive() for run in runs)
+    assert first == second
+    assert [sorted(samples) for samples in first] == [list(range(SIZE))] * 2
+
+
 class Unrepeatable:
     def __iter__(self):
         return (torch.tensor([[os.getpid()]] * 2) for _ in range(40))
@@ -139,9 +156,9 @@ class Crashes(Numbers):
 
 
 def test_a_dataset_that_kills_its_process_is_not_retried_for_ever():
-    with gensocket.share(DataLoader(Crashes()), name="train") as loader:
-        with pytest.raises(gensocket.ProducerLost, match="died 3 times"):
-            list(loader)
+    loader = gensocket.share(DataLoader(Crashes()), name="train")
+    with loader, pytest.raises(gensocket.ProducerLost, match="died 3 times"):
+        list(loader)
 
 
 def test_it_stands_in_for_the_loader_and_leaves_with_it(stream_dir):
@@ -159,6 +176,13 @@ def test_it_stands_in_for_the_loader_and_leaves_with_it(stream_dir):
     del loader
     gc.collect()
     assert os.listdir(stream_dir) == []
+
+
+def test_a_pickled_loader_shares_too():
+    with gensocket.share(DataLoader(Numbers(), 8), name="train") as loader:
+        hosts = set(flat(loader, 1))
+        with pickle.loads(pickle.dumps(loader)) as twin:
+            assert (flat(twin), set(flat(twin, 1))) == (list(range(SIZE)), hosts)
 
 
 def test_a_change_to_the_dataset_between_passes_takes_effect():
@@ -187,7 +211,8 @@ def test_a_pass_is_the_epoch_that_the_script_set():
     sampler = Buckets()
     plain = DataLoader(Numbers(), batch_sampler=sampler)
     with gensocket.share(plain, name="train") as loader:
-        for epoch in (7, 8, 9, 2):
+        next(iter(loader))
+        for epoch in (0, 7, 8, 9, 2):
             loader.batch_sampler.set_epoch(epoch)
             assert flat(loader) == flat(plain)
 
@@ -321,6 +346,18 @@ def test_other_data_under_the_name_is_refused_and_other_training_is_not(processe
     for holder in holders:
         holder.kill()
     assert processes.call(_script, size=10).receive() == "admitted"
+
+
+def test_a_relative_path_counts_by_where_it_leads(tmp_path, monkeypatch):
+    dataset = Numbers()
+    dataset.root = "data"
+    for project in ("a", "b"):
+        (tmp_path / project / "data").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "a")
+    with gensocket.share(DataLoader(dataset), name="train"):
+        monkeypatch.chdir(tmp_path / "b")
+        with pytest.raises(gensocket.GensocketError, match=r"place of 'data' is .*b/data"):
+            gensocket.share(DataLoader(dataset), name="train")
 
 
 def test_a_name_that_share_did_not_start_is_refused(monkeypatch):
