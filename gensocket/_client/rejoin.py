@@ -61,7 +61,8 @@ class RejoiningReader:
             except GensocketError as error:
                 number, terms = link.inbox.number, self._terms_after(error)
             link.read_ledger()
-            if (promised := link.account.started) is not None and promised.number == number:
+            promised = link.account.started
+            if promised is not None and promised.number == number and link.account.batches:
                 started, self._reader = promised, None  # Other ranks may have begun it.
                 break
             link.account = Account()

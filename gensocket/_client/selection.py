@@ -1,6 +1,6 @@
 """The `fields` option: the parts of a batch that a trainer takes."""
 
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +72,7 @@ def _pruned(node: Any, paths: list[tuple[Any, ...]]) -> Any:
     keys = dict.fromkeys(path[0] for path in paths)
     kept = {key: _pruned(node[key], [p[1:] for p in paths if p[0] == key]) for key in keys}
     if isinstance(node, Mapping):
-        return restore(kind_of(node), kept) if kind_of(node) else type(node)(kept)
+        return restore(kind_of(node), OrderedDict(kept) if isinstance(node, OrderedDict) else kept)
     if hasattr(node, "_fields"):
         names = [node._fields[key] for key in kept]
         return namedtuple(type(node).__name__, names, rename=True)(*kept.values())

@@ -7,13 +7,11 @@ from gensocket._schedule.window import Entry, Window, between
 def deliver(window: Window, member: Member) -> list[Deliver]:
     if member.terms.skip:
         return _lend(window, member)
-    made = (member.queue or window).entries
-    return [
-        _send(reader, entries)
-        for reader in member.reading
-        if made and reader.sent <= made[-1].mark
-        if (entries := between(made, reader.sent, member.until))
-    ]
+    made, actions = (member.queue or window).entries, []
+    for reader in member.reading if made else ():
+        if reader.sent <= made[-1].mark and (entries := between(made, reader.sent, member.until)):
+            actions.append(_send(reader, entries))
+    return actions
 
 
 def _lend(window: Window, member: Member) -> list[Deliver]:

@@ -386,7 +386,7 @@ class Scheduler:
         return self._filling.has_room() and self._filling.is_wanted(self.window.head)
 
     def _start_passes(self, now: float) -> None:
-        asking = [member for member in self.members if member.asking]
+        asking = [member for member in self.members if not member.reading and member.asking]
         self._actions += self._gates.update(asking, now)
         if not asking:
             return

@@ -190,8 +190,10 @@ class Source:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for part in (self.producer, self._twins, *self._runs.values()):
-                stack.callback(part.close)
+            stack.callback(self.producer.close)
+            stack.callback(self._twins.close)
+            for run in self._runs.values():
+                stack.callback(run.close)
             self._runs.clear()
 
     def _run_for(self, task: Task | Errand) -> Run:
