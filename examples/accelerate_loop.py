@@ -18,9 +18,7 @@ def main(epochs: int = 5, accumulation: int = 1) -> nn.Module:
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.01))
     for epoch in range(epochs):
-        for step, batch in enumerate(loader, 1):
-            if step == len(loader):  # A prepared loader ends each epoch on an optimizer step.
-                accelerator.step = accelerator.gradient_accumulation_steps - 1
+        for batch in loader:
             with accelerator.accumulate(model):
                 loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
                 accelerator.backward(loss)

@@ -14,6 +14,7 @@ import torch
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._client import state as saved
+from gensocket._client.accelerate import announced
 from gensocket._client.link import Link
 from gensocket._client.selection import check_fields
 from gensocket._client.session import Session
@@ -58,6 +59,8 @@ class Consumer:
     _cohort: Cohort | None = None
     # And this, which with `reconnect` is called before each attempt to find the next server.
     _revive: Callable[[], None] | None = None
+    # A shared loader leaves that to Accelerate's own wrapper, as its DataLoader would.
+    _tells_accelerate = True
 
     def __init__(
         self,
@@ -128,7 +131,11 @@ class Consumer:
 
     def __iter__(self) -> Iterator[Any]:
         """A new pass, which begins with its first `next` and ends any pass before it."""
-        yield from self._session.one_pass()
+        session = self._session
+        if self._tells_accelerate:
+            yield from announced(session.one_pass(), lambda: session.state.passes)
+        else:
+            yield from session.one_pass()
 
     def __len__(self) -> int:
         """Batches in a whole pass. Raises `TypeError` if the stream does not know."""

@@ -51,6 +51,8 @@ class Request:
 
 
 class Run(Consumer):
+    _tells_accelerate = False
+
     def __init__(self, request: Request, plan: Plan, device: Any = "cpu", **changes: Any) -> None:
         """`device` is where batches are made. `changes` are options for `Consumer`, and two more:
         `late_join`, and `or_wait`, to wait for others if the source cannot be read at its own pace.

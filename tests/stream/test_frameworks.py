@@ -187,3 +187,20 @@ def test_numpy_and_jax_learn(processes, digits, step):
     # In a child, because JAX's threads would make later forks of this process unsafe.
     weights = torch.tensor(processes.call(_softmax_regression, step).receive())
     assert accuracy(lambda images: images.flatten(1) @ weights, digits) > 0.88
+
+
+def _steps_beside_a_second_source():
+    from accelerate import Accelerator
+
+    accelerator, steps = Accelerator(cpu=True, gradient_accumulation_steps=4), 0
+    with gensocket.Server([torch.zeros(1)] * 100, "extra"), gensocket.Consumer("extra") as other:
+        extra = iter(other)
+        for _ in accelerator.prepare(torch.utils.data.DataLoader(range(6))):
+            next(extra)
+            with accelerator.accumulate():
+                steps += accelerator.sync_gradients
+    return steps
+
+
+def test_a_consumer_inside_a_prepared_loaders_loop_leaves_it_the_epochs_end(processes):
+    assert processes.call(_steps_beside_a_second_source).receive() == 2
