@@ -209,7 +209,7 @@ class Session:
         steps: int,
     ) -> None:
         state, (mark, offset) = self.state, position
-        self._resuming = False
+        self._resuming, state.keeps_epoch = False, True
         state.stream, state.run = stream.identity, stream.run
         state.producer_batch_size = stream.batch_size or 0
         (state.epoch, state.batch), state.offset = mark, offset

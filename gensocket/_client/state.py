@@ -34,6 +34,8 @@ class State(msgspec.Struct, kw_only=True):
     passes: _Count = 0
     lists: dict[str, bool] = msgspec.field(default_factory=dict)
     """Which lists hold samples. A restarted server may begin at a batch too short to tell."""
+    keeps_epoch: bool = False
+    """A source that cannot seek goes on with this epoch. Without it, with its first."""
     had: Had | None = None
 
 
@@ -86,6 +88,8 @@ def as_resume(state: State, stream: Description, own_pace: bool) -> Resume | str
         mark = (0, number)
     elif traits.one_shot and state.run != stream.run:
         return "the source cannot seek"
+    elif not (traits.indexed or traits.endless or traits.one_shot or state.keeps_epoch):
+        mark = (0, max(1, state.batch))  # In mid-pass, so that the trainer is warned.
     had = state.had if own_pace and traits.cuts else None
     if state.had is not None and had is None and (state.batch or offset):
         return "it was saved in mid-pass with on_lag='own_pace' and late_join, and needs them"

@@ -142,3 +142,17 @@ class Growing(Stamps):
 def test_a_length_that_follows_the_epoch_is_an_error(serve):
     with pytest.raises(ProducerError, match="Keep its length"):
         passes(serve(Growing()))
+
+
+@pytest.mark.parametrize("on_lag", ["wait", "own_pace"])
+def test_a_resume_goes_on_with_the_saved_epochs_order(on_lag, caplog):
+    def loader():
+        data = range(20)
+        return DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data, 1, 0))
+
+    with Server(loader()), Consumer(on_lag=on_lag) as first:
+        list(first), list(first)
+        state, expected = first.state_dict(), torch.cat(list(first))
+    with Server(loader()), Consumer(on_lag=on_lag) as second:
+        second.load_state_dict(state)
+        assert torch.equal(torch.cat(list(second)), expected) and "resume" not in caplog.text
