@@ -15,7 +15,7 @@ import torch
 from gensocket._base.errors import UsageError
 from gensocket._share.claims import Claim
 from gensocket._source.describe import Description, describe
-from gensocket._source.epochs import _parts, has_set_epoch
+from gensocket._source.epochs import has_set_epoch, wrapped_parts
 from gensocket._source.libraries import library_of
 
 _EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
@@ -68,7 +68,7 @@ def look(value: Any, name: str, *, draws: bool = False, without: Any = None) -> 
 def epochs(value: Any) -> list[int | None]:
     """For each part of `value` that has `set_epoch`: what it was last told, if that shows."""
     found = []
-    for part in filter(has_set_epoch, _parts(value, set())):
+    for part in filter(has_set_epoch, wrapped_parts(value, set())):
         told: list[Any] = [getattr(part, "__dict__", {}).get(name) for name in _EPOCH_NAMES]
         found.append(next((int(one) for one in told if hasattr(one, "__index__")), None))
     return found

@@ -20,7 +20,7 @@ from gensocket._server.stream import Options
 from gensocket._wire.address import Address, NameTaken, is_live
 from gensocket.producer import Producer
 from gensocket.producers._dataset.seeding import seed_globals
-from gensocket.producers._dataset.workers import _reopen_files
+from gensocket.producers._dataset.workers import reopen_files
 
 _MAX_DEATHS, _DEATHS_WITHIN = 3, 60.0
 
@@ -82,7 +82,7 @@ class Host:
                         raise error
 
     def _serve(self, parent: Connection) -> None:
-        _reopen_files()
+        reopen_files()
         seed_globals(self.options.seed, self.options.name)
         try:
             options = dataclasses.replace(self.options, device="cpu")

@@ -19,7 +19,7 @@ def set_epoch(source: Any, epoch: int) -> None:
     Each is called once if it has the method, a wrapper after what it wraps. A DataLoader's
     persistent workers do the same for their copies when it is next iterated.
     """
-    for part in _parts(source, set()):
+    for part in wrapped_parts(source, set()):
         if issubclass(type(part), DataLoader) and vars(part).get("persistent_workers"):
             _tell_workers(part, epoch)
         if has_set_epoch(part):
@@ -30,7 +30,7 @@ def has_set_epoch(part: Any) -> bool:
     return not isinstance(part, type) and callable(getattr(part, "set_epoch", None))
 
 
-def _parts(source: Any, seen: set[int]) -> Iterator[Any]:
+def wrapped_parts(source: Any, seen: set[int]) -> Iterator[Any]:
     if source is None or id(source) in seen:
         return
     seen.add(id(source))
@@ -40,14 +40,16 @@ def _parts(source: Any, seen: set[int]) -> Iterator[Any]:
         if isinstance(several, (list, tuple, Mapping)):
             inner += several.values() if isinstance(several, Mapping) else several
     for part in inner:
-        yield from _parts(part, seen)
+        yield from wrapped_parts(part, seen)
     yield source
 
 
 def _tell_workers(loader: DataLoader, epoch: int) -> None:
     if isinstance(loader.worker_init_fn, _FollowEpoch):
         loader.worker_init_fn.epoch.value = epoch
-    elif any(map(has_set_epoch, _parts(_InWorker(loader.dataset, loader.collate_fn), set()))):
+    elif any(
+        map(has_set_epoch, wrapped_parts(_InWorker(loader.dataset, loader.collate_fn), set()))
+    ):
         loader.worker_init_fn = _FollowEpoch(loader.worker_init_fn, epoch)
         loader._iterator = None
 

@@ -161,7 +161,7 @@ class _WorkerTraceback(Exception):
 
 
 def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
-    _reopen_files()
+    reopen_files()
     while True:
         method, arguments = pickle.loads(pipe.recv_bytes())
         try:
@@ -174,7 +174,7 @@ def _work(target: object, pipe: Connection, boxes: deque[Mailbox]) -> None:
         pipe.send(sizes)
 
 
-def _reopen_files() -> None:
+def reopen_files() -> None:
     """A fork shares its place in each open file, so one reader would move another's."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
