@@ -92,12 +92,13 @@ class TopK(nn.Module):
         self.k = checks.whole("model.k", k, most=latents)
         directions = nn.functional.normalize(torch.randn(latents, in_features), dim=1)
         self.centre = nn.Parameter(torch.zeros(in_features))
-        # Larger than a row's entries, or one step of Adam would turn them right round.
-        self.encoder = nn.Parameter(directions * in_features**0.5)
-        self.decoder = nn.Parameter(directions * in_features**0.5)
+        # Weights are stored with entries near 0.1, so that one learning rate suits any width.
+        self.scale = 10 * in_features**-0.5
+        self.encoder = nn.Parameter(directions / self.scale)
+        self.decoder = nn.Parameter(directions / self.scale)
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        scale = rows.shape[1] ** -0.5
+        scale = self.scale
         strengths = nn.functional.linear((rows - self.centre * scale) * scale, self.encoder)
         top, chosen = strengths.topk(self.k, sorted=False)
         top = top.relu()

@@ -22,7 +22,7 @@ from gensocket._train.settings import Settings
 from gensocket.producers.encode import Encode
 
 CPU = torch.device("cpu")
-SMALL = {"distill": ["model.width=16", "model.depth=1"], "sae": ["model.k=4"]}
+SMALL = {"distill": ["model.width=16", "model.depth=1", "optimizer.lr=0.02"], "sae": ["model.k=4"]}
 IDS = torch.randint(8, (4, 6), generator=torch.Generator().manual_seed(0))
 MASK = torch.tensor([[1] * 6, [1] * 4 + [0] * 2, [0] * 3 + [1] * 3, [1] + [0] * 5])
 
@@ -58,7 +58,7 @@ def test_one_command_sweeps_autoencoders_over_a_models_layers(processes, tmp_pat
         *(f"producer.source.source.{key}" for key in text),
         *("producer.source.model=model", "producer.capacity=256", "producer.batch_size=64"),
         *("producer.source.layers=[transformer.wte,transformer.h.0]", "+held_out.path=val.txt"),
-        *("layer=transformer.wte,transformer.h.0", "model.k=8", "optimizer.lr=0.03", "epochs=2"),
+        *("layer=transformer.wte,transformer.h.0", "model.k=8", "epochs=2"),
     ).succeeds(240)
     assert re.search(r"loss +explained +active +dead +measured on", output)
     assert len(re.findall(r"^#\d .* 94 .* 320 held-out samples$", output, re.M)) == 2
@@ -78,7 +78,7 @@ def test_one_forward_pass_feeds_a_student_and_an_autoencoder(tmp_path):
             job.train(config("sae", "layer=h"), tmp_path, None)
         with pytest.raises(gensocket.GensocketError, match=r"model\.vocab_size must"):
             job.train(config("distill", "model.vocab_size=7"), tmp_path, None)
-        ran = [job.train(config(t, "optimizer.lr=0.02", "epochs=80"), tmp_path, 0) for t in SMALL]
+        ran = [job.train(config(t, "epochs=80"), tmp_path, 0) for t in SMALL]
     teachers = torch.distributions.Categorical(logits=teacher(IDS, attention_mask=MASK).logits)
     entropy = teachers.entropy()[MASK.bool()].mean().item()
     assert entropy - 0.1 < ran[0]["metric"] < entropy + 0.15 < math.log(8)
