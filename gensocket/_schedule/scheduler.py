@@ -154,7 +154,7 @@ class Scheduler:
         self._task = None
         self._changed = True
 
-    # The trainers' events
+    # The trainers' events. One may come from a reader that has not yet heard of its dismissal.
 
     def attach(self, id: int, label: str, terms: Terms, rank: int = 0) -> str | None:
         """A reader has connected, and has no place until it asks. Returns why not, if refused."""
@@ -181,7 +181,8 @@ class Scheduler:
 
     def ask(self, id: int, now: float, resume: Resume | None = None, thread: int = 0) -> None:
         """The reader wants a new pass."""
-        reader = self.readers[id]
+        if (reader := self.readers.get(id)) is None:
+            return
         reader.thread = thread
         if reader.phase is not Phase.IDLE:
             return
@@ -198,7 +199,8 @@ class Scheduler:
         self, id: int, mark: Mark, now: float, waiting: bool = False, thread: int = 0
     ) -> None:
         """The reader is done with all before `mark`, and may be `waiting` for that batch."""
-        reader = self.readers[id]
+        if (reader := self.readers.get(id)) is None:
+            return
         if reader.phase is not Phase.READING:
             return
         mark, reader.thread = min(mark, reader.sent), thread
@@ -220,7 +222,8 @@ class Scheduler:
         self, id: int, position: Position | None, finished: bool, borrowed: Mark | None = None
     ) -> None:
         """The reader's pass is over at `position`. It may still be looking at `borrowed`."""
-        reader = self.readers[id]
+        if (reader := self.readers.get(id)) is None:
+            return
         member = reader.member
         was_reading = reader.phase is Phase.READING
         reader.phase, reader.waiting_since = Phase.IDLE, None

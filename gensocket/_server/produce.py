@@ -38,6 +38,8 @@ class ProducerLoop:
         self._source = source
         self._facts: dict[str, Any] = {}
         self._described_at = 0.0
+        self._is_described = True
+        """Whether `info` has been asked since the latest batch."""
         self._start = 0
         self._skipped = 0
         self._callers_gpu = runtime.chosen_index()
@@ -48,7 +50,7 @@ class ProducerLoop:
         try:
             self._setup()
             self.set_up.put(None)
-            while (task := self._stream.next_task()) is not None:
+            while (task := self._stream.next_task(self._catch_up)) is not None:
                 self._make(task)
         except (KeyboardInterrupt, Terminated):
             self._stream.stop()
@@ -145,6 +147,10 @@ class ProducerLoop:
             self._start += record.count
             if record.last and not traits.indexed:
                 stream.epoch_size = self._start
+        self._is_described = False
+        # First, so that what the epoch's end brought reaches a trainer with its last batch.
+        if record.last or now - self._described_at > _INFO_INTERVAL:
+            self._describe()
         with stream.lock:
             stream.made.add(record.count, now)
             stream.scheduler.made(
@@ -156,7 +162,9 @@ class ProducerLoop:
                 digests=made.digests,
             )
             stream.ring()
-        if record.last or now - self._described_at > _INFO_INTERVAL:
+
+    def _catch_up(self) -> None:
+        if not self._is_described:
             self._describe()
 
     def _describe(self) -> None:
@@ -185,7 +193,7 @@ class ProducerLoop:
             bool(source.whole),
             source.batches is not None and own_collate(innermost(source.producer)) is not None,
         )
-        self._described_at = time.monotonic()
+        self._described_at, self._is_described = time.monotonic(), True
         old = stream.description
         if old is None or msgspec.msgpack.encode(old) != msgspec.msgpack.encode(description):
             with stream.lock:

@@ -91,7 +91,7 @@ class Source:
                 f"The source has {producer.size} samples, too few for one batch. "
                 "Check its data, or its batch_size and drop_last."
             )
-        repeats = producer.indexed or twins.interleaves(producer)
+        repeats = twins.repeats(producer)
         self.traits = replace(
             self.traits,
             late_join=self._late_join,

@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ from gensocket._wire.protocol import Description
 
 _WINDOW = 3.0
 _SPACING = 0.25
+_REST = 0.25
 
 
 class Meter:
@@ -137,8 +139,12 @@ class Stream:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.fileno())
 
-    def next_task(self) -> Task | Errand | None:
-        """Wait until the producer has a batch to make, or the stream stops."""
+    def next_task(self, at_rest: Callable[[], None]) -> Task | Errand | None:
+        """Wait until the producer has a batch to make, or the stream stops.
+
+        If that takes a while, `at_rest` is called once.
+        """
+        has_rested = False
         while True:
             with self.lock:
                 if self.stopping:
@@ -147,7 +153,11 @@ class Stream:
                     task = self.scheduler.task()
                     self.on_errand = isinstance(task, Errand)
                     return task
-            waits.get(self._nudges)
+            try:
+                waits.get(self._nudges) if has_rested else self._nudges.get(timeout=_REST)
+            except queue.Empty:
+                has_rested = True
+                at_rest()
 
     def draw(self, lane: Lane, order: Any) -> Entry | None:
         """A lane's next request. The source may read it on any thread."""

@@ -1,6 +1,7 @@
 """Running several iterators of one source side by side, for trainers at their own pace."""
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from gensocket._source.stage import Stage, innermost, is_one_shot
 from gensocket.producer import Producer
 
 _OPTIONS = "Read it with on_lag='wait' or 'skip', or serve an indexed source."
+_FILLED = (list, dict, set, deque)
+"""What `setup` may fill in place."""
 
 
 class NoTwin(Exception):
@@ -28,23 +31,33 @@ def why_not(producer: Producer) -> str:
     return ""
 
 
-def interleaves(producer: Producer) -> bool:
-    """Whether its iterators are known to leave each other alone, and to agree within an epoch.
+def repeats(producer: Producer) -> bool:
+    """Whether two iterators of one epoch are known to give the same samples."""
+    inner = innermost(producer)
+    is_list = isinstance(inner, Batches) and type(inner.given) in (list, tuple)
+    is_taped = isinstance(inner, OrderedLoader) and inner.can_repeat
+    return producer.indexed or ((is_list or is_taped) and _passes_on(producer))
+
+
+def _interleaves(producer: Producer) -> bool:
+    """Whether its iterators are known to leave each other alone.
 
     A user's own `make_many` or `batches` may keep its place in the producer.
     """
     if producer.indexed:
-        return all(_is_ours(type(part).make_many) for part in chain(producer))
+        return all(
+            type(part).make_many.__module__.startswith("gensocket.") for part in chain(producer)
+        )
     inner = innermost(producer)
-    is_list = isinstance(inner, Batches) and type(inner.given) in (list, tuple)
-    stages = [part for part in chain(producer) if part is not inner]
-    return (is_list or (isinstance(inner, OrderedLoader) and inner.can_repeat)) and all(
-        type(stage).batches is Stage.batches for stage in stages
-    )
+    # Each iterator of these reads the dataset in processes of its own.
+    forks = isinstance(inner, OrderedLoader) and inner.given.num_workers > 0
+    forks |= type(inner).batches.__module__ == "gensocket.producers.dataset"
+    return repeats(producer) or (forks and _passes_on(producer))
 
 
-def _is_ours(method: Callable[..., Any]) -> bool:
-    return method.__module__.startswith("gensocket.")
+def _passes_on(producer: Producer) -> bool:
+    inner = innermost(producer)
+    return all(part is inner or type(part).batches is Stage.batches for part in chain(producer))
 
 
 class Twins:
@@ -52,18 +65,18 @@ class Twins:
 
     def __init__(self, producer: Producer, set_up: Callable[[Producer], None]) -> None:
         self._producer = producer
-        self._unborn = _snapshot(producer)
+        self._unborn = [(part, _attributes(part)) for part in chain(producer)]
         self._set_up = set_up
         self._idle = [producer]
         self._copies: list[Producer] = []
 
     def borrow(self) -> Producer:
-        if interleaves(self._producer):
+        if _interleaves(self._producer):
             return self._producer
         if self._idle:
             return self._idle.pop()
         try:
-            self._copies.append(twin := copy.deepcopy(self._unborn))
+            self._copies.append(twin := self._copy())
             self._set_up(twin)
         except Exception as error:
             raise NoTwin(
@@ -81,17 +94,15 @@ class Twins:
         while self._copies:
             self._copies.pop().close()
 
+    def _copy(self) -> Producer:
+        # Whatever refers to a part, as a bound method does, then refers to its twin.
+        twins: dict[int, Any] = {id(part): object.__new__(type(part)) for part, _ in self._unborn}
+        for part, attributes in self._unborn:
+            vars(twins[id(part)]).update(copy.deepcopy(attributes, twins))
+        return twins[id(self._producer)]
 
-def _snapshot(value: Any) -> Any:
-    """A chain of producers as it is now. All else is shared, so it takes no memory."""
-    if not isinstance(value, Producer):
-        return value
-    snapshot = object.__new__(type(value)) if type(value).__new__ is object.__new__ else value
-    if snapshot is not value:
-        own = vars(snapshot)
-        own.update(vars(value))
-        if "source" in own:
-            own["source"] = _snapshot(own["source"])
-        if type(own.get("sources")) is dict:
-            own["sources"] = {name: _snapshot(one) for name, one in own["sources"].items()}
-    return snapshot
+
+def _attributes(part: Producer) -> dict[str, Any]:
+    """As they are now. What they hold is shared, so this takes next to no memory."""
+    own = vars(part)
+    return {name: copy.copy(own[name]) if type(own[name]) in _FILLED else own[name] for name in own}

@@ -7,11 +7,13 @@ import threading
 
 import pytest
 import torch
+from processes import eventually
 from sources import Numbers, in_thread, indices, read_passes, read_then_wait, status, take
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import gensocket
 from gensocket import Consumer, ConsumerDropped, GensocketError, ProducerError, Server
+from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.map import Map
 
 ALL = list(range(203))
@@ -55,6 +57,11 @@ class OneQueue(Numbers):
             yield self.waiting.pop(0)
 
 
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield from ALL
+
+
 def weighted(**options):
     sampler = WeightedRandomSampler(torch.ones(len(ALL)), len(ALL), replacement=False)
     return DataLoader(ALL, 8, sampler=sampler, collate_fn=rows, **options)
@@ -71,6 +78,9 @@ SOURCES = {
     "own sampler in a stage": lambda: Map(source=weighted(), function=dict),
     "list": lambda: [rows(ALL[at : at + 8]) for at in range(0, 203, 8)],
     "sequential": InPlace,
+    "iterable": lambda: DataLoader(Counting(), 8, collate_fn=rows),
+    "iterable in a worker": lambda: DataLoader(Counting(), 8, collate_fn=rows, num_workers=1),
+    "iterable dataset": lambda: DatasetProducer(dataset=Counting(), batch_size=8, collate_fn=rows),
     "own read-ahead": lambda: OneQueue(203),
 }
 
@@ -245,6 +255,16 @@ def test_an_error_comes_after_the_batches_before_it():
         for batch in own():
             got.append(batch)
     assert indices(got) == ALL[:160]
+
+
+def test_info_catches_up_when_the_stream_rests():
+    class Counts(Numbers):
+        def info(self):
+            return {"made": len(self.made)}
+
+    with Server(source := Counts(None), slots=4), own() as loader:
+        take(iter(loader), 10)
+        eventually(lambda: loader.info["made"] == len(source.made) >= 12 * 8, "the latest info")
 
 
 def test_status_names_it_by_its_label():
