@@ -39,27 +39,60 @@ class Stopped(Exception):
 class Seat:
     """A place on a stream, which one job after another takes."""
 
-    def __init__(self, stream: str | int, ranks: int, on_lag: str) -> None:
+    def __init__(
+        self,
+        stream: str | int,
+        ranks: int,
+        on_lag: str,
+        train: Callable[[Job, int], None] = soak_processes.train,
+        reconnect: float | None = None,
+    ) -> None:
         self.stream, self.ranks, self.on_lag = stream, ranks, on_lag
+        self._train, self._reconnect = train, reconnect
         self.stack = contextlib.ExitStack()
 
     def fill(self, seed: int, folder: Path) -> Job:
         self.stack.close()
         own, checkpoint = Path(mkdtemp(dir=folder)), folder / f"checkpoint-{id(self)}"
-        self.job = Job(self.stream, self.ranks, self.on_lag, seed, own, checkpoint)
+        self.job = Job(self.stream, self.ranks, self.on_lag, seed, own, checkpoint, self._reconnect)
         self.processes = [
-            self.stack.enter_context(running(soak_processes.train, self.job, rank))
+            self.stack.enter_context(running(self._train, self.job, rank))
             for rank in range(self.ranks)
         ]
         return self.job
 
 
-class Soak:
+class Rig:
+    """Fills seats, and waits for their jobs with a deadline."""
+
     def __init__(self, seed: int, deadline: float, folder: Path) -> None:
         self.counts: Counter[str] = Counter()
         self.jobs: list[Job] = []
-        self.usage: list[tuple[float, int]] = []
         self._rng, self._deadline, self._folder = random.Random(seed), deadline, folder
+        self._seats: list[Seat] = []
+
+    def _fill(self, seat: Seat) -> None:
+        self.counts["joins"] += 1
+        self.jobs.append(seat.fill(self._rng.getrandbits(32), self._folder))
+
+    def _await_passes(self, seats: list[Seat]) -> None:
+        for seat, before in [(seat, seat.job.passes) for seat in seats]:
+            self._await(lambda s=seat, n=before: s.job.passes > n, f"a pass of {seat.job}")  # type: ignore[misc]
+
+    def _await(self, condition: Callable[[], bool], what: str) -> None:
+        end = time.monotonic() + self._deadline
+        while not condition():
+            if any(seat.job.faults() for seat in self._seats):
+                raise Stopped("a trainer failed")
+            if time.monotonic() > end:
+                raise Stopped(f"a hang: waited {self._deadline:g} s for {what}")
+            time.sleep(0.05)
+
+
+class Soak(Rig):
+    def __init__(self, seed: int, deadline: float, folder: Path) -> None:
+        super().__init__(seed, deadline, folder)
+        self.usage: list[tuple[float, int]] = []
         self._name = f"soak-{os.getpid()}"
         self._shared = _seats(os.getpid(), SHARED)
         self._seats = _seats(self._name, SERVED) + self._shared
@@ -87,10 +120,6 @@ class Soak:
             self._stop_the_shared_producer()
             self._stop_server(server, self._seats)
 
-    def _fill(self, seat: Seat) -> None:
-        self.counts["joins"] += 1
-        self.jobs.append(seat.fill(self._rng.getrandbits(32), self._folder))
-
     def _harm_a_trainer(self, seat: Seat) -> None:
         rng = self._rng
         # Most must show first that they do not hang. A rank that dies before it has attached
@@ -112,7 +141,7 @@ class Soak:
         polite = not suspended and rng.random() < 0.5
         self.counts["trainers' SIGTERMs" if polite else "kills"] += 1
         victim.send_signal(signal.SIGTERM if polite else signal.SIGKILL)
-        self._await(lambda: all(map(_is_over, seat.processes)), f"the end of {seat.job}")
+        self._await(lambda: all(map(is_over, seat.processes)), f"the end of {seat.job}")
         self._fill(seat)
 
     def _stop_the_shared_producer(self) -> None:
@@ -143,30 +172,17 @@ class Soak:
         everyone = [server, *server.children(recursive=True), *trainers]
         server.terminate()
         try:
-            self._await(lambda: all(map(_is_over, everyone)), "a server's end, and its trainers'")
+            self._await(lambda: all(map(is_over, everyone)), "a server's end, and its trainers'")
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 server.kill()
-
-    def _await_passes(self, seats: list[Seat]) -> None:
-        for seat, before in [(seat, seat.job.passes) for seat in seats]:
-            self._await(lambda s=seat, n=before: s.job.passes > n, f"a pass of {seat.job}")  # type: ignore[misc]
-
-    def _await(self, condition: Callable[[], bool], what: str) -> None:
-        end = time.monotonic() + self._deadline
-        while not condition():
-            if any(seat.job.faults() for seat in self._seats):
-                raise Stopped("a trainer failed")
-            if time.monotonic() > end:
-                raise Stopped(f"a hang: waited {self._deadline:g} s for {what}")
-            time.sleep(0.05)
 
 
 def _seats(stream: str | int, plan: Mapping[str, tuple[int, ...]]) -> list[Seat]:
     return [Seat(stream, ranks, on_lag) for on_lag, sizes in plan.items() for ranks in sizes]
 
 
-def _is_over(process: psutil.Process) -> bool:
+def is_over(process: psutil.Process) -> bool:
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -203,6 +219,12 @@ def soak(seconds: float, seed: int, deadline: float) -> tuple[dict[str, float], 
     return figures, faults
 
 
+def print_outcome(figures: Mapping[str, float], faults: list[str]) -> None:
+    for name, value in figures.items():
+        print(f"{name}: {value:,.5g}")
+    print(*faults, f"{len(faults)} faults", sep="\n", flush=True)
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
@@ -210,9 +232,7 @@ def _main() -> int:
     parser.add_argument("--deadline", type=float, default=DEADLINE, help="seconds that are a hang")
     arguments = parser.parse_args()
     figures, faults = soak(arguments.seconds, arguments.seed, arguments.deadline)
-    for name, value in figures.items():
-        print(f"{name}: {value:,.5g}")
-    print(*faults, f"{len(faults)} faults", sep="\n")
+    print_outcome(figures, faults)
     return bool(faults)
 
 

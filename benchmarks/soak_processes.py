@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ class Job:
     folder: Path
     checkpoint: Path
     """Where a single own-pace trainer saves, for the next in its seat."""
+    reconnect: float | None = None
 
     @property
     def passes(self) -> int:
@@ -88,26 +89,54 @@ class Job:
     def faults(self) -> list[str]:
         return [path.read_text() for path in self.folder.glob("fault-*")]
 
+    @contextlib.contextmanager
+    def reporting(self, rank: int) -> Iterator[None]:
+        """An error ends the block, and is a fault unless it was expected."""
+        try:
+            yield
+        except Exception as error:
+            if not (self.folder / type(error).__name__).exists():
+                (self.folder / f"fault-{rank}").write_text(f"{self}: {traceback.format_exc()}")
+
+
+def hush(*phrases: str) -> None:
+    """Leave out the warnings that the soak brings about on purpose."""
+    log = logging.getLogger("gensocket")
+    log.addFilter(lambda record: not any(phrase in record.getMessage() for phrase in phrases))
+
+
+def exit_on_sigterm() -> None:
+    """Python drops a SystemExit that lands in a finalizer, so that one is raised again.
+
+    No other is, or a consumer that swallowed it, or hung as it closed, would go unnoticed.
+    """
+
+    def dropped(unraisable: Any) -> None:
+        if unraisable.exc_type is SystemExit:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+        else:
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = dropped
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(1))
+
 
 def train(job: Job, rank: int) -> None:
-    logging.getLogger("gensocket").addFilter(lambda record: "too few for" not in record.msg)
+    hush("too few for", "lost its server")
     rng = random.Random(job.seed)  # The same in every rank.
     if rng.random() < 0.5:  # As a script that saves a checkpoint when it is preempted.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    try:
-        with _attach(job, rank, rng) as loader:
-            for number in itertools.count():
-                _one_pass(loader, job, rank, number, rng)
-    except Exception as error:
-        if not (job.folder / type(error).__name__).exists():
-            (job.folder / f"fault-{rank}").write_text(f"{job}: {traceback.format_exc()}")
+        exit_on_sigterm()
+    with job.reporting(rank), _attach(job, rank, rng) as loader:
+        for number in itertools.count():
+            _one_pass(loader, job, rank, number, rng)
 
 
 def _attach(job: Job, rank: int, rng: random.Random) -> gensocket.Consumer:
     batch_size = rng.choice([None, None, 5, 16, 50, 300])
     copy = batch_size is not None or job.ranks > 1 or rng.random() < 0.5
     options: dict[str, Any] = {"batch_size": batch_size, "copy": copy, "grace": rng.choice([0, 60])}
-    options["on_lag"] = job.on_lag
+    options |= {"on_lag": job.on_lag, "reconnect": job.reconnect}
     if isinstance(job.stream, str):
         if job.ranks > 1:
             options |= {"shard": (rank, job.ranks), "job": job.folder.name}
@@ -165,11 +194,15 @@ def _read(
     steps = []
     for batch in itertools.islice(batches, most):
         time.sleep(rng.random() * pause)
-        stamp = batch["stamp"]
-        if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
-            raise AssertionError("a batch is torn")
-        steps.append(batch["index"].tolist())
+        steps.append(checked_indices(batch))
     return steps
+
+
+def checked_indices(batch: Any) -> list[int]:
+    stamp = batch["stamp"]
+    if (stamp != stamp[:, :1]).any() or (stamp[:, 0] % SIZE != batch["index"]).any():
+        raise AssertionError("a batch is torn")
+    return batch["index"].tolist()
 
 
 def check_pass(by_rank: list[list[list[int]]], whole: bool) -> None:
