@@ -110,6 +110,8 @@ class Encode(Stage):
         is_named = not callable(self._model) and "vocab_size" in self._about
         if words := self._tokenizer or (is_named and name):  # For a reader in any folder.
             self._about["tokenizer"] = os.path.abspath(words) if os.path.isdir(words) else words
+        if self._temperature != 1:
+            self._about["temperature"] = self._temperature
         if self._layers:
             self._about["layers"] = list(self._layers)
         ours, theirs = self._about.get("vocab_size"), self.source.info().get("vocab_size")

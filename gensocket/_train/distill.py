@@ -11,6 +11,7 @@ from gensocket._base.errors import UsageError
 from gensocket._train.objective import Score, Sums, listed
 from gensocket.producers._tensors import upload
 
+_LOGITS = ("top_logits", "sampled_logits", "logits")
 _SPARSE = ("top_ids", "top_logprobs")
 _MASK = "attention_mask"
 
@@ -42,7 +43,10 @@ class Distill:
             )
         checks.whole("model.vocab_size", vocab_size, least=max(needed, 1))
         fields = ("input_ids", *taught, *([_MASK] if _MASK in shapes else []))
-        return cls(fields, vocab_size, _temperature((info["config"] or {}).get("producer")))
+        teachers = [
+            one for one in info.get("encoders", {}).values() if one.get("output") in _LOGITS
+        ]
+        return cls(fields, vocab_size, teachers[-1].get("temperature", 1.0) if teachers else 1.0)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -87,15 +91,6 @@ class Distill:
             "text_loss": sums["text_loss"] / sums["pairs"],
             "accuracy": sums["right"] / sums["pairs"],
         }
-
-
-def _temperature(producer: Any) -> float:
-    """That of the stage in this config which runs the teacher."""
-    while isinstance(producer, dict):
-        if producer.get("output") in ("top_logits", "sampled_logits", "logits"):
-            return producer.get("temperature", 1.0)
-        producer = producer.get("source")
-    return 1.0
 
 
 class Student(nn.Module):

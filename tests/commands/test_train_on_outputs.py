@@ -93,7 +93,9 @@ def test_held_out_text_goes_through_the_teacher_at_its_temperature():
     found = data._held_out_config(Settings.read(trained), trained["producer"])
     assert found == config("distill", *keys, "producer.source.split=test")["producer"]
     fields = {"input_ids": {"shape": [4, 6]}, "logits": {"shape": [4, 6, 8]}}
-    assert Distill.choose({"fields": fields, "config": trained}, None).temperature == 2
+    teacher = Encode(source=[torch.zeros(4, 6)], model=torch.relu, output="logits", temperature=2)
+    teacher.setup(torch.device("cpu"), 0)
+    assert Distill.choose({"fields": fields, **teacher.info()}, None).temperature == 2
 
 
 @pytest.mark.parametrize("temperature", [1, 2])
