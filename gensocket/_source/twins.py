@@ -1,5 +1,6 @@
 """Running several iterators of one source side by side, for trainers at their own pace."""
 
+import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable
@@ -95,6 +96,12 @@ class Twins:
             self._copies.pop().close()
 
     def _copy(self) -> Producer:
+        # Copying a Hugging Face iterable dataset adds to a cache inside it, which fails that copy.
+        with contextlib.suppress(RuntimeError):
+            return self._deep_copy()
+        return self._deep_copy()
+
+    def _deep_copy(self) -> Producer:
         # Whatever refers to a part, as a bound method does, then refers to its twin.
         twins: dict[int, Any] = {id(part): object.__new__(type(part)) for part, _ in self._unborn}
         for part, attributes in self._unborn:
