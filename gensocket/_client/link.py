@@ -141,6 +141,9 @@ class Link:
         if self._known is None or self.inbox.description is None:
             return
         old, new = _facts(self._known), _facts(self.inbox.description)
+        # `share` starts a server only on the same data, whose first batch may have other fields.
+        if self._revive is not None:
+            old.pop("fields", None)
         for name in (name for name in old if name in new and old[name] != new[name]):
             raise self.fail(
                 UsageError(
