@@ -1,7 +1,7 @@
 """Telling whether two runs hold the same data."""
 
 import argparse
-import gc
+import contextlib
 import itertools
 import os
 import random
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
-from gensocket._share.claims import Claim
+from gensocket._share import history
+from gensocket._share.claims import Claim, is_held
 from gensocket._source.describe import Description, describe
 from gensocket._source.epochs import has_set_epoch, wrapped_parts
 from gensocket._source.libraries import library_of
@@ -30,7 +31,9 @@ _WHERE = "the place of"
 _SHOWN = 4
 
 
-def look(value: Any, name: str, *, draws: bool = False, without: Any = None) -> Description:
+def look(
+    value: Any, name: str, *, draws: bool = False, without: Any = None, skim: bool = False
+) -> Description:
     """The facts about `value`. Only with `draws` do the states of its generators count.
 
     Of the command-line arguments that it holds, only those that its code names count.
@@ -53,10 +56,10 @@ def look(value: Any, name: str, *, draws: bool = False, without: Any = None) -> 
         return is_epoch or attribute in _NOTES or attribute.startswith("__pl_")
 
     by_type = () if draws else _GENERATORS
-    found = describe(value, name, leave_out, by_type=by_type, quick=True)
+    found = describe(value, name, leave_out, by_type=by_type, quick="skim" if skim else True)
     if any(held.values()) and not found.names & _READS_ALL:
         named = found.names.union(*found.texts.values())
-        found = describe(value, name, leave_out, by_type=by_type, quick=True)
+        found = describe(value, name, leave_out, by_type=by_type, quick="skim" if skim else True)
     for path, texts in found.texts.items():
         for text in texts[:_SHOWN]:
             is_place = _PLACE.search(path) or ("/" in text and text.strip("./"))
@@ -80,6 +83,7 @@ def merged(*parts: Description) -> Description:
         whole.facts |= part.facts
         whole.texts |= part.texts
         whole.names |= part.names
+        whole.by_type |= part.by_type
     return whole
 
 
@@ -88,26 +92,35 @@ def mentions_cuda(found: Description) -> bool:
     return "cuda" in found.names or any(t == "cuda" or t.startswith("cuda:") for t in texts)
 
 
-def admit(name: str, rank: int, found: Description) -> Claim:
-    """Join the runs on `name`, or raise if they hold other data."""
+def admit(name: str, rank: int, found: Description) -> contextlib.ExitStack:
+    """Join the runs on `name` until the result is closed, or raise if they hold other data.
+
+    A run that goes on to other data, as to its next fold, keeps the name under the facts that it
+    came with. So the same script is let in at any stage, and an edited one is not.
+    """
     ours = {path: fact for path, fact in found.facts.items() if not _may_differ(path)}
-    claim = Claim(f"{name}.{rank}.data", {"facts": ours})
-    if claim.terms["facts"] != ours:  # They may be those of a loader that this process has dropped.
-        claim.close()
-        gc.collect()
-        claim = Claim(f"{name}.{rank}.data", {"facts": ours})
-    theirs = claim.terms["facts"]
+    past, present = history.of(name), f"{name}.{rank}.{Description(ours).digest[:12]}.data"
+    with contextlib.ExitStack() as held:
+        claim = Claim(f"{name}.{rank}.data", {"facts": past.facts or ours})
+        held.enter_context(contextlib.closing(claim))
+        theirs = claim.terms["facts"]
+        if theirs != past.facts and not is_held(present):
+            _check_same(name, ours, theirs)
+        past.facts = theirs
+        held.enter_context(contextlib.closing(Claim(present, {})))
+        return held.pop_all()
+
+
+def _check_same(name: str, ours: dict[str, str], theirs: dict[str, str]) -> None:
     # Loading may have made a folder that was not there when the first run looked.
     places = {path: fact for path, fact in (ours | theirs).items() if path.startswith(_WHERE)}
     if differences := Description(places | ours).differences(places | theirs):
-        claim.close()
         more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
         raise UsageError(
             f"Other runs share other data under the name {name!r}. In this run, "
             f"{'; '.join(differences[:_SHOWN])}{more}. Give this loader another name, or wait "
-            "until those runs have ended. If this process shared the other, close() that first."
+            "until those runs have ended."
         )
-    return claim
 
 
 def _may_differ(path: str) -> bool:

@@ -73,7 +73,7 @@ class _ProducerRun(Run):
 def _share_producer(producer: Producer, request: Request, on_lag: str | None) -> Run:
     found = facts.look(producer, "producer")
     admission = facts.admit(request.name, 0, found)
-    plan = Plan({"batch size or workers": found.digest}, lambda rows, seed: producer)
+    plan = Plan({"batch size or workers": found.digest}, lambda rows, seeds: producer)
     device = request.options["device"]
     try:
         run = _ProducerRun(request, plan, device, on_lag=on_lag or "own_pace", or_wait=not on_lag)

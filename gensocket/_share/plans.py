@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 from gensocket._client.shard import is_distributed
 from gensocket._memory import runtime
 from gensocket._share import facts, parts, sources
+from gensocket._share.seeds import Seeded, Seeds
 from gensocket._source.describe import Description
 from gensocket.producer import Producer
 
@@ -22,8 +23,8 @@ _MOST_BATCHES = 10**7
 class Plan:
     about: dict[str, Any]
     """Runs share a stream if they agree on these. The keys are words for a log line."""
-    make: Callable[[int, int], Producer]
-    """From the stream's batch size and seed."""
+    make: Callable[[int, Seeds], Producer]
+    """From the stream's batch size and seeds."""
     forks: bool = False
     seat: tuple[int, int] = (0, 1)
     late_join: bool = True
@@ -41,6 +42,17 @@ class Plan:
     """The run leaves out its short batch, since other runs may cut batches otherwise."""
     uncut: "Plan | None" = None
     """If batches may be cut to this run's size: the plan for when they turn out not to be."""
+    seeded: Seeded | None = None
+    """`None` for a producer, which takes the seed as it is."""
+    turn: tuple[int, int, int] = (0, 0, 0)
+    """The lane and round, which set apart passes of one run that must not get the same draws."""
+    first_epoch: int = 0
+    """Of a run that cannot seek. A stream that it starts must not begin as its last one did."""
+    generators: tuple[Any, ...] = ()
+    """The source's own, if iterating it alone would move them on, and a fork does not."""
+
+    def but(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes, uncut=self.uncut and self.uncut.but(**changes))
 
 
 def process_seat() -> tuple[int, int]:
@@ -59,9 +71,12 @@ def rank_of(source: Any) -> int:
 
 
 def identity(source: Any) -> Description:
-    """What all runs on a name must have in common, before or after a framework prepares it."""
+    """What all runs on a name must have in common, before or after a framework prepares it.
+
+    It is skimmed, to save time. A difference that it misses still leads to another stream.
+    """
     if not isinstance(source, DataLoader):
-        return facts.look(source, "source")
+        return facts.look(source, "source", skim=True)
     batches = parts.unsharded(parts.without_skips(source.batch_sampler)[0])
     if isinstance(source.dataset, IterableDataset):
         order = Description()
@@ -70,8 +85,8 @@ def identity(source: Any) -> Description:
         order.facts["len(dataset)"] = str(part.total)
     else:
         sampler = source.sampler if batches is None else batches
-        order = facts.look(sampler, "batch_sampler", without=source.dataset)
-    return facts.merged(order, _data(source))
+        order = facts.look(sampler, "batch_sampler", without=source.dataset, skim=True)
+    return facts.merged(order, _data(source, skim=True))
 
 
 def for_iterable(source: Any, wants_gpu: bool) -> Plan:
@@ -80,18 +95,26 @@ def for_iterable(source: Any, wants_gpu: bool) -> Plan:
     forks = not (wants_gpu or _uses_cuda(found))
     return Plan(
         {"data": found.digest},
-        lambda rows, seed: sources.AnyIterable(source, forks),
+        lambda rows, seeds: sources.AnyIterable(source, forks),
         forks,
         seat,
         needs_own_seed=seat[1] > 1,
+        generators=tuple(found.by_type.values()) if forks else (),
     )
 
 
 def for_loader(loader: DataLoader, wants_gpu: bool) -> Plan:
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    data = _data(loader, draws=is_iterable and process_seat()[1] > 1)
+    plan = _for_data(loader, data, wants_gpu)
+    moves = plan.forks and not loader.num_workers
+    return plan.but(generators=tuple(data.by_type.values()) if moves else ())
+
+
+def _for_data(loader: DataLoader, data: Description, wants_gpu: bool) -> Plan:
     batches, skip = parts.without_skips(loader.batch_sampler)
     process, told = process_seat(), parts.seat_of(batches)
     is_iterable = isinstance(loader.dataset, IterableDataset)
-    data = _data(loader, draws=is_iterable and process[1] > 1)
     forks = bool(loader.num_workers) or not (wants_gpu or _uses_cuda(data))
     seat = process if process[1] > 1 else told or process
     follows_epoch = bool(facts.epochs(loader.dataset) or facts.epochs(loader.collate_fn))
@@ -109,7 +132,7 @@ def for_loader(loader: DataLoader, wants_gpu: bool) -> Plan:
     if not seeks:
         return Plan(
             about | {"num_workers": loader.num_workers},
-            lambda rows, seed: sources.IterableLoader(loader, forks),
+            lambda rows, seeds: sources.IterableLoader(loader, forks, seeds.workers),
             forks,
             seat,
             needs_own_seed=seat[1] > 1,
@@ -117,7 +140,7 @@ def for_loader(loader: DataLoader, wants_gpu: bool) -> Plan:
     follows_epoch |= bool(facts.epochs(batches))
     return Plan(
         about,
-        lambda rows, seed: sources.SamplerLoader(loader, batches, seed),
+        lambda rows, seeds: sources.SamplerLoader(loader, batches, seeds, seat[0]),
         forks,
         seat,
         late_join=seat[1] == 1 and not follows_epoch,
@@ -133,11 +156,11 @@ def _for_part(
 ) -> Plan:
     rows, drop_last = part.stride if part.by_batch else batches.batch_size, batches.drop_last
     steps = part.count // rows if drop_last else -(-part.count // rows)
-    about = about | {"sampler": repr(part)}
+    about, forks = about | {"sampler": repr(part)}, common["forks"]
     uncut = Plan(
         **common,
         about=about | {"batch size": rows, "drop_last": drop_last},
-        make=lambda rows, seed: sources.PartLoader(loader, part, rows, drop_last, seed),
+        make=lambda rows, seeds: sources.PartLoader(loader, part, rows, drop_last, seeds, forks),
         rows=rows,
         steps=steps,
         repeats_first=part.by_batch and len(part.indices()) <= (steps - 1) * rows,
@@ -147,7 +170,7 @@ def _for_part(
     return dataclasses.replace(
         uncut,
         about=about,
-        make=lambda rows, seed: sources.PartLoader(loader, part, rows, False, seed),
+        make=lambda rows, seeds: sources.PartLoader(loader, part, rows, False, seeds, forks),
         drop_last=drop_last,
         uncut=uncut,
     )
@@ -161,9 +184,9 @@ def _only_stacks(loader: DataLoader) -> bool:
     return loader.collate_fn is default_collate and not getattr(dataset, "__getitems__", None)
 
 
-def _data(loader: DataLoader, draws: bool = False) -> Description:
+def _data(loader: DataLoader, **options: bool) -> Description:
     names = ("dataset", "collate_fn", "worker_init_fn")
-    return facts.merged(*(facts.look(getattr(loader, name), name, draws=draws) for name in names))
+    return facts.merged(*(facts.look(getattr(loader, name), name, **options) for name in names))
 
 
 def _uses_cuda(found: Description) -> bool:

@@ -1,11 +1,9 @@
 """A run's end of the stream that a plan asks for, which it serves if no one else does."""
 
-import functools
 import hashlib
 import logging
 import secrets
 import time
-import weakref
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +12,14 @@ import numpy as np
 import torch
 
 from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound, UsageError
+from gensocket._base.seeds import derive_seed
 from gensocket._client import state as saved
 from gensocket._schedule.members import Cohort, Had
 from gensocket._server.stream import Options
 from gensocket._share import claims, hydra_job
 from gensocket._share.hosting import Host
 from gensocket._share.plans import Plan
+from gensocket._share.seeds import Seeds
 from gensocket._source.composable import own_order
 from gensocket.consumer import Consumer
 
@@ -62,15 +62,17 @@ class Run(Consumer):
         late_join = changes.pop("late_join", True) and request.late_join and plan.late_join
         name, self._claim = _choose_stream(request, plan, late_join)
         self._rows, self.seed = rows, seed = self._claim.terms["rows"], self._claim.terms["seed"]
+        self._seeds = seeds = Seeds(*self._claim.terms["seeds"])
+        seed = seed if plan.seeded is None else seeds.others
         stamp = {"share": _digest(self._claim.terms)}
         self._host = Host(
-            lambda: plan.make(rows, seed),
+            lambda: plan.make(rows, seeds),
             Options(
                 name=name, seed=seed, late_join=late_join, device=device, lazy=True, config=stamp
             ),
             forks=plan.forks,
         )
-        self._revive = functools.partial(_take_over, self._host, weakref.ref(self))
+        self._revive = self._host.ensure
         if (size := request.min_consumers) > 1:
             self._cohort = Cohort(f"any/{size}", size, request.start_timeout, secrets.token_hex(8))
         options = request.options | changes
@@ -114,12 +116,13 @@ class Run(Consumer):
         if self._rows != self._plan.rows or skip >= (stream.batches or 0):
             skip = 0
         if skip and stream.traits.cuts:
-            producer = self._plan.make(self._rows, self.seed)
-            producer.setup(torch.device("cpu"), self.seed)
+            producer = self._plan.make(self._rows, self._seeds)
+            producer.setup(torch.device("cpu"), self._host.options.seed)
             flags = np.zeros(stream.traits.samples, bool)
             flags[own_order(producer, epoch)[: skip * self._rows]] = True
             had = Had(zlib.compress(np.packbits(flags).tobytes(), 1), epoch)
         state = saved.State(stream=stream.identity, run=stream.run, epoch=epoch, had=had)
+        state.keeps_epoch = True
         state.batch, state.steps, state.until = skip, skip, (epoch + 1, 0) if skip else None
         self.load_state_dict(saved.dump(state))
         return skip
@@ -152,14 +155,6 @@ class Run(Consumer):
             time.sleep(0.05)
 
 
-def _take_over(host: Host, run: "weakref.ref[Run]") -> None:
-    """The claim vouches for the next server's data, whose first batch may have other fields."""
-    session = getattr(run(), "_session", None)
-    if session is not None and (known := session._link._known) is not None:
-        known.info.pop("fields", None)
-    host.ensure()
-
-
 def _choose_stream(request: Request, plan: Plan, late_join: bool) -> tuple[str, claims.Claim]:
     """The plain name goes to the first run. One that needs other batches adds a digest to it."""
     seed = request.seed
@@ -168,12 +163,15 @@ def _choose_stream(request: Request, plan: Plan, late_join: bool) -> tuple[str, 
     about = plan.about | {"name": request.name, "seed": seed, "late_join": late_join}
     about["use of CUDA"] = not plan.forks
     own_seed = request.own_seed % 2**63 if seed is None else seed
-    terms = {"about": about, "rows": plan.rows, "seed": own_seed}
+    base = derive_seed(own_seed, plan.first_epoch) if plan.first_epoch else own_seed
+    seeds = plan.seeded.seeds(base, request.name, *plan.turn) if plan.seeded else (base,) * 3
+    about["turn"] = list(plan.turn)
+    terms = {"about": about, "rows": plan.rows, "seed": own_seed, "seeds": seeds}
     stem = request.name.encode()[:_NAME_BYTES].decode(errors="ignore")
     rank = "" if plan.seat[1] == 1 else ".{}of{}".format(*plan.seat)
     plain, own = stem + rank if rank else request.name, f"{stem}{rank}.{_digest(about)}"
     reason = "settings"
-    if not claims.is_held(f"{own}.terms"):
+    if not (any(plan.turn) or claims.is_held(f"{own}.terms")):
         claim = claims.Claim(f"{plain}.terms", terms)
         if (theirs := claim.terms["about"]) == about:
             return plain, claim

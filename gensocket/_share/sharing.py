@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 import weakref
-from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,19 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from gensocket._base.errors import GensocketError
 from gensocket._client.selection import check_fields, select
 from gensocket._memory.devices import gpu_index
-from gensocket._share import facts, parcels, plans, sources
+from gensocket._share import facts, history, parcels, plans, seeds, sources
+from gensocket._share.history import Pass
 from gensocket._share.plans import Plan
 from gensocket._share.runs import Request, Run
 
 log = logging.getLogger("gensocket")
-Pass = Generator[Any, None, None]
 _GLIMPSE = 3
 """A pass left within so many batches was a look at the data, not an epoch."""
+_CHANGED = (
+    "The data of %r was changed during a pass, whose batches did not show it: a shared loader "
+    "sees a change when its next pass begins. Make the change between passes, apply it to the "
+    "batches in the loop, or do not share this loader."
+)
 
 
 @dataclass
@@ -35,7 +39,7 @@ class _Reader:
 
     @property
     def is_busy(self) -> bool:
-        return getattr(self.latest and self.latest(), "gi_frame", None) is not None
+        return history.is_open(self.latest)
 
 
 class Sharing:
@@ -43,12 +47,13 @@ class Sharing:
     its dataset, and the stream must give what the loader would give now.
     """
 
+    _latest: "weakref.ref[Pass] | None"
+
     def __init__(self, request: Request, source: Any, on_lag: str | None) -> None:
         self._request, self._on_lag = request, on_lag
         self._epoch = 0
         self._told: list[int | None] = []
-        self._said: set[str] = set()
-        self._closed = False
+        self._is_new, self._closed = True, False
         self._begin(source)
 
     def passes(self, source: Any) -> Pass:
@@ -57,7 +62,24 @@ class Sharing:
         before = self._told if len(self._told) == len(told) else [0] * len(told)
         epoch = next((n for n, old in zip(told, before, strict=True) if n not in (None, old)), None)
         epoch = self._epoch if epoch is None else max(0, epoch)
-        self._told, self._epoch = told, epoch + all(one is None for one in told)
+        self._told, self._epoch = told, epoch
+        # A second pass of a loader that waits would wait for the first, so it takes its place.
+        lane = history.of(self.name).free_lane(self._latest if self._waits(plan) else None)
+        is_told = any(one is not None for one in told)
+        epoch, round_, repeats = lane.begin(source, epoch if is_told else None, self._is_new)
+        self._is_new = False
+        if repeats and (self._waits(plan) or (self._request.late_join and plan.late_join)):
+            self.say_once(
+                "A generator was reseeded, so this pass of %r should repeat an earlier one. That "
+                "holds only at a run's own pace, and while no other run reads. Pass "
+                "late_join=False and on_lag='own_pace' to share, so that it always does.",
+                self.name,
+            )
+        plan = plan.but(
+            seeded=seeds.seeded(source),
+            turn=(lane.number, *round_),
+            first_epoch=epoch if self._waits(plan) else 0,
+        )
         if plan.steps is not None and plan.steps <= plan.skip:
             return (batch for batch in list[Any]())
         reader = self._reader(plan)
@@ -65,17 +87,19 @@ class Sharing:
         reader.epoch = epoch + 1
         wants_pins = isinstance(source, DataLoader) and source.pin_memory
         pins = wants_pins and not self._wants_gpu and torch.accelerator.is_available()
-        batches = self._one_pass(reader.run, plan, epoch, skipped, pins)
-        reader.latest = weakref.ref(batches)
+        batches = self._one_pass(reader.run, source, plan, epoch, skipped, pins)
+        reader.latest = lane.latest = self._latest = weakref.ref(batches)
         return batches
 
     def length(self, source: Any) -> int:
         """Of an iterable whose batches this run has cut."""
-        return len(self._reader(self._plan(source), at_once=False).run)
+        plan = self._plan(source).but(seeded=seeds.seeded(source))
+        same = (one for one in self._readers if one.about[0] == plan.about)
+        return len((next(same, None) or self._reader(plan)).run)
 
     def say_once(self, text: str, *arguments: Any) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in (said := history.of(self.name).said):
+            said.add(text)
             log.warning(text, *arguments)
 
     @property
@@ -91,18 +115,22 @@ class Sharing:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as in a spawned rank, is a run of its own."""
-        return vars(self) | {"_pid": None, "_claim": None, "_readers": [], "_kept": None}
+        return vars(self) | dict.fromkeys(("_pid", "_claim", "_kept", "_latest")) | {"_readers": []}
 
     @property
     def _wants_gpu(self) -> bool:
         device = self._request.options["device"]
         return device is not None and gpu_index(device) is not None
 
+    def _waits(self, plan: Plan) -> bool:
+        return self._on_lag not in (None, "own_pace") and plan.seat[1] == 1
+
     def _begin(self, source: Any) -> None:
         self._claim = facts.admit(self.name, plans.rank_of(source), plans.identity(source))
         self._pid: int | None = os.getpid()
         self._readers: list[_Reader] = []
         self._kept: tuple[Any, Plan] | None = None
+        self._latest = None
         parcels.forget_classes()
 
     def _plan(self, source: Any) -> Plan:
@@ -119,9 +147,8 @@ class Sharing:
         self._kept = (order, plan) if not plan.forks and plan.steps is None else None
         return plan
 
-    def _reader(self, plan: Plan, at_once: bool = True) -> _Reader:
-        """With `at_once`, one that no other loop is reading from."""
-        about = plan.about, plan.rows, plan.drop_last, plan.seat
+    def _reader(self, plan: Plan) -> _Reader:
+        about = plan.about, plan.rows, plan.drop_last, plan.seat, plan.turn
         on_lag, changes = self._on_lag or "own_pace", dict[str, Any]()
         if on_lag != "own_pace" and plan.seat[1] > 1:
             self.say_once(
@@ -132,14 +159,20 @@ class Sharing:
             on_lag, changes = "own_pace", {"late_join": False}
         for reader in list(self._readers):
             if reader.about == about:
-                # A second reader that waits would wait for the first.
-                if not (at_once and reader.is_busy and on_lag == "own_pace"):
-                    return reader
-            elif not reader.is_busy:
+                return reader
+        for reader in list(self._readers):
+            if not reader.is_busy and (
+                reader.about[:-1] != about[:-1] or reader.about[-1][0] == plan.turn[0]
+            ):
                 self._readers.remove(reader)
                 reader.run.close()
         changes |= {"on_lag": on_lag} | ({"fields": None} if plan.has_end else {})
         request, device = self._request, "cpu" if plan.forks else None
+        past = history.of(self.name)
+        for generator in plan.generators:
+            if any(generator is served for served in past.served):
+                seeds.move_on(generator)  # The last fork drew from its own copy.
+        past.served = list(plan.generators)
         run = Run(request, plan, device, **changes)
         if plan.uncut and run.cuts_wrongly:
             run.close()
@@ -153,7 +186,17 @@ class Sharing:
         self._readers.append(_Reader(run, about))
         return self._readers[-1]
 
-    def _one_pass(self, run: Run, plan: Plan, epoch: int, skipped: int, pins: bool) -> Pass:
+    def _check_unchanged(self, source: Any, plan: Plan) -> None:
+        """Workers would not have seen a change either, and threads do see it."""
+        has_workers = isinstance(source, DataLoader) and source.num_workers
+        if has_workers or not plan.forks or self._closed or _CHANGED in history.of(self.name).said:
+            return
+        if self._plan(source).about["data"] != plan.about["data"]:
+            self.say_once(_CHANGED, self.name)
+
+    def _one_pass(
+        self, run: Run, source: Any, plan: Plan, epoch: int, skipped: int, pins: bool
+    ) -> Pass:
         fields = check_fields(self._request.options["fields"]) if plan.has_end else None
         padding, steps = None, plan.steps
         for number, batch in enumerate(run, skipped):
@@ -168,6 +211,7 @@ class Sharing:
                 batch = parcels.unwrap(select(batch, fields, self.name) if fields else batch)
                 yield pin_memory(batch) if pins else batch
         self._epoch = epoch + 1
+        self._check_unchanged(source, plan)
         if plan.repeats_first:
             batch = parcels.unwrap(padding)
             yield pin_memory(batch) if pins else batch

@@ -14,6 +14,7 @@ from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._share import facts, parcels
 from gensocket._share.parts import Part
+from gensocket._share.seeds import Seeds
 from gensocket._source.adapters import Batches, IndexedLoader, OrderedLoader
 from gensocket._source.epochs import set_epoch
 from gensocket.producers._dataset.seeding import globals_restored, seed_globals
@@ -35,18 +36,27 @@ class _Numbered(IndexedLoader):
     """A DataLoader whose sampler counts to `size`. A subclass says what the numbers stand for."""
 
     def __init__(
-        self, loader: DataLoader, size: int, rows: int, seed: int, shuffle: bool, drop_last: bool
+        self, loader: DataLoader, size: int, rows: int, seeds: Seeds, shuffle: bool, drop_last: bool
     ) -> None:
-        generator, numbers = torch.Generator().manual_seed(seed), range(size)
+        generator, numbers = torch.Generator().manual_seed(seeds.order), range(size)
+        is_one = seeds.workers == seeds.order  # As in DataLoader(shuffle=True, generator=...).
+        seeder = generator if is_one else torch.Generator().manual_seed(seeds.workers)
         sampler = RandomSampler(numbers, generator=generator) if shuffle else None
         order = sampler or SequentialSampler(numbers)
         batches = BatchSampler(order, rows, drop_last)
-        own = {"sampler": order, "batch_sampler": batches, "generator": generator}
+        own = {"sampler": order, "batch_sampler": batches, "generator": seeder}
         super().__init__(changed(loader, **own, in_order=True))
-        self._seed, self._has_parcels = seed, False
+        self._seeds, self._has_parcels = seeds, False
 
     def info(self) -> dict[str, Any]:
         return super().info() | {"pickled": self._has_parcels}
+
+    def _seeding(self, requests: Iterable[list[int]], *key: int) -> Iterator[list[int]]:
+        """With no workers, a batch's draws must not depend on when this fork was made."""
+        for request in requests:
+            if not self.given.num_workers:
+                seed_globals(self._seeds.others, *key, request[0])
+            yield request
 
     def _load(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         for batch in super().make_many(requests, epoch):
@@ -59,14 +69,22 @@ class PartLoader(_Numbered):
     """One rank's part of a map-style dataset, or all of it."""
 
     def __init__(
-        self, loader: DataLoader, part: Part, rows: int, drop_last: bool, seed: int
+        self,
+        loader: DataLoader,
+        part: Part,
+        rows: int,
+        drop_last: bool,
+        seeds: Seeds,
+        is_forked: bool,
     ) -> None:
-        self._part, self._indices = part, part.indices()
+        self._part, self._indices, self._is_forked = part, part.indices(), is_forked
         size = len(self._indices) if part.by_batch else part.count
-        seed = derive_seed(seed, part.rank) if part.world_size > 1 else seed
-        super().__init__(loader, size, rows, seed, part.shuffle, drop_last)
+        if part.world_size > 1:
+            seeds = Seeds(*(derive_seed(seed, part.rank) for seed in seeds))
+        super().__init__(loader, size, rows, seeds, part.shuffle, drop_last)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        requests = self._seeding(requests, epoch) if self._is_forked else requests
         return self._load((self._samples(request, epoch) for request in requests), epoch)
 
     def _samples(self, request: list[int], epoch: int) -> list[int]:
@@ -83,7 +101,8 @@ class PartLoader(_Numbered):
         return samples
 
     def _padding(self, count: int, epoch: int) -> list[int]:
-        return random.Random(derive_seed(self._seed, epoch)).sample(range(self._part.total), count)
+        drawn = random.Random(derive_seed(self._seeds.order, epoch))
+        return drawn.sample(range(self._part.total), count)
 
 
 class SamplerLoader(_Numbered):
@@ -92,15 +111,16 @@ class SamplerLoader(_Numbered):
     Such a sampler's `len` is often an estimate, so there is room for more, and `END` marks the end.
     """
 
-    def __init__(self, loader: DataLoader, batches: Any, seed: int) -> None:
-        super().__init__(loader, len(batches) * 5 // 4 + 8, 1, seed, False, False)
-        self._unused = batches
+    def __init__(self, loader: DataLoader, batches: Any, seeds: Seeds, rank: int) -> None:
+        super().__init__(loader, len(batches) * 5 // 4 + 8, 1, seeds, False, False)
+        self._unused, self._rank = batches, rank
         self._batches: Any = None
         self._lists: dict[int, list[Any]] = {}
         self._next, self._has_state = 0, False
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         lists = self._epoch_lists(epoch)
+        requests = self._seeding(requests, self._rank, epoch)
         for is_inside, run in itertools.groupby(requests, lambda one: one[0] < len(lists)):
             if is_inside:
                 yield from self._load((lists[number] for [number] in run), epoch)
@@ -128,7 +148,7 @@ class SamplerLoader(_Numbered):
     def _list(self, epoch: int) -> None:
         room = (self.size or 0) - 1
         with globals_restored():
-            seed_globals(self._seed, "order", epoch)
+            seed_globals(self._seeds.others, "order", epoch)
             set_epoch(changed(self.given, batch_sampler=self._batches), epoch)
             # A sampler may reuse its list.
             lists = [copy.copy(one) for one in itertools.islice(self._batches, room + 1)]
@@ -145,12 +165,13 @@ class IterableLoader(OrderedLoader):
 
     can_repeat = False
 
-    def __init__(self, loader: DataLoader, is_forked: bool) -> None:
+    def __init__(self, loader: DataLoader, is_forked: bool, workers_seed: int) -> None:
         super().__init__(loader)
-        self._is_forked = is_forked
+        self._is_forked, self._workers_seed = is_forked, workers_seed
 
     def batches(self, epoch: int, first: int = 0) -> Iterator[Any]:
-        self._seeder = torch.Generator().manual_seed(derive_seed(self._seed, "workers", epoch))
+        seed = derive_seed(self._workers_seed, "workers", epoch)
+        self._seeder = torch.Generator().manual_seed(seed)
         batches = super().batches(epoch, first)
         if self._is_forked:
             batches = _seeded(batches, self._seed, epoch)

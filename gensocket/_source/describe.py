@@ -7,13 +7,14 @@ import hashlib
 import importlib
 import itertools
 import logging
+import marshal
 import os
 import random
 import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ _SILENT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), thre
 _GLOBAL_GENERATORS = {id(random._inst), id(np.random.mtrand._rand), id(torch.default_generator)}
 _LONGEST, _MOST_ITEMS = 60, 32
 _QUICK_BYTES, _QUICK_PLAIN, _QUICK_OBJECTS = 2**24, 2**16, 2**9
+_QUICK_TABLE, _QUICK_LIST, _CHUNK = 2**27, 2**28, 2**12
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Description:
     """The strings and paths that were met, in full. No file that they name has been read."""
     names: set[str] = field(default_factory=set)
     """The globals and attributes that a user's code names, and `cuda` if a tensor is there."""
+    by_type: dict[int, Any] = field(default_factory=dict)
+    """The instances of `by_type` that were met, by their id."""
 
     @property
     def digest(self) -> str:
@@ -60,7 +64,9 @@ class Description:
 class _Rules:
     leave_out: Callable[[Any, str], bool]
     by_type: tuple[type, ...]
-    quick: bool
+    quick: bool | Literal["skim"]
+    wholes: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
+    """By a list's id, since a dataset may hold one under two names."""
 
     def thinned(self, value: Any, most: int) -> Any:
         """Evenly spaced items of a long sequence, if speed matters."""
@@ -73,15 +79,16 @@ def describe(
     leave_out: Callable[[Any, str], bool] = lambda owner, attribute: False,
     *,
     by_type: tuple[type, ...] = (),
-    quick: bool = False,
+    quick: bool | Literal["skim"] = False,
 ) -> Description:
     """What `value` is: its class, its attributes at any depth, and the contents of its arrays.
 
     A user's functions and classes count by their bytecode and by the globals and enclosed values
     that they read: of `args`, only `args.size` if that is all they take. Installed ones count by
     their name and release. `name` starts each path, and `leave_out` drops an object's attribute.
-    Instances of `by_type` count by their type alone. With `quick`, long lists and large arrays
-    count by their length and by evenly spaced items.
+    Instances of `by_type` count by their type alone. With `quick`, what would take long to
+    digest whole counts by its length and by evenly spaced items. With `"skim"`, so does any list of
+    over 65,536 items.
     """
     walk = _Walk(_Rules(leave_out, by_type, quick), {})
     walk.add(value, name)
@@ -109,6 +116,25 @@ def _plain_texts(value: Any) -> list[str] | None:
     return None
 
 
+def _whole(items: list[Any] | tuple[Any, ...]) -> str | None:
+    """A digest of all items, if they are plain and small enough. `repr` takes ten times as long."""
+    some = items[:: -(-len(items) // _QUICK_OBJECTS)]
+    rows = (item if type(item) in (list, tuple) else (item,) for item in some)
+    cells = [cell for row in rows for cell in row if not isinstance(cell, np.number | np.bool_)]
+    if _plain_texts(cells) is None:
+        return None
+    digest = hashlib.sha256()
+    try:
+        # Later versions of the format depend on which items are the same object.
+        if len(marshal.dumps(some, 2)) * len(items) > _QUICK_LIST * len(some):
+            return None
+        for start in range(0, len(items), _CHUNK):
+            digest.update(marshal.dumps(items[start : start + _CHUNK], 2))
+    except ValueError:  # An item between those that were looked at is not plain.
+        return None
+    return _digest(digest.digest())
+
+
 class _Walk:
     def __init__(self, rules: _Rules, met: dict[int, Any]) -> None:
         self.found, self._rules, self._met = Description(), rules, met
@@ -125,6 +151,16 @@ class _Walk:
         facts, kind = self.found.facts, type(value)
         if isinstance(value, os.PathLike) and kind.__module__.startswith("pathlib"):
             value, kind = os.fspath(value), str
+        if self._rules.quick and kind in (list, tuple) and len(value) > _QUICK_OBJECTS:
+            if id(value) not in self._rules.wholes:
+                skims = self._rules.quick == "skim" and len(value) > _QUICK_PLAIN
+                items = self._rules.thinned(value, _CHUNK) if skims else value
+                self._rules.wholes[id(value)] = value, _whole(items)
+            if whole := self._rules.wholes[id(value)][1]:
+                facts[f"len({path})"], facts[path] = str(len(value)), whole
+                some = self._rules.thinned(value, _QUICK_OBJECTS)
+                self.found.texts[path] = _plain_texts(some) or []
+                return
         if self._rules.quick and kind in (list, tuple, bytes, str) and len(value) > _QUICK_PLAIN:
             facts[f"len({path})"] = str(len(value))
             is_text = kind in (bytes, str)
@@ -137,6 +173,8 @@ class _Walk:
             self.found.texts[path] = texts
         elif isinstance(value, _SILENT + self._rules.by_type) or id(value) in _GLOBAL_GENERATORS:
             facts[path] = kind.__name__
+            if isinstance(value, self._rules.by_type) and id(value) not in _GLOBAL_GENERATORS:
+                self.found.by_type[id(value)] = value
         elif isinstance(value, np.generic | np.dtype | torch.dtype):
             facts[path] = repr(value)
         elif kind in (set, frozenset):
@@ -195,6 +233,7 @@ class _Walk:
         walk.add(value, path)
         self.found.unseen.update(walk.found.unseen)
         self.found.names |= walk.found.names
+        self.found.by_type |= walk.found.by_type
         self.found.texts.setdefault(path, []).extend(itertools.chain(*walk.found.texts.values()))
         return walk.found.digest
 
@@ -217,12 +256,18 @@ class _Walk:
         elif value.dtype.hasobject or value.dtype.kind == "U":
             rows = self._rules.thinned(value, _QUICK_OBJECTS) if value.ndim else value
             self._add([about, rows.tolist()], path)
+            if value.ndim and len(rows) < len(value) and value.nbytes <= _QUICK_TABLE:
+                whole = (
+                    _whole(value.tolist()) if value.dtype.hasobject else _digest(value.tobytes())
+                )
+                self.found.facts[f"{path}[:]"] = whole or "#"
         else:
             data = np.ascontiguousarray(self._some_rows(value)).reshape(-1).view(np.uint8)
             self.found.facts[path] = f"{_digest(data)} {about}"
 
     def _some_rows(self, array: Any) -> Any:
-        if array.nbytes <= _QUICK_BYTES:
+        """Labels, which a script may edit a few at a time, have one or two dimensions."""
+        if array.nbytes <= (_QUICK_TABLE if array.ndim <= 2 else _QUICK_BYTES):
             return array
         return self._rules.thinned(array, max(1, len(array) * _QUICK_BYTES // array.nbytes))
 

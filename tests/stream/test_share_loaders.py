@@ -163,11 +163,13 @@ def test_a_dataset_that_kills_its_process_is_not_retried_for_ever():
 
 def test_it_stands_in_for_the_loader_and_leaves_with_it(stream_dir):
     plain = DataLoader(Numbers(), 8, shuffle=True, generator=torch.Generator().manual_seed(3))
+    torch.nn.Linear(1, 1)  # A model has drawn from the global generator.
     loader, state = gensocket.share(plain, name="train"), torch.get_rng_state()
     assert isinstance(loader, DataLoader)
     assert (loader.dataset, loader.sampler) == (plain.dataset, plain.sampler)
     assert (loader.batch_size, len(loader), loader.pin_memory) == (8, 7, False)
-    assert [flat(loader), flat(loader)] == [flat(plain), flat(plain)]
+    twin = DataLoader(Numbers(), 8, shuffle=True, generator=torch.Generator().manual_seed(3))
+    assert [flat(loader), flat(loader)] == [flat(twin), flat(twin)]
     assert torch.equal(state, torch.get_rng_state())
     assert os.getpid() not in flat(loader, 1)
     assert set(flat(plain, 1)) == {os.getpid()}
@@ -271,10 +273,13 @@ def test_a_run_with_another_seed_is_told_once_and_can_have_its_own_stream(proces
     _, same_host, [line] = processes.call(_seeded, 2).receive()
     assert same_host == host
     assert "Pass seed=2" in line
-    order, own_host, _ = processes.call(_seeded, 2, seed=2).receive()
-    plain = DataLoader(Numbers(), 8, shuffle=True, generator=torch.Generator().manual_seed(2))
+    own = processes.call(_seeded, 2, seed=2)
+    order, own_host, _ = own.receive()
+    own.send()
+    own.wait()
     assert own_host != host
-    assert order == flat([*plain, *plain])
+    with gensocket.share(DataLoader(Numbers(), 8, shuffle=True), "train", seed=2) as again:
+        assert order == flat([*again, *again])
 
 
 def test_runs_that_wait_for_each_other_get_identical_batches(processes):
@@ -348,16 +353,20 @@ def test_other_data_under_the_name_is_refused_and_other_training_is_not(processe
     assert processes.call(_script, size=10).receive() == "admitted"
 
 
-def test_a_relative_path_counts_by_where_it_leads(tmp_path, monkeypatch):
+def _share_from(folder):
+    (folder / "data").mkdir(parents=True)
+    os.chdir(folder)
     dataset = Numbers()
     dataset.root = "data"
-    for project in ("a", "b"):
-        (tmp_path / project / "data").mkdir(parents=True)
-    monkeypatch.chdir(tmp_path / "a")
     with gensocket.share(DataLoader(dataset), name="train"):
-        monkeypatch.chdir(tmp_path / "b")
-        with pytest.raises(gensocket.GensocketError, match=r"place of 'data' is .*b/data"):
-            gensocket.share(DataLoader(dataset), name="train")
+        parent().send()
+        parent().receive()
+
+
+def test_a_relative_path_counts_by_where_it_leads(processes, tmp_path):
+    processes.call(_share_from, tmp_path / "a").receive()
+    with pytest.raises(gensocket.GensocketError, match=r"place of 'data' is .*b/data"):
+        processes.call(_share_from, tmp_path / "b").receive()
 
 
 def test_a_name_that_share_did_not_start_is_refused(monkeypatch):
