@@ -1,7 +1,6 @@
 """Running a frozen model once for all trainers."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,14 +13,13 @@ from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.loading import named_runner, own_runner
 from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Inputs, Request
 from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._files.files import Warnings
 from gensocket.producers._models.checkpoint import DTYPES, check_dtype, dtype_for
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.common import with_field
 from gensocket.producers._tensors import upload
 
 __all__ = ["Encode"]
-
-log = logging.getLogger(__name__)
 
 
 class Encode(Stage):
@@ -83,11 +81,12 @@ class Encode(Stage):
         self._store_dtype = checks.one_of("store_dtype", store_dtype, *DTYPES)
         self._run: Any = None
         self._about: dict[str, Any] = {}
+        self._warnings = Warnings()
 
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self.transform_seed = derive_seed(seed, "encode", self._key, str(self._field))
-        self._splitter = splitter_for(self.source)
+        self._splitter, self._warnings = splitter_for(self.source), Warnings()
         self._request = request = Request(
             output=self._output,
             layers=self._layers,
@@ -117,10 +116,10 @@ class Encode(Stage):
         ours, theirs = self._about.get("vocab_size"), self.source.info().get("vocab_size")
         # Models round their vocabularies up a little.
         if self._field == "input_ids" and ours and theirs and abs(ours - theirs) > 0.05 * ours:
-            log.warning(
-                "The source has a vocabulary of %d tokens and %r one of %d, so an id may mean "
-                "different things. Set the source's tokenizer to the model's, or field to strings.",
-                *(theirs, name, ours),
+            self._warnings.add(
+                f"The source has a vocabulary of {theirs} tokens and {name!r} one of {ours}, so an "
+                "id may mean different things. Set the source's tokenizer to the model's, or field "
+                "to strings."
             )
 
     def transform(self, batch: Any) -> Any:
@@ -200,7 +199,9 @@ class Encode(Stage):
         return fields | stored
 
     def info(self) -> dict[str, Any]:
-        info = self.source.info()
+        info = dict(self.source.info())
+        if ours := self._warnings.info():
+            info["warnings"] = [*info.get("warnings", ()), *ours["warnings"]]
         return {**info, "encoders": {**info.get("encoders", {}), self._key: self._about}}
 
     def close(self) -> None:

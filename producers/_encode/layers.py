@@ -31,6 +31,8 @@ class Layers:
             )
         known = dict(model.named_modules(remove_duplicate=False)) if request.layers else {}
         known.pop("", None)
+        # transformers wraps a timm model, whose own names are those that people know.
+        known |= {name.removeprefix("timm_model."): one for name, one in known.items()}
         for name in request.layers:
             path, _, number = name.rpartition(":")
             is_numbered = name not in known and number.isdecimal() and int(number) > 0

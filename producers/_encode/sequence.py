@@ -57,10 +57,14 @@ class SequenceModel:
         if "input_ids" not in made:
             inputs |= {name: one for name, one in (beside or {}).items() if name not in inputs}
             fix = "Lower the source's length"
-        inputs = self._checked(inputs, fix)
+        labels, inputs = inputs.get("labels"), self._checked(inputs, fix)
         if self._request.output == "hidden" and self._main == "input_ids":
             ones = torch.ones_like(inputs["input_ids"])
             made = {"attention_mask": inputs.get("attention_mask", ones)}
+        if self._runs_decoder(inputs) and "decoder_attention_mask" not in inputs:
+            target = labels if isinstance(labels, Tensor) else inputs.get("decoder_input_ids")
+            if target is not None:
+                made["decoder_attention_mask"] = (target != _IGNORED).long()
         if self._head is None:
             return few_rows_at_a_time(self._run, inputs, self._request) | made
         return self._run(inputs, draws_for(len(inputs["input_ids"]), self._request)) | made
@@ -152,14 +156,18 @@ class SequenceModel:
             return {MAIN: getattr(result, "pooler_output", result)} | layers
         return {MAIN: padding.mean_of(result.last_hidden_state, mask)} | layers
 
+    def _runs_decoder(self, inputs: Inputs) -> bool:
+        output, has_target = self._request.output, inputs.keys() & {"labels", "decoder_input_ids"}
+        is_wanted = output in FROM_LOGITS or (output is None and bool(has_target))
+        return is_wanted and self.module.config.is_encoder_decoder
+
     def _call_for(self, inputs: Inputs) -> Any:
         """A call of no more of the model than the output needs."""
         model, output = self.module, self._request.output
         if self._is_paired:
             model = model.get_text_features if output == "features" else model.text_model
         elif model.config.is_encoder_decoder:
-            has_target = inputs.keys() & {"labels", "decoder_input_ids"}
-            if output in FROM_LOGITS or (output is None and has_target):
+            if self._runs_decoder(inputs):
                 inputs = padding.with_decoder_ids(model, inputs)
             else:
                 model = model.get_encoder()

@@ -21,7 +21,7 @@ class Flatten:
 
     `fields` are those with an entry for each token, or `None` to read that from their shapes. The
     first batch settles it, since a later one's length may equal some width by chance. `mask` is a
-    field's name, `False` for no padding, or `None` for `attention_mask` if there is one.
+    field's name, `False` for no padding, or `None` for the one attention mask, if there is one.
     """
 
     def __init__(self, fields: Sequence[str] | None, mask: str | bool | None) -> None:
@@ -31,7 +31,9 @@ class Flatten:
         """Every token, sharing memory with `samples`, and the places of the real ones if masked."""
         names = {path: ".".join(map(str, path)) for path in samples.columns}
         columns = {names[path]: column for path, column in samples.columns.items()}
-        mask = self._mask_of(columns)
+        if self._mask is None:
+            self._mask = _mask_among(columns) or False
+        mask = self._mask if isinstance(self._mask, str) else None
         if self._fields is None:
             self._fields = _token_fields(columns, mask)
         per_token = list(dict.fromkeys([*self._fields, *([mask] if mask else [])]))
@@ -47,19 +49,30 @@ class Flatten:
         tokens = dataclasses.replace(samples, count=count, columns=flat, kinds=kinds)
         return tokens, _real(columns[mask], mask) if mask else None
 
-    def _mask_of(self, columns: dict[str, Any]) -> str | None:
-        if self._mask is not None:
-            return self._mask if isinstance(self._mask, str) else None
-        if _MASK in columns:
-            return _MASK
-        for name, column in columns.items():
-            if _ABOUT_PADDING.search(name) or (_rank(column) == 2 and "bool" in str(column.dtype)):
-                raise UsageError(
-                    f"Shuffle cannot tell whether {name!r} marks padding. Set mask to the field "
-                    "(sequences x tokens) that is 1 at real tokens and 0 at padding, or mask=false "
-                    "to keep every token."
-                )
-        return None
+
+def _mask_among(columns: dict[str, Any]) -> str | None:
+    masks = [name for name in columns if name.endswith(_MASK)]
+    if len(masks) > 1:
+        raise UsageError(
+            f"Shuffle cannot tell which of {masks} marks the tokens to keep. Set mask to one of "
+            "them. An encoder-decoder's logits go with its decoder_attention_mask."
+        )
+    if masks:
+        return masks[0]
+    for name, column in columns.items():
+        if _ABOUT_PADDING.search(name) or (name != "token_type_ids" and _is_like_a_mask(column)):
+            raise UsageError(
+                f"Shuffle cannot tell whether {name!r} marks padding. Set mask to the field "
+                "(sequences x tokens) that is 1 at real tokens and 0 at padding, or mask=false "
+                "to keep every token."
+            )
+    return None
+
+
+def _is_like_a_mask(column: Any) -> bool:
+    if _rank(column) != 2 or not re.search("bool|int|float", str(column.dtype)):
+        return False
+    return bool(((column == 0) | (column == 1)).all())
 
 
 def _token_fields(columns: dict[str, Any], mask: str | None) -> list[str]:

@@ -91,13 +91,15 @@ def test_timm_teacher_matches_timm():
     import timm
 
     state = torch.get_rng_state()
-    encode = Encode(source=Shapes(batch_size=2, resolution=224), model=RESNET, output="logits")
+    source = Shapes(batch_size=2, resolution=224)
+    encode = Encode(source=source, model=RESNET, output="logits", layers=["fc"])
     [batch] = first(encode, 1)
     assert torch.get_rng_state().equal(state)
     model = timm.create_model(f"hf-hub:{RESNET}", pretrained=True).eval()
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     expected = model((batch["image"] - mean) / std)
     torch.testing.assert_close(batch["logits"], expected, atol=1e-3, rtol=0)
+    assert batch["fc"].equal(batch["logits"])
     about = encode.info()["encoders"]["logits"]
     assert (len(about["revision"]), len(about["classes"])) == (40, 1000)
     assert encode.info()["classes"] == Shapes().info()["classes"]

@@ -15,6 +15,7 @@ from gensocket.producers._encode import logits as pieces
 from gensocket.producers.cache import Cache
 from gensocket.producers.encode import Encode
 from gensocket.producers.language_model import LanguageModel
+from gensocket.producers.shuffle import Shuffle
 from gensocket.testing import check_producer
 
 SIZES = dict(vocab_size=8, hidden_size=16, intermediate_size=8, num_hidden_layers=1)
@@ -128,6 +129,11 @@ def test_an_encoder_decoder_scores_its_target(saved, name):
     batch = encoded(folder, {"q": TEXTS, "a": ["b a", "d", "e e"]}, ["q", "a"], **options)
     close(batch["top_logprobs"], expected)
     assert batch["labels"].equal(labels)
+    assert batch["decoder_attention_mask"].tolist() == [[1, 1], [1, 0], [1, 1]]
+    with pytest.raises(UsageError, match="Set mask to one of them"):
+        first(Shuffle(source=[batch], flatten=True))
+    rows = first(Shuffle(source=[batch], flatten=True, mask="decoder_attention_mask", batch_size=8))
+    assert sorted(rows[0]["labels"].tolist()) == [1, 2, 4, 5, 5]
     hidden = encoded(folder, inputs, output="hidden")["hidden"]
     close(hidden, model.get_encoder()(**inputs).last_hidden_state)
     with pytest.raises(UsageError, match="Give it labels or decoder_input_ids"):
@@ -216,9 +222,10 @@ def test_a_teacher_scores_what_a_language_model_generates(saved, tmp_path):
 def test_another_vocabulary_is_warned_of(saved, caplog):
     source = Table(**padded())
     source.info = lambda: {"vocab_size": 7}
-    with caplog.at_level(logging.WARNING):
-        first(Encode(source=source, model=saved("gpt2")[0], field="input_ids"))
-    assert "vocabulary of 7 tokens" in caplog.text
+    encode = Encode(source=source, model=saved("gpt2")[0], field="input_ids")
+    with caplog.at_level(logging.WARNING), running(encode):
+        (warning,) = encode.info()["warnings"]
+    assert "vocabulary of 7 tokens" in warning and warning in caplog.text
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

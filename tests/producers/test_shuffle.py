@@ -109,6 +109,8 @@ def test_a_trainer_gets_whole_epochs_of_tokens(stream_dir):
         ({"x": HIDDEN, "pad_mask": MASK}, {}, "whether 'pad_mask' marks padding"),
         ({"x": HIDDEN, "length": torch.tensor([4, 5])}, {}, "whether 'length' marks"),
         ((HIDDEN, MASK.bool()), {}, "whether '1' marks"),
+        ((HIDDEN, MASK.long()), {}, "whether '1' marks"),
+        ({"x": HIDDEN, "attention_mask": MASK, "b_attention_mask": MASK}, {}, "which of"),
         ({"x": HIDDEN, "y": torch.rand(2, 5, 4)}, {}, r"flatten=\[a,b\].*'y' \[2, 5, 4\]"),
         ({"image": torch.rand(2, 3, 8, 8)}, {}, "cannot tell which fields"),
         ({"label": torch.arange(2)}, {}, "cannot tell which fields"),
@@ -137,6 +139,11 @@ def test_naming_the_fields_and_the_mask_settles_it():
     assert column(kept, "vector") == [IDS[n // 6].tolist() for n in column(kept, "ids")]
     (every,) = epochs([(IDS, MASK.bool())], flatten=True, mask=False)
     assert sorted(column(every, 0)) == list(range(12))
+
+
+def test_a_mask_under_an_encoders_key_is_found():
+    (kept,) = epochs([{"ids": IDS, "big_attention_mask": MASK}], flatten=True)
+    assert sorted(column(kept, "ids")) == IDS[MASK.bool()].tolist()
 
 
 def test_time_first_batches_are_refused():
