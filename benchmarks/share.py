@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from torchvision import datasets, transforms
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
 from benchmarks.processes import CONTEXT, DEADLINE, cpu_seconds, for_ever, started
-from benchmarks.turns import _TURN, Contender, _Team
+from benchmarks.turns import Contender, take_turns
 
 NAME = "benchmark-share"
 FILES, BATCH_SIZE = 256, 64
@@ -88,8 +88,8 @@ def _lone_rows(folder: str, repeats: int) -> list[Row]:
         side: Contender(partial(_loader, folder, IMAGENET, shared), step=_step)
         for side, shared in sides.items()
     }
-    turns = [_take_turns(contenders) for _ in range(repeats)]
-    rates = {side: [BATCH_SIZE * rate[side] for rate in turns] for side in sides}
+    turns = [take_turns(contenders, ALONE_SECONDS, WARM_UP) for _ in range(repeats)]
+    rates = {side: [BATCH_SIZE * turn[side].rate for turn in turns] for side in sides}
     firsts = alternate({side: partial(_first, folder, sides[side]) for side in sides}, repeats)
     delays = [ours - theirs for ours, theirs in zip(*firsts.values(), strict=True)]
     late = {"later by": delays, "allowed": [1.0] * repeats}
@@ -98,28 +98,6 @@ def _lone_rows(folder: str, repeats: int) -> list[Row]:
         Row("One run alone: its first batch", "s", firsts),
         Row("One run alone: the first batch's delay", "s", late, "allowed", at_most=1),
     ]
-
-
-class _Family(_Team):
-    """The fork that serves has a process group of its own, which must not load off the clock."""
-
-    @cached_property
-    def _groups(self) -> set[int]:
-        (run,) = self._trainers
-        return {os.getpgid(process.pid) for process in (run, *run.children(recursive=True))}
-
-    def _signal(self, number: int) -> None:
-        for group in self._groups:
-            os.killpg(group, number)
-
-
-def _take_turns(contenders: dict[str, Contender]) -> dict[str, float]:
-    with contextlib.ExitStack() as stack:
-        teams = {side: _Family(one, WARM_UP, stack) for side, one in contenders.items()}
-        for _ in range(round(ALONE_SECONDS / _TURN)):
-            for team in teams.values():
-                team.take_turn()
-        return {side: team.outcome().rate for side, team in teams.items()}
 
 
 def _loader(folder: str, size: int, shared: bool, tally: str | None = None) -> Any:

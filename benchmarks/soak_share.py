@@ -23,7 +23,7 @@ from benchmarks import soak_processes, soak_share_processes
 from benchmarks.processes import CONTEXT, DEADLINE, running
 from benchmarks.soak import MEMORY_SLACK, Rig, Seat, Stopped, is_over, print_outcome
 from benchmarks.soak_share_processes import LEAVE, SOURCES, WAITS, job_across, run, run_rank
-from benchmarks.two_machines import _Machines
+from benchmarks.two_machines import Machines
 from gensocket import ConsumerDropped
 from gensocket.status import streams
 
@@ -117,7 +117,7 @@ class ShareSoak(Rig):
         self.jobs.append(job)
         command = sys.executable, "-m", soak_share_processes.__name__, job.folder, job.seed
         with contextlib.ExitStack() as stack:
-            machines = _Machines(self._folder, stack)
+            machines = Machines(self._folder, stack)
             ranks = [
                 psutil.Process(machines.start(name, *map(str, (*command, rank))).pid)
                 for rank, name in enumerate("ab")

@@ -53,6 +53,7 @@ class _Team:
         self._trainers = [
             stack.enter_context(running(_train, contender, log)) for log in self._logs
         ]
+        self._groups: set[int] = set()
         stack.callback(self._signal, signal.SIGCONT)
         deadline = time.monotonic() + DEADLINE
         while not all(log[warm_up] for log in self._logs):
@@ -60,6 +61,11 @@ class _Team:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"A contender gave no {warm_up} batches in {DEADLINE} s.")
             time.sleep(0.01)
+        # A fork that serves a shared loader has a process group of its own.
+        for process in self._trainers + self._servers:
+            for member in (process, *process.children(recursive=True)):
+                with contextlib.suppress(ProcessLookupError):
+                    self._groups.add(os.getpgid(member.pid))
         self._signal(signal.SIGSTOP)
         self._cpu_before = self._cpu()
         self._starts: list[float] = []
@@ -84,9 +90,9 @@ class _Team:
         return [sum(map(cpu_seconds, side)) for side in (self._trainers, self._servers)]
 
     def _signal(self, number: int) -> None:
-        for process in self._trainers + self._servers:
+        for group in self._groups:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
+                os.killpg(group, number)
 
     def _check(self) -> None:
         if not all(process.is_running() for process in self._trainers + self._servers):

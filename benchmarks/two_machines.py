@@ -32,7 +32,7 @@ _MOST = 1.15
 _DEADLINE = 300
 
 
-class _Machines:
+class Machines:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self._stack = folder, stack
         self._spaces = {name: f"gensocket-{os.getpid()}-{name}" for name in _HOSTS}
@@ -116,7 +116,7 @@ def _read_until_the_end() -> dict[str, Any]:
     raise RuntimeError("An endless stream ended.")
 
 
-def _whole_epochs(machines: _Machines) -> bool:
+def _whole_epochs(machines: Machines) -> bool:
     before = machines.link_bytes()
     command = waiting(machines.folder, size=_SIZE, batch_size=_BATCH)
     keys = [f"cluster.address={_HEAD}", "cluster.replicas=2", f"epochs={_EPOCHS}"]
@@ -129,7 +129,7 @@ def _whole_epochs(machines: _Machines) -> bool:
     return all(whole) and code == 0 and crossed <= _MOST * data
 
 
-def _cut_off(machines: _Machines) -> bool:
+def _cut_off(machines: Machines) -> bool:
     keys = [f"cluster.address={_HEAD}", "cluster.replicas=2", "min_consumers=2"]
     server = machines.start("a", *waiting(machines.folder, wait=0.02, batch_size=_BATCH), *keys)
     trainers = machines.start_trainers("endless", "ab")
@@ -168,7 +168,7 @@ def _main() -> None:
         sys.exit("This makes network namespaces, which takes root.")
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory("", "gs-", "/tmp", True))
-        machines = _Machines(Path(folder), stack)
+        machines = Machines(Path(folder), stack)
         # One CPU each, so that each machine has a replica and batches cross both ways.
         machines.start_node("a", "--port=6379", "--num-cpus=1")
         machines.start_node("b", f"--address={_HEAD}", "--num-cpus=1")
