@@ -72,7 +72,7 @@ def _mask_among(columns: dict[str, Any]) -> str | None:
 def _is_like_a_mask(column: Any) -> bool:
     if _rank(column) != 2 or not re.search("bool|int|float", str(column.dtype)):
         return False
-    return bool(((column == 0) | (column == 1)).all())
+    return column.shape[1] > 1 and bool(((column == 0) | (column == 1)).all())
 
 
 def _token_fields(columns: dict[str, Any], mask: str | None) -> list[str]:

@@ -141,6 +141,12 @@ def test_naming_the_fields_and_the_mask_settles_it():
     assert sorted(column(every, 0)) == list(range(12))
 
 
+def test_a_column_of_binary_labels_is_not_taken_for_a_mask():
+    (kept,) = epochs([{"ids": IDS, "label": torch.tensor([[0], [1]])}], flatten=["ids"])
+    assert column(kept, "label") == [[n // 6] for n in column(kept, "ids")]
+    assert sorted(column(kept, "ids")) == list(range(12))
+
+
 def test_a_mask_under_an_encoders_key_is_found():
     (kept,) = epochs([{"ids": IDS, "big_attention_mask": MASK}], flatten=True)
     assert sorted(column(kept, "ids")) == IDS[MASK.bool()].tolist()
