@@ -22,6 +22,8 @@ def pytest_configure(config):
     # Tests run many processes at once, whose spinning threads would starve each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+    # Or each of the hundreds of processes would compile the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -26,6 +26,7 @@ from gensocket.producers.shapes import Shapes
 from gensocket.status import streams
 
 FOUR = ("optimizer.lr=1e-2,1e-3", "model=cnn,mlp")
+README = ROOT / "README.md"
 CPU = torch.device("cpu")
 IMAGE_MODELS = sorted(
     path.stem for path in ROOT.glob("conf/model/*.yaml") if "num_classes" in path.read_text()
@@ -62,9 +63,10 @@ def working_in(folder):
     return set(found)
 
 
-def test_one_command_sweeps_four_trainers_on_one_producer(processes, tmp_path):
+def test_the_readmes_command_sweeps_four_trainers_on_one_producer(processes, tmp_path):
     before = working_in(tmp_path)
-    output = sweep(processes, "producer=dataset", "max_steps=30", *FOUR).succeeds(240)
+    (typed,) = re.findall(r"^python -m gensocket.train -m (.*)", README.read_text(), re.M)
+    output = sweep(processes, *typed.split()).succeeds(240)
     results = [read(tmp_path / f"out/{number}/result.json") for number in range(4)]
     assert len({result["stream"] for result in results}) == 1
     assert len(re.findall(r"^#\d .* 30 .* 355 held-out samples$", output, re.M)) == 4

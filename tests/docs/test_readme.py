@@ -1,4 +1,7 @@
-"""Every command and code block of the README, taken from the page itself."""
+"""Every command and code block of the README, taken from the page itself.
+
+The sweep is run in tests/commands/test_train.py.
+"""
 
 import os
 import re
@@ -6,7 +9,6 @@ import shlex
 import signal
 import sys
 
-import pytest
 from PIL import Image
 from processes import ROOT, eventually
 
@@ -24,16 +26,9 @@ def the_one(texts, mark):
     return found
 
 
-DEMO, TEST, INSTALL, SERVE, STATUS, SWEEP = (
+DEMO, TEST, INSTALL, SERVE, STATUS = (
     shlex.split(the_one(LINES, mark), comments=True)
-    for mark in (
-        "run.py demo",
-        "run.py test",
-        "pip install",
-        "gensocket producer=",
-        ".status",
-        ".train",
-    )
+    for mark in ("run.py demo", "run.py test", "pip install", "gensocket producer=", ".status")
 )
 SERVE_MINE, DIFF = the_one(CODE, "gensocket.serve("), the_one(CODE, "\n+")
 READ = the_one([text for text in CODE if text != DIFF], "Consumer(")
@@ -100,12 +95,6 @@ def test_the_one_line_change(processes):
 def steps_of(script):
     exec(script, {"seen": (seen := [])})
     return seen
-
-
-@pytest.mark.timeout(400)
-def test_the_sweep(processes):
-    output = run(processes, SWEEP).succeeds(380)
-    assert len(re.findall(r"^#\d .* held-out samples", output, re.MULTILINE)) == 4
 
 
 def test_every_link_in_the_manual_leads_somewhere():
