@@ -38,7 +38,8 @@ class Stamped(gensocket.Producer):
         return {"index": index, "values": _expected(index), "name": names, "maker": maker}
 
 
-def _serve(folder: str, name: str) -> None:
+def _serve(folder: str, name: str, environment: dict[str, str]) -> None:
+    os.environ.update(environment)  # A fork server keeps the one that it started with.
     gensocket.serve(Cache(source=Stamped(), path=folder, max_gb=None), name, device="cpu")
 
 
@@ -53,7 +54,8 @@ def run(kills: int, folder: Path, seed: int = 0) -> Counter[str]:
     makers: dict[int, int] = {}
     name = f"cache-kills-{os.getpid()}"
     for _ in range(kills + 1):  # The last reads what the last kill left.
-        server = context.Process(target=_serve, args=(str(folder), name), daemon=True)
+        arguments = (str(folder), name, dict(os.environ))
+        server = context.Process(target=_serve, args=arguments, daemon=True)
         server.start()
         try:
             with gensocket.Consumer(name, connect_timeout=_DEADLINE) as loader:

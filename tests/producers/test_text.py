@@ -52,6 +52,7 @@ def test_documents_are_packed_without_padding(load, tokenizer, tmp_path):
     assert ids.dtype == torch.int64 and ids.shape == (len(expected) // 5, 5)
     assert ids.flatten().tolist() == expected[: ids.numel()]
     assert "1 of type '.png'" in info.pop("warnings")[0]
+    assert info.pop("tokenizer") == tokenizer.name_or_path
     assert info == {"skipped": 0, "vocab_size": len(tokenizer), "eos_token_id": expected[-1]}
     options = {"tokenizer": tokenizer.name_or_path, "length": 2, "batch_size": 3}
     check_producer(lambda: Text(path=tmp_path / "a.txt", **options))

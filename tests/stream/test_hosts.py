@@ -138,8 +138,9 @@ def serve_other_version():
 
 def test_another_protocol_version_is_named(processes):
     processes.call(serve_other_version)
+    both = f"version '{protocol.VERSION + 1}', and this process speaks {protocol.VERSION}"
     for _ in range(2):
-        with pytest.raises(GensocketError, match=r"version '2', and this process speaks 1"):
+        with pytest.raises(GensocketError, match=both):
             Consumer()
 
 
