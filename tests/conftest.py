@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -75,6 +76,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk every library that the tests import.
 
 
 @pytest.fixture(autouse=True)

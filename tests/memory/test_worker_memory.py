@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from processes import eventually
@@ -122,7 +121,7 @@ def test_the_file_system_strategy_leaks_nothing(processes):
 
 def test_no_buffer_outlives_the_server():
     def buffers():
-        return sum("memfd:gensocket" in m.path for m in psutil.Process().memory_maps(False))
+        return Path("/proc/self/maps").read_bytes().count(b"memfd:gensocket")
 
     before = buffers()
     with Server(DataLoader(Large(), 4, num_workers=2), slots=2), Consumer() as consumer:
