@@ -2,8 +2,13 @@
 
 Error is the RMS pixel difference, on images in [0, 1], from 150 steps of DPM-Solver++ with Karras
 sigmas and no clipping. That solver is neither contender's.
+
+A stock batch takes most of a minute, within which a shared machine's speed can halve. So it is
+paused at every tenth step, off its clock, while ours make a batch.
 """
 
+import itertools
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -37,6 +42,30 @@ class Contender:
         return len(self.images) / (time.perf_counter() - start)
 
 
+class Interleaved:
+    """Times the stock pipeline's 50 steps, and `others` between those steps."""
+
+    def __init__(self, others: dict[str, Contender], count: int) -> None:
+        self._others, self._steps = others, itertools.count(5)
+        self._rates: dict[str, list[float]] = {}
+        self._paused = 0.0
+        self.stock = stock(CPU, count, 50, each_step=self._step)
+
+    def __call__(self) -> dict[str, float]:
+        self._rates, self._paused = {name: [] for name in self._others}, 0.0
+        count = self.stock.batch_size
+        seconds = count / self.stock() - self._paused
+        rates = {name: statistics.harmonic_mean(each) for name, each in self._rates.items()}
+        return rates | {STOCK: count / seconds}
+
+    def _step(self) -> None:
+        if next(self._steps) % 10 == 0:
+            start = time.perf_counter()
+            for name, contender in self._others.items():
+                self._rates[name].append(contender())
+            self._paused += time.perf_counter() - start
+
+
 def ours(device: torch.device, model: str = MODEL, **options: Any) -> Contender:
     producer = Diffusion(model=model, split=SPLIT, **options)
     producer.setup(device, SEED)
@@ -54,10 +83,17 @@ def pipeline_images(pipeline: Any, count: int, steps: int) -> torch.Tensor:
 
 
 def stock(
-    device: torch.device, count: int, steps: int, half: bool = False, model: str = MODEL
+    device: torch.device,
+    count: int,
+    steps: int,
+    half: bool = False,
+    model: str = MODEL,
+    each_step: Callable[[], None] | None = None,
 ) -> Contender:
     pipeline = DDIMPipeline.from_pretrained(model).to(device, torch.float16 if half else None)
     pipeline_images(pipeline, count, 1)
+    if each_step:
+        pipeline.unet.register_forward_hook(lambda *_: each_step())
     return Contender(lambda: pipeline_images(pipeline, count, steps), count)
 
 
@@ -78,15 +114,18 @@ def has_bfloat16() -> bool:
 def run(repeats: int) -> list[Row]:
     default = ours(CPU)
     count = default.batch_size
-    defaults = {OURS: default, STOCK: stock(CPU, count, 50)}
+    defaults = {OURS: default}
     if has_bfloat16():
         defaults[OURS_HALF] = ours(CPU, dtype="bfloat16")
     equal = {OURS: ours(CPU, scheduler="ddim", steps=5), STOCK: stock(CPU, count, 5)}
-    rates, equal_rates = alternate(defaults, repeats), alternate(equal, repeats)
+    interleaved = Interleaved(defaults, count)
+    runs = [interleaved() for _ in range(repeats)]
+    rates = {name: [run[name] for run in runs] for name in runs[0]}
+    equal_rates = alternate(equal, 3 * repeats)
     reference = converged(count)
     errors = {
         name: [(contender.images - reference).square().mean().sqrt().item()]
-        for name, contender in defaults.items()
+        for name, contender in (defaults | {STOCK: interleaved.stock}).items()
     }
     rows = []
     for name, options, target in ((OURS, "its defaults", 9), (OURS_HALF, "`dtype=bfloat16`", 12)):

@@ -30,13 +30,14 @@ class Part:
     def indices(self) -> np.ndarray:
         """Its samples. Shuffled, they are without padding, and with what it may drop."""
         places = np.arange(self.count + self.stride)
+        if self.world_size == 1:  # The rest takes 0.1 s for a million samples.
+            return places[: self.total] if self.shuffle else places[: self.count] % self.total
         turn, offset = np.divmod(places, self.stride)
         places = (turn * self.world_size + self.rank) * self.stride + offset
         if not self.shuffle:
             return places[: self.count] % self.total
         order = np.arange(self.total)
-        if self.world_size > 1:
-            np.random.RandomState(np.random.MT19937(derive_seed("parts"))).shuffle(order)
+        np.random.RandomState(np.random.MT19937(derive_seed("parts"))).shuffle(order)
         return order[places[places < self.total]]
 
 
