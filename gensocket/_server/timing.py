@@ -81,7 +81,8 @@ class Timing:
     def _run(self) -> None:
         rng, total = random.Random(0), 0.0
         then = busy_at = time.monotonic()
-        while not self._done.wait(_PAUSE if then - busy_at < 2 * _MEMORY else _IDLE_PAUSE):
+        # Looks thin out while the producer idles, or they would be most of an idle server's cost.
+        while not self._done.wait(min(max((then - busy_at) / 2, _PAUSE), _IDLE_PAUSE)):
             seen, now = self._look(_stacks(rng.uniform(0, _NAP))), time.monotonic()
             kept = math.exp((then - now) / _MEMORY)
             total = total * kept + 1 - kept

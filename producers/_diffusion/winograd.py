@@ -63,13 +63,13 @@ class WinogradConv(nn.Conv2d):
         count, height, width, _ = target.shape
         rows, columns, area = height // _TILE, width // _TILE, _WINDOW**2
         windows = padded.unfold(1, _WINDOW, _TILE).unfold(2, _WINDOW, _TILE)
-        values = self._spread @ windows.permute(4, 5, 0, 1, 2, 3).reshape(area, -1)
-        products = torch.bmm(values.view(area, -1, self.in_channels), self._kernel)
-        tiles = (self._gather @ products.view(area, -1)).view(
-            _TILE, _TILE, count, rows, columns, -1
-        )
+        # Transformed tile by tile, each fits the nearest cache.
+        windows = windows.permute(0, 1, 2, 4, 5, 3).reshape(-1, area, self.in_channels)
+        values = torch.bmm(self._spread.expand(len(windows), -1, -1), windows)
+        products = torch.bmm(values.transpose(0, 1), self._kernel).transpose(0, 1)
+        tiles = torch.bmm(self._gather.expand(len(windows), -1, -1), products)
         torch.add(
-            tiles.permute(2, 3, 0, 4, 1, 5),
+            tiles.view(count, rows, columns, _TILE, _TILE, -1).transpose(2, 3),
             0 if self.bias is None else self.bias,
             out=target.view(count, rows, _TILE, columns, _TILE, -1),
         )
