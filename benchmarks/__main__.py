@@ -15,15 +15,15 @@ from benchmarks import report
 
 _MINUTES = {
     "transport": 4,
-    "sharing": 5,
+    "sharing": 7,
     "own_pace": 2,
-    "share": 10,
+    "share": 12,
     "image_folder": 3,
-    "diffusion": 4,
+    "diffusion": 6,
     "encode": 2,
     "teacher": 15,
     "replay": 4,
-    "sweep": 8,
+    "sweep": 10,
     "costs": 1,
     "cluster": 2,
 }
