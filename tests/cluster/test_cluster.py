@@ -110,15 +110,10 @@ def test_one_replica_gives_the_same_stream_and_dies_with_a_killed_command(proces
         assert loader.info["skipped"] == 2, "the dead replica's count is lost"
         started = ray_processes(command)
         folder = ray_folder(started)
-        agents = [process for process in started if "Agent" in " ".join(process.cmdline())]
         command.process.kill()
         with pytest.raises(gensocket.ProducerLost):
             list(loader)
-    others = [process.pid for process in started if process not in agents]
-    eventually(lambda: not any(map(is_running, others)), "Ray to exit")
-    for agent in agents:  # Ray's own take a minute to notice.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            agent.kill()
+    eventually(lambda: not any(is_running(process.pid) for process in started), "Ray to exit")
     shutil.rmtree(folder)
 
 

@@ -80,11 +80,11 @@ def test_the_readmes_command_sweeps_four_trainers_on_one_producer(processes, tmp
     eventually(lambda: working_in(tmp_path) <= before, "every process to end", deadline=15)
 
 
-def test_a_sweep_runs_on_a_diffusion_stream(processes, tmp_path):
+def test_the_same_sweep_runs_on_a_diffusion_stream(processes, tmp_path):
     processes.serve("producer=diffusion", "producer.steps=2", "producer.batch_size=1", "slots=1")
-    output = sweep(processes, "max_steps=5", "eval_steps=0", "model=cnn,mlp").succeeds(240)
-    assert len(re.findall(r"^#\d .* 5 .* training data$", output, re.M)) == 2
-    assert read(tmp_path / "out/1/result.json")["task"] == "rotation"
+    output = sweep(processes, "max_steps=5", "eval_steps=0", *FOUR).succeeds(240)
+    assert len(re.findall(r"^#\d .* 5 .* training data$", output, re.M)) == 4
+    assert read(tmp_path / "out/3/result.json")["task"] == "rotation"
     (stream,) = streams()
     assert 5 <= stream["samples_made"] <= 1.25 * 5
 
