@@ -1,7 +1,6 @@
 """Shared memory on the host: a memfd, which vanishes with its last user and ignores /dev/shm."""
 
 import contextlib
-import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from gensocket._base.linux import forbid_shrinking, memory_file
 from gensocket._memory.block import Block
 
 _CGROUP_FILES = {
@@ -23,13 +23,11 @@ class SharedMemory:
 
     def allocate(self, size: int) -> Block:
         size = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
-        fd = os.memfd_create("gensocket", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = memory_file("gensocket")
         try:
             os.fchmod(fd, 0o600)
             os.ftruncate(fd, size)
-            # Reading a mapping that someone has truncated is a SIGBUS. Not all kernels can seal.
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            forbid_shrinking(fd)
             return Block(_map(fd, size), fd)
         except BaseException:
             os.close(fd)

@@ -1,11 +1,11 @@
 """Answering `peek`. Samples go in a memfd: in a message they would be copied with the GIL held."""
 
-import os
 from concurrent.futures import Future
 from functools import partial
 from typing import BinaryIO
 
 from gensocket._base.forks import close_in_children
+from gensocket._base.linux import memory_file
 from gensocket._server.copies import CopyThread
 from gensocket._server.stream import Stream
 from gensocket._wire import protocol
@@ -58,7 +58,7 @@ class Peeks:
             self.forget(client)
 
     def _copy(self, samples: int) -> _Copy:
-        file = close_in_children(open(os.memfd_create("gensocket-peek"), "wb"))  # noqa: SIM115
+        file = close_in_children(open(memory_file("gensocket-peek"), "wb"))  # noqa: SIM115
         parts = []
         try:
             for (data, start), count in self._stream.pool.newest(samples):

@@ -28,7 +28,7 @@ def library_name(value: Any) -> str | None:
     if isinstance(value, types.BuiltinFunctionType):
         if not isinstance(value.__self__, types.ModuleType | type | None):
             return None
-    elif not (isinstance(value, type) or type(value).__module__.startswith("_cython_")):
+    elif not (isinstance(value, type) or str(type(value).__module__).startswith("_cython_")):
         return None
     library = library_of(value.__module__)
     return library and f"{value.__module__}.{value.__qualname__} ({library})"

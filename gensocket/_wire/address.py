@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from gensocket._base.errors import GensocketError, UsageError
 from gensocket._base.forks import close_in_children
+from gensocket._base.linux import pidfd_open
 
 _NAME = re.compile(r"\w[\w.+=@-]*")
 _MAX_NAME_BYTES = 72
@@ -186,11 +187,9 @@ class Peer:
         """The pid is 0 from another PID namespace, where only the socket can tell."""
         self._poll = select.poll()
         self._pidfd: int | None = None
-        try:
-            self._pidfd = os.pidfd_open(self.pid)
+        with contextlib.suppress(OSError):  # Linux has had it since 5.3.
+            self._pidfd = pidfd_open(self.pid)
             self._poll.register(self._pidfd)
-        except (AttributeError, OSError):
-            pass
 
     def is_dead(self) -> bool:
         if self._pidfd is not None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from gensocket._base.forks import close_in_children
+from gensocket._base.linux import memory_file
 from gensocket._schedule.window import START, Entry, Mark
 from gensocket._source.order import Lineage
 from gensocket._wire.protocol import Started
@@ -29,7 +30,7 @@ class Account:
 
 class Ledger:
     def __init__(self, fd: int | None = None) -> None:
-        fd = os.memfd_create("gensocket-ledger") if fd is None else fd
+        fd = memory_file("gensocket-ledger") if fd is None else fd
         self.file = close_in_children(open(fd, "r+b", 0))  # noqa: SIM115
         self._next = START
 

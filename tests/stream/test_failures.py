@@ -109,9 +109,14 @@ def fork_unseen():
         ctypes.PyDLL(None).pause()
 
 
+def lack_pidfds(monkeypatch):
+    """As an old kernel does, which has no call of that number."""
+    monkeypatch.setattr("gensocket._base.linux._SYS_PIDFD_OPEN", -1)
+
+
 def serve_with_children(pidfd):
     if not pidfd:
-        del os.pidfd_open
+        lack_pidfds(pytest.MonkeyPatch())
     with Server(DataLoader(range(10_000), 8, num_workers=2)):
         parent().receive()
         fork_unseen()
@@ -124,7 +129,7 @@ def test_a_killed_producer_raises_even_if_its_children_keep_its_sockets(
     processes, monkeypatch, pidfd
 ):
     if not pidfd:
-        monkeypatch.delattr(os, "pidfd_open")
+        lack_pidfds(monkeypatch)
     server = processes.call(serve_with_children, pidfd)
     batches = iter(Consumer())
     kept = next(batches)
@@ -204,7 +209,7 @@ def hold_with_child():
 @pytest.mark.parametrize("pidfd", [True, False])
 def test_a_killed_trainer_lets_the_others_go_on(processes, monkeypatch, pidfd):
     if not pidfd:
-        monkeypatch.delattr(os, "pidfd_open")
+        lack_pidfds(monkeypatch)
     with Server(Numbers(1000), min_consumers=2):
         victim = processes.call(hold_with_child)
         survivor = processes.call(read_passes, 2)
