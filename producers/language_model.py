@@ -16,6 +16,7 @@ from gensocket.producers._models.checkpoint import (
     Checkpoint,
     check_dtype,
     dtype_for,
+    leave_out_cudnn_attention,
     run_in_float32,
 )
 from gensocket.producers._tensors import upload
@@ -83,7 +84,8 @@ class LanguageModel(Producer):
         self._starts = [self._tokenize(prompt) for prompt in self._prompts]
         self._check_room(most)
         self._model = model.to(device)
-        run_in_float32(model.get_output_embeddings())
+        run_in_float32(model.get_output_embeddings(), device)
+        leave_out_cudnn_attention(device)
         for module in model.modules():
             # Nothing is padded, and looking for padding makes the host wait at each token.
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):

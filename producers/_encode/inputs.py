@@ -1,13 +1,14 @@
 """Taking a model's inputs out of a batch."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from gensocket.kit import UsageError, leaves
+from gensocket.kit import UsageError
 from gensocket.producers._encode.request import Inputs
 from gensocket.producers._stages.common import field_of, like
 from gensocket.producers._tensors import upload
@@ -89,8 +90,17 @@ def own_copy(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         return moved(value)
     # Through deepcopy's memo, so that containers keep their classes.
-    tensors = (leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor))
-    return copy.deepcopy(value, {id(one): moved(one) for one in tensors})
+    return copy.deepcopy(value, {id(one): moved(one) for one in _movable(value)})
+
+
+def _movable(node: Any) -> Iterator[torch.Tensor]:
+    if isinstance(node, PackedSequence):  # Torch wants `batch_sizes` on the CPU.
+        node = node.data, node.sorted_indices, node.unsorted_indices
+    if isinstance(node, torch.Tensor):
+        yield node
+    elif isinstance(node, Mapping | list | tuple):
+        for item in node.values() if isinstance(node, Mapping) else node:
+            yield from _movable(item)
 
 
 def without(batch: Any, fields: list[str | int]) -> Any:

@@ -162,7 +162,7 @@ def _transformers(
             + (", or output=hidden." if request.output in FROM_LOGITS else ".")
         )
     if request.output in FROM_LOGITS and module.get_output_embeddings() is not None:
-        run_in_float32(module.get_output_embeddings())
+        run_in_float32(module.get_output_embeddings(), request.device)
     return SequenceModel(module, request, tokens, masks=masks)
 
 

@@ -17,6 +17,7 @@ from gensocket.producers._encode.layers import Layers
 from gensocket.producers._encode.logits import draws_for, few_rows_at_a_time, from_logits, sparse
 from gensocket.producers._encode.request import FROM_LOGITS, MAIN, SPARSE, Fields, Inputs, Request
 from gensocket.producers._encode.tokens import Tokens
+from gensocket.producers._models.checkpoint import leave_out_cudnn_attention
 from gensocket.producers._tensors import upload
 
 _IGNORED = -100
@@ -29,6 +30,7 @@ class SequenceModel:
         self, module: Any, request: Request, tokens: Tokens, own: bool = False, masks: bool = True
     ) -> None:
         self.module = module.to(request.device).eval()
+        leave_out_cudnn_attention(request.device)
         self._request, self._tokens, self._masks = request, tokens, masks
         self._precision = request.autocast if own else contextlib.nullcontext
         self._layers = Layers(module, request)

@@ -29,8 +29,33 @@ def dtype_for(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def run_in_float32(head: torch.nn.Module) -> None:
+def leave_out_cudnn_attention(device: torch.device) -> None:
+    """For inputs of many lengths. New GPUs prefer cuDNN, which builds a plan for each shape.
+
+    Torch has one switch for the process. It stays off, since turning it on again between calls
+    would make another thread's kernels, and so its bits, depend on timing.
+    """
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+class _Float32Sums(torch.nn.Linear):
+    """Multiplies in the weight's half precision, on tensor cores, and does not round the sums."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows = input.reshape(-1, input.shape[-1]).to(self.weight.dtype)
+        sums = torch.mm(rows, self.weight.T, out_dtype=torch.float32)
+        if self.bias is not None:
+            sums += self.bias
+        return sums.unflatten(0, input.shape[:-1])
+
+
+def run_in_float32(head: torch.nn.Module, device: torch.device) -> None:
     """Logits can lie near -100, where bfloat16 has steps of 0.5: a factor of 1.6 in probability."""
+    has_out_dtype = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    if has_out_dtype and type(head) is torch.nn.Linear and head.weight.dtype != torch.float32:
+        head.__class__ = _Float32Sums
+        return
     for name, weight in list(head.named_parameters(recurse=False)):
         if weight.dtype in (torch.float16, torch.bfloat16):
             # A new parameter, because the embeddings may share the old one.

@@ -4,10 +4,12 @@ import pytest
 import torch
 from test_encode_text import TEXTS, Table, close, encoded, padded
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from toy_producers import Numbers, Skipping, first
 
 from gensocket._base.errors import UsageError
 from gensocket.producers._encode import logits as pieces
+from gensocket.producers._encode.inputs import own_copy
 from gensocket.producers.cache import Cache
 from gensocket.producers.encode import Encode
 
@@ -153,3 +155,11 @@ def test_a_cache_tells_the_options_apart(tmp_path):
 def test_bad_input(model, options, message):
     with pytest.raises(UsageError, match=message):
         encoded(model, VALUES, **{"field": "value", **options})
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_packed_sequence_moves_without_its_batch_sizes(device):
+    packed = pack_sequence([torch.ones(2, 2), torch.ones(3, 2)], enforce_sorted=False)
+    moved = own_copy({"rows": [packed]}, torch.device(device))["rows"][0]
+    assert [part.device.type for part in moved] == [device, "cpu", device, device]
+    assert moved.batch_sizes.tolist() == [2, 2, 1] and moved.batch_sizes is not packed.batch_sizes

@@ -6,7 +6,7 @@ from tiny_transformers import gpt2, llama, save_with_words
 from toy_producers import first
 
 from gensocket._base.errors import UsageError
-from gensocket.producers._models.checkpoint import Checkpoint
+from gensocket.producers._models.checkpoint import Checkpoint, run_in_float32
 from gensocket.producers.language_model import LanguageModel
 from gensocket.testing import check_producer
 
@@ -140,8 +140,9 @@ def test_half_precision_keeps_the_rotary_frequencies(tmp_path):
     assert producer.make([0], 0)["input_ids"].min() >= 0
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_tells_close_logits_apart(tmp_path, dtype):
+def test_half_precision_tells_close_logits_apart(tmp_path, dtype, device):
     model = gpt2().requires_grad_(False)
     # Every logit is -128, but that of token 5 is 1/64 higher, which neither dtype can hold.
     model.transformer.ln_f.weight.zero_()
@@ -149,7 +150,8 @@ def test_half_precision_tells_close_logits_apart(tmp_path, dtype):
     model.lm_head.weight[:, :2] = torch.tensor([-1, 0])
     model.lm_head.weight[5, 1] = 1 / 64
     save_with_words(model, tmp_path)
-    [batch] = first(LanguageModel(model=tmp_path, length=3, temperature=0, dtype=dtype), 1)
+    producer = LanguageModel(model=tmp_path, length=3, temperature=0, dtype=dtype)
+    [batch] = first(producer, 1, device=torch.device(device))
     assert batch["input_ids"].unique(dim=0).tolist() == [[0, 5, 5]]
 
 
@@ -158,3 +160,18 @@ def test_on_a_gpu(tiny):
     check_producer(lambda: LanguageModel(model=tiny[0], length=8, dtype="float32"), device="cuda")
     [batch] = first(LanguageModel(model=tiny[0], length=8), 1, device=torch.device("cuda"))
     assert batch["input_ids"].is_cuda
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gpus_head_keeps_its_weights_and_does_not_round_its_sums(dtype):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("an older GPU runs a float32 copy")
+    torch.manual_seed(0)
+    head = torch.nn.Linear(64, 1001).to("cuda", dtype).requires_grad_(False)
+    states, weight = (100 * torch.randn(2, 5, 64)).to("cuda", dtype)[:, 1:], head.weight
+    exact = states.double() @ weight.double().T + head.bias.double()
+    run_in_float32(head, torch.device("cuda"))
+    assert head.weight is weight
+    torch.testing.assert_close(head(states), exact.float(), atol=1e-3, rtol=0)
