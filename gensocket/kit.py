@@ -3,6 +3,7 @@
 from gensocket._base import checks as _checks
 from gensocket._base.careful_fork import fork_worker
 from gensocket._base.errors import UsageError, require
+from gensocket._base.linux import memory_file
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
 from gensocket._batch.compare import check_sendable
@@ -44,6 +45,7 @@ __all__ = [
     "kind_of",
     "leaves",
     "map_leaves",
+    "memory_file",
     "opened",
     "read_ahead",
     "require",
