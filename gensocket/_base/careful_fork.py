@@ -3,6 +3,7 @@
 A fork copies each lock as it is, so a child could never seed a generator that was in use.
 """
 
+import contextlib
 import gc
 import multiprocessing.context
 import os
@@ -18,13 +19,13 @@ import numpy as np
 import torch
 
 from gensocket._base.errors import GensocketError
-from gensocket._base.signals import raise_put_off
+from gensocket._base.lifeline import TiedProcess
 
 _ATTEMPTS = 12
 _forking = threading.local()
 
 
-class CarefulProcess(multiprocessing.context.ForkProcess):
+class CarefulProcess(TiedProcess, multiprocessing.context.ForkProcess):
     """NumPy's lock is held across the fork. Torch's cannot be, so a child that hangs is redone."""
 
     _lock: Any
@@ -35,37 +36,29 @@ class CarefulProcess(multiprocessing.context.ForkProcess):
         for attempt in range(_ATTEMPTS):
             ready, process._ready = multiprocessing.Pipe(duplex=False)
             process._lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
-            with ready:
+            with ready, contextlib.ExitStack() as undo:
                 with process._ready, process._lock:
                     _forking.now = True
                     try:
                         child = multiprocessing.context.ForkProcess._Popen(process)
                     finally:
                         _forking.now = False
+                undo.callback(child.wait)
+                undo.callback(child.kill)
                 if ready.poll(1 + attempt // 2):
+                    undo.pop_all()
                     return child
-            child.kill()
-            child.wait()
         raise GensocketError(
             "Workers hang as they start, on a lock that another thread of this process holds. "
             "Serve the data from a process of its own."
         )
 
-    def start(self) -> None:
-        super().start()
-        raise_put_off()
-
-    def run(self) -> None:
+    def prepare(self) -> None:
         self._lock.release()
         # Hang now, if at all. Seeding takes the lock of the generator, and of each kind of device.
         torch.manual_seed(torch.initial_seed())
         with self._ready:
             self._ready.send_bytes(b"")
-        super().run()
-
-
-class CarefulContext(multiprocessing.context.ForkContext):
-    Process = CarefulProcess  # type: ignore[assignment]
 
 
 class _Worker(CarefulProcess):
@@ -95,7 +88,9 @@ def _child(work: Callable[[], None], parent: int, family: bool) -> None:
     try:
         if family:
             os.setsid()
-            multiprocessing.current_process().daemon = False
+            process: Any = multiprocessing.current_process()
+            process.daemon = False
+            process.tie()
         signal.set_wakeup_fd(-1)
         # Both may be sent to the whole process group. The parent decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -109,6 +104,7 @@ def _child(work: Callable[[], None], parent: int, family: bool) -> None:
 
 
 def _end_with(parent: int) -> None:
+    """A fork from C runs no hooks, so one that outlives the parent keeps the lifeline open."""
     while os.getppid() == parent:
         time.sleep(0.25)
     _end()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,13 +17,13 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from gensocket._base.careful_fork import CarefulContext
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
 from gensocket._source.composable import Composable
-from gensocket._source.epochs import has_set_epoch, set_epoch
+from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
+from gensocket._source.loader_workers import end_workers, tie_workers
 from gensocket._source.tapes import Tape, Taped
 from gensocket.producer import Producer
 
@@ -92,14 +91,7 @@ def _with(original: Any, **changes: Any) -> Any:
 def _own(loader: DataLoader, **changes: Any) -> Any:
     """The server's copy of a user's DataLoader. Pinning would only add a copy before the pool."""
     own = _with(loader, pin_memory=False, _iterator=None, **changes)
-    context = loader.multiprocessing_context
-    if context is None:
-        method = multiprocessing.get_start_method(allow_none=True)
-        method = method or multiprocessing.get_all_start_methods()[0]
-    else:
-        method = context.get_start_method()
-    if loader.num_workers and method == "fork":
-        own.multiprocessing_context = CarefulContext()
+    tie_workers(own)
     collate.reuse_memory(own)
     return own
 
@@ -135,7 +127,7 @@ class _Loaders:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop()._iterator = None
+            end_workers(self._idle.pop())
 
 
 class Adapter(Composable):
@@ -162,6 +154,11 @@ class Batches(Adapter):
             splitter = Splitter()
             counts = [splitter.count(batch) for batch in batches]
             self.size, self.batch_size = sum(counts), max(counts)
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        for part in wrapped_parts(self.given, set()):
+            if issubclass(type(part), DataLoader) and vars(part).get("num_workers"):
+                tie_workers(part)
 
     def batches(self, epoch: int) -> Iterable[Any]:
         set_epoch(self.given, epoch)

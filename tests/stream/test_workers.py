@@ -1,0 +1,109 @@
+"""No worker outlives its server."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+
+import pytest
+import torch
+from processes import eventually, is_running, parent
+from sources import in_thread, read_passes
+from torch.utils.data import DataLoader
+
+import gensocket
+from gensocket import Consumer, Server
+from gensocket.kit import fork_worker
+
+
+class Pids:
+    """Each sample is the process that loaded it."""
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return os.getpid()
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def serve_and_name_a_worker(kind, method):
+    with Server(kind(Pids(), num_workers=1, multiprocessing_context=method)), Consumer() as loader:
+        batches = iter(loader)
+        parent().send(int(next(batches)))
+        signal.pause()
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [(DataLoader, None), (OwnLoader, None), (DataLoader, "forkserver")]
+)
+def test_a_worker_that_cannot_run_still_ends_with_a_killed_server(processes, kind, method):
+    server = processes.call(serve_and_name_a_worker, kind, method)
+    worker = server.receive()
+    os.kill(worker, signal.SIGSTOP)
+    server.signal(signal.SIGKILL)
+    eventually(lambda: not is_running(worker), deadline=30)
+
+
+def fork_a_family_from_a_thread():
+    def work():
+        parent().send([os.getpid(), subprocess.Popen(["sleep", "600"]).pid])
+        ctypes.PyDLL(None).pause()  # It keeps the GIL.
+
+    thread = threading.Thread(target=fork_worker, args=(work,), kwargs={"family": True})
+    thread.start()
+    thread.join()
+    parent().receive()
+    eventually(lambda: not os.path.exists(f"/proc/self/task/{thread.native_id}"))
+    parent().send()
+    signal.pause()
+
+
+def test_a_family_ends_with_its_parent_and_not_with_the_thread_that_forked(processes):
+    server = processes.call(fork_a_family_from_a_thread)
+    family = server.receive()
+    server.send()
+    server.receive()
+    assert all(map(is_running, family))
+    server.signal(signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, family)), deadline=30)
+
+
+def read_until_stopped():
+    with contextlib.suppress(gensocket.GensocketError):
+        read_passes()
+
+
+def serve_until_the_second_worker_starts(number):
+    """That worker gets its turn only after the signal. A traceback keeps the first's iterator."""
+    server, workers = os.getpid(), []
+    gate, opener = multiprocessing.Pipe(duplex=False)
+
+    def start_late():
+        opener.close()
+        parent().send(os.getpid())
+        if len(workers) == 2:
+            os.kill(server, number)
+            gate.poll(None)
+
+    os.register_at_fork(before=lambda: workers.append(0), after_in_child=start_late)
+    in_thread(read_until_stopped)
+    with pytest.raises(SystemExit) as _kept:
+        gensocket.serve(DataLoader(torch.arange(8), num_workers=2))
+    opener.close()
+    signal.pause()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_that_is_stopped_as_a_worker_starts_leaves_none(processes, number):
+    server = processes.call(serve_until_the_second_worker_starts, number)
+    workers = server.receive(), server.receive()
+    eventually(lambda: not any(map(is_running, workers)), deadline=30)
+    assert number == signal.SIGKILL or is_running(server.pid)
