@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import Recycler
+from gensocket.kit import Recycler, memory_file
 
 
 class Mailbox:
@@ -19,7 +19,7 @@ class Mailbox:
     """
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("gensocket-worker")
+        self._fd = memory_file("gensocket-worker")
 
     def put(self, value: Any) -> list[int]:
         """Store `value`, and return the sizes that `get` needs."""
