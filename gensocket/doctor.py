@@ -92,6 +92,8 @@ def _facts() -> Iterator[list[str]]:
     yield ["cpu", f"{cores} cores, {memory:.1f} GiB of memory free"]
     for index, uuid in enumerate(runtime.uuids()):
         yield [f"cuda:{index}", f"{runtime.name(index)} ({uuid})"]
+        if runtime.is_exclusive(index):
+            yield ["", "is in EXCLUSIVE_PROCESS mode: start MPS, or serve with device=cpu"]
     if os.path.isdir("/dev/shm"):
         free = shutil.disk_usage("/dev/shm").free / 2**20
         yield ["/dev/shm", f"{free:,.0f} MiB free (only DataLoader workers use it)"]

@@ -19,6 +19,7 @@ REAL = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "compiles: runs torch.compile on a GPU, for a minute or so")
     config.stash[HAS_GPU] = runtime.any_gpu()
     # Tests run many processes at once, whose spinning threads would starve each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

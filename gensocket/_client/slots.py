@@ -18,7 +18,7 @@ from gensocket._client.selection import select
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
-from gensocket._memory.cuda import CudaIpc, CudaUnavailable
+from gensocket._memory.cuda import CudaIpc, CudaUnavailable, streams_in_use
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory
 from gensocket._wire.connection import Connection
@@ -120,6 +120,7 @@ class Slots:
             return self._own(leaf)
         if (gpu := runtime.index_of(leaf)) is not None:
             self._gpus.add(gpu)
+            streams_in_use.add(runtime.current_stream(gpu))
         return leaf.detach()
 
     def _map(self, region: Region, known: dict[int, tuple[int, Block]]) -> tuple[int, Block]:

@@ -11,6 +11,7 @@ import torch
 
 from gensocket._batch.layout import is_dense
 from gensocket._memory import runtime
+from gensocket._memory.cuda import streams_in_use
 from gensocket._memory.pinning import staging_for
 from gensocket._memory.recycle import LARGE, Recycler
 
@@ -143,6 +144,7 @@ class Copier:
         gpus = [gpu for gpu in map(runtime.index_of, (source, target)) if gpu is not None]
         streams = [self._busy.setdefault(gpu, self._stream(gpu)) for gpu in gpus]
         self._in_use.append(source)
+        streams_in_use.update(streams)
         runtime.queue_copy(target, source, streams)
 
     def _stream(self, gpu: int) -> Any:

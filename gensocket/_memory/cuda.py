@@ -20,6 +20,22 @@ class CudaUnavailable(RuntimeError):
     """The driver cannot share this memory. A host copy still works."""
 
 
+class _GpuFull(CudaUnavailable):
+    """There is no room for a block, or for this process's context."""
+
+
+streams_in_use: set[Any] = set()
+"""Those on which this process has copied a block or borrowed a batch. Torch has only a few."""
+
+
+def finish_with_blocks() -> None:
+    """Wait before unmapping one. Waiting for the whole GPU would break any graph's capture."""
+    for stream in list(streams_in_use):
+        # After a fault every call fails, and that must neither hide the fault nor stop the closing.
+        with contextlib.suppress(RuntimeError):
+            stream.synchronize()
+
+
 class _Mapping:
     """Owns a mapped range for as long as torch holds a view of it."""
 
@@ -62,10 +78,7 @@ class Driver:
         except RuntimeError as error:  # The bindings found no driver library.
             raise CudaUnavailable(str(error)) from error
         if status == self.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryError(
-                f"GPU {self._index} has no memory left for the stream's pool. "
-                "Use fewer slots, a smaller batch size, or device=cpu."
-            )
+            raise _GpuFull(f"GPU {self._index} is out of memory")
         if status != self.cu.CUresult.CUDA_SUCCESS:
             raise CudaUnavailable(f"{name} gave {status.name}")
         return values[0] if values else None
@@ -87,6 +100,18 @@ class CudaIpc(Driver):
                 raise CudaUnavailable(f"the driver reports no {name}")
 
     def allocate(self, size: int) -> Block:
+        with contextlib.suppress(_GpuFull):
+            return self._allocate(size)
+        runtime.empty_cache()  # Torch keeps what it has freed, such as a batch's peak, to itself.
+        try:
+            return self._allocate(size)
+        except _GpuFull:
+            raise MemoryError(
+                f"GPU {self._index} has no memory left for the stream's pool. "
+                "Use fewer slots, a smaller batch size, or device=cpu."
+            ) from None
+
+    def _allocate(self, size: int) -> Block:
         cu = self.cu
         wanted = cu.CUmemAllocationProp()
         wanted.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -135,8 +160,8 @@ class CudaIpc(Driver):
     def _unmap(self, pointer: int, size: int, pid: int) -> None:
         if pid != os.getpid():  # A forked child has no driver to call.
             return
+        finish_with_blocks()
         with self.current():
-            self.call("cuCtxSynchronize")
             self.call("cuMemUnmap", pointer, size)
             self.call("cuMemAddressFree", pointer, size)
 

@@ -8,7 +8,7 @@ import torch
 
 from gensocket._memory import runtime
 from gensocket._memory.block import Block
-from gensocket._memory.cuda import CudaUnavailable, Driver
+from gensocket._memory.cuda import CudaUnavailable, Driver, finish_with_blocks
 
 log = logging.getLogger("gensocket")
 _refused: set[str] = set()
@@ -24,10 +24,9 @@ def pin(block: Block, gpu: int) -> None:
         with driver.current():
             every_gpu = driver.cu.CU_MEMHOSTREGISTER_PORTABLE
             driver.call("cuMemHostRegister", block.data.data_ptr(), block.size, every_gpu)
-    except (CudaUnavailable, MemoryError) as error:
+    except CudaUnavailable as error:
         _refused.add("slots")
-        reason = "out of memory" if isinstance(error, MemoryError) else error
-        log.warning("Slots cannot be pinned (%s), so GPU transfers cost one more copy.", reason)
+        log.warning("Slots cannot be pinned (%s), so GPU transfers cost one more copy.", error)
         return
     block.is_pinned = True
     # This holds the data, which therefore stays mapped until the driver has let go of it.
@@ -50,7 +49,7 @@ def staging_for(like: torch.Tensor) -> torch.Tensor | None:
 def _unpin(driver: Driver, data: torch.Tensor, pid: int) -> None:
     if pid != os.getpid():  # A forked child has no driver to call.
         return
+    finish_with_blocks()  # An interrupted batch may have left a copy queued.
     # After a fault every call fails, and that must neither hide the fault nor stop the closing.
     with contextlib.suppress(CudaUnavailable), driver.current():
-        driver.call("cuCtxSynchronize")  # An interrupted batch may have left a copy queued.
         driver.call("cuMemHostUnregister", data.data_ptr())

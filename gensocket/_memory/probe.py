@@ -1,7 +1,7 @@
 """Counting the GPUs that CUDA can start, without starting it here.
 
-NVML lists GPUs that CUDA may refuse, as with a driver too old for torch. Only starting CUDA
-tells, and a process that has done so cannot fork children that use it. So another process tries.
+NVML lists GPUs that torch cannot use, as when they or their driver are too old. Only starting
+CUDA tells, and a process that has done so cannot fork children that use it. So another one tries.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _TIMEOUT = 120
 
 # It asks the driver itself, since importing torch would take seconds.
 _SCRIPT = """
-import ctypes, sys
+import ctypes, re, sys
 driver, version, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
 status = (
     driver.cuInit(0)
@@ -29,6 +29,22 @@ if status:
     sys.exit(f"the driver gave error {status}")
 if version.value // 1000 < int(sys.argv[1]):
     sys.exit(f"the driver is for CUDA {version.value // 1000}, and torch needs {sys.argv[1]}")
+builds = [re.match(r"(sm|compute)_(\\d+)", flag).groups() for flag in sys.argv[2].split()]
+for index in range(count.value):
+    gpu, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(gpu), index)
+    driver.cuDeviceGetAttribute(ctypes.byref(major), 75, gpu)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, gpu)
+    has = 10 * major.value + minor.value
+    # Machine code runs within its major version, and PTX on anything newer.
+    if not any(
+        int(built) <= has and (kind == "compute" or int(built) // 10 == major.value)
+        for kind, built in builds
+    ):
+        if index == 0:
+            sys.exit(f"the GPU is sm_{has}, and this torch was built for {sys.argv[2]}")
+        count.value = index  # The driver lists the fastest first.
+        break
 print(count.value)
 """
 
@@ -54,7 +70,8 @@ def _has_driver() -> bool:
 @functools.cache
 def _ask_a_child(version: str, visible: str | None) -> int:
     """The child inherits `visible`, which is an argument so that each value has its own answer."""
-    command = [sys.executable, "-I", "-S", "-c", _SCRIPT, version.partition(".")[0]]
+    builds = torch._C._cuda_getArchFlags()  # `get_arch_list` would start CUDA.
+    command = [sys.executable, "-I", "-S", "-c", _SCRIPT, version.partition(".")[0], builds]
     try:
         child = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT
@@ -66,8 +83,8 @@ def _ask_a_child(version: str, visible: str | None) -> int:
             return int(child.stdout.split()[-1])
         reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
     log.warning(
-        "CUDA cannot start (%s), so no GPU is used. Check the driver with nvidia-smi, or "
-        "set CUDA_VISIBLE_DEVICES to nothing if no GPU is wanted.",
+        "CUDA cannot start (%s), so no GPU is used. Check the driver with nvidia-smi, "
+        "install a torch that suits both, or set CUDA_VISIBLE_DEVICES to nothing.",
         reason,
     )
     return 0

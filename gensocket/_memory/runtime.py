@@ -18,6 +18,15 @@ def name(index: int) -> str:
     return torch.cuda.get_device_name(index)
 
 
+def is_exclusive(index: int) -> bool:
+    """Whether only one process at a time may use this GPU."""
+    from cuda.bindings import driver
+
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    _, mode = driver.cuDeviceGetAttribute(attribute, index)
+    return mode == driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+
 def current_index() -> int:
     return torch.cuda.current_device()
 
@@ -47,7 +56,12 @@ def current_stream(index: int) -> Any:
 
 
 def new_stream(index: int) -> Any:
-    return torch.cuda.Stream(index)
+    """Its copies go ahead of training kernels. Torch's usual streams may be capturing a graph."""
+    return torch.cuda.Stream(index, priority=-1)
+
+
+def empty_cache() -> None:
+    torch.cuda.empty_cache()
 
 
 def empty(

@@ -1,6 +1,6 @@
 """Random numbers for code that takes no generator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from gensocket._base.seeds import derive_seed
 
 _DRAWING = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
@@ -32,6 +34,12 @@ _HIDDEN = {
     torch.ops.aten.exponential_: Tensor.exponential_,
     torch.ops.aten.rand: torch.rand,
 }
+
+
+def _generator(device: torch.device, seed: int, used: Iterable[torch.device]) -> torch.Generator:
+    """Two GPUs would draw the same numbers from one seed, so each further one gets another."""
+    earlier = sum(other.type == device.type for other in used)
+    return torch.Generator(device).manual_seed(derive_seed(seed, earlier) if earlier else seed)
 
 
 class _Reveal(TorchDispatchMode):
@@ -82,8 +90,9 @@ class OwnGenerators(TorchFunctionMode):
         # Those of torch.nn.init name the argument even when they are given none.
         if (func in _DRAWING or "generator" in kwargs) and kwargs.get("generator") is None:
             given = (*args, *kwargs.values())
-            like = next((value.device for value in given if isinstance(value, Tensor)), "cpu")
-            device = torch.device(kwargs.get("device") or like)
+            places = (value.device for value in given if isinstance(value, Tensor))
+            named = next(places, None) if kwargs.get("device") is None else kwargs["device"]
+            device = torch.empty(0, device=named).device  # `cuda`, `cuda:0` and 0 are one GPU.
             if device.type != "meta":
                 return self._draw(func, args, kwargs, device)
         return func(*args, **kwargs)
@@ -110,7 +119,7 @@ class OwnGenerators(TorchFunctionMode):
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
     ) -> Any:
         if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+            self._generators[device] = _generator(device, self._seed, self._generators)
         return func(*args, **{**kwargs, "generator": self._generators[device]})
 
 
@@ -131,7 +140,7 @@ class RowGenerators(OwnGenerators):
         # Drawn whole first, which checks the arguments and shows the shape.
         whole = super()._draw(func, args, kwargs, device)
         if device not in self._rows:
-            self._rows[device] = [torch.Generator(device).manual_seed(n) for n in self._seeds()]
+            self._rows[device] = [_generator(device, seed, self._rows) for seed in self._seeds()]
         generators = self._rows[device]
         if not isinstance(whole, Tensor) or whole.shape[:1] != (len(generators),):
             return whole

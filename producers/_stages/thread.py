@@ -16,6 +16,13 @@ from gensocket.producer import Producer
 
 _Made = tuple[Samples, Any] | None
 """A batch and the CUDA event that follows its writing, or `None` after the last."""
+_THREAD = "gensocket-source"
+
+
+def _take_a_stream() -> None:
+    """Torch calls this in whichever thread starts CUDA, before that thread's first kernel."""
+    if threading.current_thread().name == _THREAD:
+        torch.cuda.set_stream(torch.cuda.Stream())
 
 
 class Background:
@@ -35,13 +42,15 @@ class Background:
         self._jobs = queue.SimpleQueue()
         self._reading: list[Arrivals] = []
         self._largest = 0
+        self._on_gpu = False
         self._stream: Any = None
         # Not an executor, which would hold up the process's exit for as long as a batch takes.
-        self._thread = threading.Thread(target=self._work, name="gensocket-source", daemon=True)
+        self._thread = threading.Thread(target=self._work, name=_THREAD, daemon=True)
         self._thread.start()
 
     def setup(self, device: torch.device, seed: int) -> None:
-        if device.type == "cuda":
+        self._on_gpu = device.type == "cuda"
+        if self._on_gpu and (device.index is not None or torch.cuda.is_initialized()):
             self._stream = torch.cuda.Stream(device)
             # The source may hold tensors that the caller's kernels are still writing.
             self._stream.wait_stream(torch.cuda.current_stream(device))
@@ -50,6 +59,10 @@ class Background:
             if self._stream is not None:
                 torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)
+            elif self._on_gpu:
+                # A stream makes a context, which a source on the CPU should not pay for. Nor can it
+                # wait for the first batch: torch reuses memory in the order of its first stream.
+                torch.cuda._lazy_call(_take_a_stream)
             self._source.setup(device, seed)
             self.info = self._source.info()
 
@@ -79,7 +92,9 @@ class Background:
             samples = samples if self._lend else Samples.join([samples])
             self._largest = max(self._largest, samples.count)
             if self._stream is None:
-                return samples, None
+                if not (self._on_gpu and torch.cuda.is_initialized()):
+                    return samples, None
+                self._stream = torch.cuda.current_stream()
             if finish:
                 self._stream.synchronize()
             return samples, self._stream.record_event()

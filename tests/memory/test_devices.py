@@ -25,24 +25,27 @@ class Placed(Numbers):
         self.given, self.current = str(device), runtime.chosen_index()
 
 
-def list_a_gpu(library, refuse="", needs="13.0"):
+def list_a_gpu(library, refuse="", needs="13.0", major="8"):
     """NVML lists one GPU, and new processes get the simulated driver. Returns the log."""
     os.environ.update(LD_LIBRARY_PATH=str(Path(library).parent), FAKE_CUDA_REFUSE=refuse)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Now `is_available` believes NVML too.
+    os.environ["FAKE_CUDA_MAJOR"] = major
     torch.version.cuda = needs
+    torch._C._cuda_getArchFlags = lambda: "sm_75 sm_80 sm_90a compute_120"
     torch.cuda._device_count_nvml = lambda: 1
     torch._C._cuda_getDeviceCount = torch._C._cuda_init = None  # Either would spoil later forks.
     logging.getLogger("gensocket").addHandler(log := logging.handlers.BufferingHandler(100))
     return log.buffer
 
 
-def count(library):
-    log = list_a_gpu(library)
+def count(library, major):
+    log = list_a_gpu(library, major=major)
     return usable_gpus(), runtime.any_gpu(), len(log)
 
 
-def test_gpus_are_counted_by_the_driver_in_another_process(processes, library):
-    assert processes.call(count, library).receive() == (2, True, 0)
+@pytest.mark.parametrize("major", ["8", "9", "13"])
+def test_gpus_are_counted_by_the_driver_in_another_process(processes, library, major):
+    assert processes.call(count, library, major).receive() == (2, True, 0)
 
 
 def with_a_broken_driver(library, **fault):
@@ -57,7 +60,12 @@ def with_a_broken_driver(library, **fault):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [({"refuse": "cuInit"}, "error 801"), ({"needs": "14.1"}, "CUDA 13, and torch needs 14")],
+    [
+        ({"refuse": "cuInit"}, "error 801"),
+        ({"needs": "14.1"}, "CUDA 13, and torch needs 14"),
+        ({"major": "7"}, "the GPU is sm_70"),
+        ({"major": "10"}, "the GPU is sm_100"),
+    ],
 )
 def test_a_gpu_that_cannot_start_means_the_cpu_and_one_warning(processes, library, fault, reason):
     served, trained, (said,) = processes.call(with_a_broken_driver, library, **fault).receive()

@@ -146,7 +146,7 @@ def close_after_a_fault(machine):
     machine.enter()
     block = SharedMemory().allocate(64)
     pinning.pin(block, 0)
-    os.environ["FAKE_CUDA_REFUSE"] = "cuCtxSynchronize"
+    os.environ["FAKE_CUDA_REFUSE"] = "cuMemHostUnregister"
     block.close()
     return block.is_pinned, block.fd, len(block.data)
 

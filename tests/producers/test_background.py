@@ -9,6 +9,7 @@ from toy_producers import Numbers, column, first
 
 from gensocket.producers._stages.thread import Background
 from gensocket.producers.replay import Replay
+from gensocket.producers.shuffle import Shuffle
 
 CUDA = torch.device("cuda")
 
@@ -60,7 +61,7 @@ def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch, ahead)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: kept.append(pair))
     source = Source(size=12)
     with closing(Background(source)) as background:
-        background.setup(CUDA, 0)
+        background.setup(torch.device("cuda", 0), 0)
         for number, samples in enumerate(batches(background.epoch(0, ahead))):
             assert default.follows == set(range(0, 4 * number + 1, 4))
             if ahead:  # Such a reader never waits, on the host or on the GPU.
@@ -70,24 +71,41 @@ def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch, ahead)
     assert default.queued == ["the caller's"] and default.follows == {0, 4, 8}
 
 
+@pytest.mark.parametrize("stage", [Replay, Shuffle])
+def test_a_source_on_the_cpu_starts_no_cuda(processes, stage):
+    assert processes.call(read_on_the_cpu, stage).receive() == list(range(12))
+
+
+def read_on_the_cpu(stage):
+    torch.cuda.Stream = torch.cuda.set_device = torch._C._cuda_init = None
+    return sorted(set(column(first(stage(source=Numbers(size=12)), device=CUDA), "index")))
+
+
 class Late(Numbers):
     """Its values are wrong until a long kernel has ended."""
 
     def make(self, indices, epoch):
-        self.stream = torch.cuda.current_stream()
         right = super().make(indices, epoch)["index"].cuda()
+        self.stream = torch.cuda.current_stream()
         index = torch.full_like(right, -1)
         torch.cuda._sleep(50_000_000)
         return {"index": index.copy_(right)}
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{"reuse": 1}, {"reuse": "auto", "max_reuse": 1}])
-def test_replay_reads_a_late_source_whole(options):
+def replay_a_late_source(started, options):
+    if started:
+        torch.cuda.init()
     source = Late(size=32)
     batches = first(Replay(source=source, shift=0, **options), device=CUDA)
-    assert sorted(column(batches, "index")) == list(range(32))
-    assert source.stream != torch.cuda.current_stream()
+    return sorted(column(batches, "index")), source.stream != torch.cuda.current_stream()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("options", [{"reuse": 1}, {"reuse": "auto", "max_reuse": 1}])
+def test_replay_reads_a_late_source_whole(processes, started, options):
+    found = processes.call(replay_a_late_source, started, options).receive()
+    assert found == (list(range(32)), True)
 
 
 @pytest.mark.cuda

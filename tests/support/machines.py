@@ -141,7 +141,7 @@ def serve(machine, on_device=True, env=(), sabotage=False, width=16, **options):
         Copier.wait = lambda self: None
     with gensocket.Server(OnDevice(machine, width) if on_device else OnHost(), slots=2, **options):
         parent().receive()
-    return machine.counts
+        return machine.counts.copy()  # Closing waits too.
 
 
 def train(machine, visible=("gpu-a", "gpu-b"), env=(), sabotage=False, late=False, **options):

@@ -86,6 +86,9 @@ class Runtime:
         memory = _memory(shape, dtype)
         return self._adopt(memory, stream.index).view(dtype).as_strided(shape, strides)
 
+    def empty_cache(self):
+        os.environ.pop("FAKE_CUDA_CACHED", None)
+
     def empty_pinned(self, shape, strides, dtype):
         if "cudaHostAlloc" in os.environ.get("FAKE_CUDA_REFUSE", ""):
             raise RuntimeError("CUDA error: operation not supported")

@@ -3,6 +3,8 @@
  * It refuses what the driver refuses: a call with no current context, an unrounded size, an
  * export that was not asked for at creation, and use before access is set (as a segfault).
  * It aborts if host memory was unmapped while it was registered.
+ * FAKE_CUDA_FULL leaves no memory for a context, and FAKE_CUDA_CACHED none for a block.
+ * FAKE_CUDA_MAJOR is the GPUs' major version, by default 8.
  * FAKE_CUDA_REFUSE names the functions that report CUDA_ERROR_NOT_SUPPORTED.
  */
 #define _GNU_SOURCE
@@ -14,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, NOT_INITIALIZED = 3, NO_CONTEXT = 201, NOT_FOUND = 500, REFUSED = 801 };
+enum { OK, INVALID_VALUE, FULL, NOT_INITIALIZED, NO_CONTEXT = 201, NOT_FOUND = 500, REFUSED = 801 };
 enum { ALREADY_REGISTERED = 712, NOT_REGISTERED };
 enum { UNIT = 2 << 20, DEVICES = 2, MAX_PINS = 256 };
 
@@ -50,16 +52,18 @@ int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGet(int *device, int index) { ENTER; CHECK(index < DEVICES); *device = index; return OK; }
 int cuCtxPushCurrent(void *context) { ENTER; CHECK(context); depth++; return OK; }
 int cuCtxPopCurrent(void **context) { IN_CONTEXT; depth--; *context = &initialized; return OK; }
-int cuCtxSynchronize(void) { IN_CONTEXT; return OK; }
+int cuCtxSynchronize(void) { abort(); } /* It would break a capture on any thread. */
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     ENTER;
     *value = attribute == 102 || attribute == 103;
+    if (attribute == 75) *value = getenv("FAKE_CUDA_MAJOR") ? atoi(getenv("FAKE_CUDA_MAJOR")) : 8;
     return OK;
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     ENTER;
+    if (getenv("FAKE_CUDA_FULL")) return FULL;
     *context = &initialized;
     fake_contexts++;
     return OK;
@@ -109,6 +113,7 @@ int cuMemGetAllocationGranularity(size_t *unit, Properties *wanted, int option) 
 int cuMemCreate(Allocation **handle, size_t size, Properties *wanted, uint64_t flags) {
     IN_CONTEXT;
     CHECK(size && size % UNIT == 0 && wanted->type == 1 && on_device(wanted->location) && !flags);
+    if (getenv("FAKE_CUDA_CACHED")) return FULL;
     int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
     CHECK(ftruncate(fd, size) == 0);
     return new_handle(handle, fd, wanted->handle_types == 1);
