@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gensocket._base import startup
-from gensocket._base.checks import printable
+from gensocket._base.checks import one_line, printable
 from gensocket._base.errors import GensocketError
 from gensocket._cli.terminal import headline, table
 from gensocket._wire import protocol
@@ -45,7 +45,7 @@ def _ask(name: str) -> dict[str, Any] | None:
 
 def _render(status: dict[str, Any]) -> str:
     if status["state"] == "unreachable":
-        return printable(f"{status['name']}: {status['error']}")
+        return one_line(f"{status['name']}: {status['error']}")
     memory = ", ".join(
         f"{size / 2**20:,.1f} MiB {where}" for where, size in status["memory_bytes"].items() if size
     )
@@ -63,13 +63,13 @@ def _render(status: dict[str, Any]) -> str:
         rows.append([trainer["name"], job, *(trainer[key] for key in keys), rate, trainer["lag"]])
     if status["trainers"]:
         lines.append(table(rows, indent="  "))
-    if status.get("time"):  # A server of an earlier release has none of these.
+    if status["time"]:
         lines += _time(status["time"], status["transport"] == "cuda-ipc")
-    for cache in status.get("caches", ()):
+    for cache in status["caches"]:
         share = cache["hits"] / (cache["hits"] + cache["misses"] or 1)
         counts = f"{cache['hits']:,} hits, {cache['misses']:,} misses ({share:.0%} hits)"
         lines.append(f"  cache{_of(cache)}: {counts}")
-    for replay in status.get("replays", ()):
+    for replay in status["replays"]:
         lines.append(f"  replay{_of(replay)}: each sample served {replay['reuse']:,.1f} times")
     if status["cluster"]:
         lines += _cluster(status["cluster"])

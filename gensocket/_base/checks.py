@@ -76,3 +76,8 @@ def location(name: str, value: Any) -> str:
 def printable(text: object) -> str:
     """`text` with control characters spelled out, so that a terminal shows it and obeys none."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def one_line(text: object) -> str:
+    """`printable` for a name or a cell, which must not start a line of its own."""
+    return printable(text).replace("\n", r"\n")

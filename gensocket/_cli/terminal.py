@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from gensocket._base.checks import printable
+from gensocket._base.checks import one_line, printable
 
 _CLEAR_LINE = "\r\x1b[2K"
 _REFRESH = 0.25
@@ -52,7 +52,9 @@ class Terminal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        self._write(f"{time.strftime('%H:%M:%S')} {level}{printable(self.format(record))}\n")
+        # Indented, no later line can pass for a record of its own.
+        text = printable(self.format(record)).replace("\n", "\n    ")
+        self._write(f"{time.strftime('%H:%M:%S')} {level}{text}\n")
 
     def _refresh(self, status: Callable[[], dict[str, Any]]) -> None:
         announced, printed, made = False, time.monotonic(), 0
@@ -89,7 +91,7 @@ def headline(status: dict[str, Any]) -> str:
     ]
     if status["samples_skipped"]:
         parts.insert(2, f"{status['samples_skipped']} skipped")
-    return printable(" | ".join(parts))
+    return one_line(" | ".join(parts))
 
 
 def verdict(status: dict[str, Any]) -> str:
@@ -101,10 +103,7 @@ def verdict(status: dict[str, Any]) -> str:
 
 def table(rows: list[list[Any]], indent: str = "") -> str:
     """`rows` in aligned columns, with a dash for `None`."""
-    rows = [
-        [printable("-" if cell is None else cell).replace("\n", " ") for cell in row]
-        for row in rows
-    ]
+    rows = [[one_line("-" if cell is None else cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(indent + line for line in lines)

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from typing import Any
 
-from gensocket._base.checks import printable
+from gensocket._base.checks import one_line
 from gensocket._base.errors import ProducerError
 from gensocket._base.waits import Wait
 from gensocket._client.progress import Progress
@@ -89,7 +89,7 @@ class Inbox:
         texts = new.info.get("warnings")
         for text in texts if isinstance(texts, list) else ():
             if not (isinstance(known, list) and text in known):
-                log.warning("Stream %r: %s", new.info["name"], printable(text))
+                log.warning("Stream %r: %s", new.info["name"], one_line(text))
 
     def _note_silence(self) -> None:
         """The server explains long waits, but not before its set-up."""

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gensocket._base.checks import printable
+from gensocket._base.checks import one_line
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
 from gensocket._schedule.members import (
@@ -132,7 +132,7 @@ class Control:
         if self._failed is None:
             self._failed = now
             if self._exit_on_failure:
-                log.error("The source failed: %s", printable(scheduler.failure.splitlines()[-1]))
+                log.error("The source failed: %s", one_line(scheduler.failure.splitlines()[-1]))
         if not self._exit_on_failure or any(m.has_unread(head) for m in scheduler.members):
             return False
         # Trainers that were started with the server deserve the error, not a missing stream.
@@ -194,8 +194,8 @@ class Control:
             self._listener.disconnect(client, "refused", text)
             return
         id, terms, pid = next(self._ids), message.terms, client.peer.pid
-        label = f"{printable(message.label)} (pid {pid})"
-        member = label if terms.job is None else f"job {printable(terms.job)}"
+        label = f"{one_line(message.label)} (pid {pid})"
+        member = label if terms.job is None else f"job {one_line(terms.job)}"
         with self._stream.lock:
             refusal = self._scheduler.attach(id, member, terms, message.rank)
         if refusal is not None:

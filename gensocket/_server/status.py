@@ -104,7 +104,10 @@ class Reporter:
             if id in attached
         ]
         reading = any(member.reading for member in self._scheduler.members)
-        state = "serving" if reading else "idle" if "fields" in info else "starting"
+        making = self._scheduler.making or stream.timing.in_background
+        state = "serving" if reading or making else "idle"
+        if not reading and "fields" not in info:
+            state = "starting"
         bottleneck, lanes = None, self._scheduler.pacer.lanes
         if reading and attached:
             # If no one holds the producer up, the fastest trainer sets its pace.

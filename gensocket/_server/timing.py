@@ -33,6 +33,8 @@ class Timing:
     """`follow` it from the producer's thread. Any thread may ask for `shares`."""
 
     def __init__(self) -> None:
+        self.in_background = False
+        """Whether the latest look found a stage at work in another thread."""
         self._stages: list[tuple[str, int]] = []
         """The name and depth of each, every stage before its sources. Numbers index this."""
         self._by_code: dict[int, set[int]] = {}
@@ -91,6 +93,7 @@ class Timing:
             for key in seen:
                 shares[key] += weight
             self._shares, then = shares, now
+            self.in_background = any(kind == "background" for _, kind in seen)
             busy_at = busy_at if seen == [(_SERVER, "waiting")] else now
 
     def _look(self, stacks: dict[int, list[FrameType]]) -> list[tuple[int, str]]:
@@ -114,6 +117,7 @@ class Timing:
             pulls |= _is_foreign_iterator(frame) and _module(caller).startswith("gensocket.")
         # A producer may hand over an iterator, in which none of its own code runs.
         is_served = any(_module(frame) == "gensocket._server.runs" for frame in stack)
+        pulls |= _module(stack[0]) in _WAITS  # As in `iter(queue.get, None)`.
         return 0 if pulls and is_ours and is_served else _SERVER
 
     def _owner(self, frame: FrameType, is_ours: bool) -> int | None:

@@ -1,14 +1,20 @@
 """`python -m gensocket.status`."""
 
+import io
 import json
+import logging
+import queue
 import signal
+import threading
 
+import torch
 from processes import eventually
 from sources import Numbers, in_thread, read_passes, read_then_wait, status, until_waiting
 
 import gensocket
 from gensocket import Consumer, Server
 from gensocket import status as command
+from gensocket._cli.terminal import Terminal
 
 STREAM_KEYS = {
     *("name", "pid", "state", "uptime", "device", "transport", "size", "batch_size", "epoch"),
@@ -53,3 +59,51 @@ def test_a_suspended_server_does_not_hide_the_others(processes, monkeypatch):
         text = command._text(as_json=False)
     assert "asleep: The server" in text and "awake (pid" in text
     assert "\x1b" not in text and r"\x1b[31mred" in text
+
+
+def test_no_text_of_a_user_starts_a_line(caplog):
+    text = "a\nforged\r\u2028forged"
+
+    class Warns(Numbers):
+        def info(self):
+            return {"warnings": [text]}
+
+    caplog.set_level(logging.INFO, "gensocket")
+    with Server(Warns()), Consumer(label=text, shard=(0, 2), job=text) as loader:
+        len(loader)
+        shown = command._render(status() | {"bottleneck": text})
+    assert caplog.text.count(r"a\nforged") >= 2 and shown.count(r"a\nforged") == 3
+    output = io.StringIO()
+    Terminal(output).emit(logging.makeLogRecord({"msg": text, "levelno": logging.INFO}))
+    lines = (shown + caplog.text + output.getvalue()).splitlines()
+    assert not [line for line in lines if line.startswith("forged")]
+
+
+def test_a_stream_is_not_idle_during_a_slow_batch():
+    batches = queue.Queue()
+    batches.put(torch.zeros(4))
+    with Server(iter(batches.get, None), slots=2):
+        eventually(lambda: status()["samples_made"] == 4 and status()["state"] == "serving")
+        eventually(lambda: (time := status()["time"]) and time["stages"][0]["waiting"] > 0.5)
+        batches.put(torch.zeros(4))
+        eventually(lambda: status()["state"] == "idle")
+        batches.put(None)
+
+
+def test_a_stream_is_not_idle_while_its_producer_works_in_another_thread():
+    held = threading.Lock()
+
+    class ReadsAhead(Numbers):
+        def setup(self, device, seed):
+            threading.Thread(target=self.work, daemon=True).start()
+
+        def work(self):
+            held.acquire()
+
+    held.acquire()
+    with Server(ReadsAhead(), slots=2):
+        eventually(lambda: status()["samples_made"] == 16 and status()["time"])
+        eventually(lambda: status()["time"]["idle"] > 0.5)
+        assert status()["state"] == "serving"
+        held.release()
+        eventually(lambda: status()["state"] == "idle")
