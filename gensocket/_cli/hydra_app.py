@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import difflib
+import json
 import os
 import re
 import signal
@@ -29,7 +30,6 @@ from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError, UsageError
 from gensocket._base.signals import Terminated
 from gensocket._server.produce import explain
-from gensocket.producers._files.text import read_text
 
 _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
 _NO_SUCH_KEY = (ConfigAttributeError, ConfigKeyError)
@@ -78,7 +78,7 @@ def _readable_config_dir() -> Iterator[None]:
                 for path in files:
                     target = Path(copy, path.relative_to(folder))
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_text(read_text(path), encoding="utf-8")
+                    target.write_text(_unicode(path), encoding="utf-8")
                 sys.argv.append(f"--config-dir={copy}")  # The last one counts.
         yield
 
@@ -86,6 +86,14 @@ def _readable_config_dir() -> Iterator[None]:
 def _is_utf8(path: Path) -> bool:
     data = path.read_bytes()
     return data.decode(errors="ignore").encode() == data
+
+
+def _unicode(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is in an older encoding. Save it as UTF-8.") from None
 
 
 def config_dirs() -> list[Path]:
