@@ -20,6 +20,7 @@ from gensocket._server.stream import Stream
 from gensocket._source import stage, twins
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.composable import configure
+from gensocket._source.loader_workers import tie_inner_loaders
 from gensocket._source.order import Order, epoch_size
 from gensocket.producer import Producer
 
@@ -44,6 +45,7 @@ class Source:
     """Makes the batch that a task asks for. After `setup`, the attributes describe it."""
 
     def __init__(self, source: Any, stream: Stream) -> None:
+        tie_inner_loaders()
         self.producer = as_producer(source)
         self.traits = Traits()
         self.size: int | None = None

@@ -1,17 +1,22 @@
 """How a served DataLoader starts its workers, so that none outlives the server."""
 
+import functools
 import multiprocessing
 import os
 import signal
+import sys
+import traceback
 from multiprocessing import context
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gensocket._base.careful_fork import CarefulProcess
 from gensocket._base.lifeline import TiedProcess
 
 _PATIENCE = 5.0
+_RUN_SOURCES = ("gensocket._server.", "gensocket._source.", "gensocket.producers.")
 
 
 class _Worker(TiedProcess):
@@ -63,6 +68,24 @@ def tie_workers(loader: DataLoader) -> None:
         method = "fork"
     if loader.num_workers and method in _KINDS:
         loader.multiprocessing_context = _Context(method)
+
+
+@functools.cache
+def tie_inner_loaders() -> None:
+    """From now on, tie each DataLoader that a source iterates, in whichever thread.
+
+    One inside a generator or a producer's method shows itself only then, hence the patch.
+    """
+    begin = _BaseDataLoaderIter.__init__
+
+    def tie_and_begin(iterator: Any, loader: DataLoader) -> None:
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        is_served = any(str(names.get("__name__")).startswith(_RUN_SOURCES) for names in callers)
+        if is_served and not isinstance(loader.multiprocessing_context, _Context):
+            tie_workers(loader)
+        begin(iterator, loader)
+
+    _BaseDataLoaderIter.__init__ = tie_and_begin  # type: ignore[method-assign, assignment]
 
 
 def end_workers(loader: DataLoader) -> None:

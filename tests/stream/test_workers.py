@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import gensocket
 from gensocket import Consumer, Server
 from gensocket.kit import fork_worker
+from gensocket.producers.shuffle import Shuffle
 
 
 class Pids:
@@ -34,6 +35,14 @@ class OwnLoader(DataLoader):
         yield from super().__iter__()
 
 
+def in_a_generator(*arguments, **options):
+    yield from DataLoader(*arguments, **options)
+
+
+def in_a_stages_thread(*arguments, **options):
+    return Shuffle(source=in_a_generator(*arguments, **options), capacity=2, batch_size=1)
+
+
 def serve_and_name_a_worker(kind, method):
     with Server(kind(Pids(), num_workers=1, multiprocessing_context=method)), Consumer() as loader:
         batches = iter(loader)
@@ -42,7 +51,11 @@ def serve_and_name_a_worker(kind, method):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [(DataLoader, None), (OwnLoader, None), (DataLoader, "forkserver")]
+    ("kind", "method"),
+    [
+        *((kind, None) for kind in (DataLoader, OwnLoader, in_a_generator, in_a_stages_thread)),
+        (DataLoader, "forkserver"),
+    ],
 )
 def test_a_worker_that_cannot_run_still_ends_with_a_killed_server(processes, kind, method):
     server = processes.call(serve_and_name_a_worker, kind, method)
@@ -50,6 +63,13 @@ def test_a_worker_that_cannot_run_still_ends_with_a_killed_server(processes, kin
     os.kill(worker, signal.SIGSTOP)
     server.signal(signal.SIGKILL)
     eventually(lambda: not is_running(worker), deadline=30)
+
+
+def test_a_trainers_own_loader_is_left_as_it_is():
+    own = DataLoader(range(2), num_workers=1)
+    with Server([torch.zeros(2)]):
+        assert len(list(own)) == 2
+    assert own.multiprocessing_context is None
 
 
 def fork_a_family_from_a_thread():
