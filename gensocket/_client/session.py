@@ -49,6 +49,7 @@ class Session:
 
     def length(self) -> int | None:
         """Batches in a whole pass, if that is known."""
+        self._shard.check_known()
         if self._terms.steps is not None:
             return self._terms.steps
         self.describe()  # It may find that this process has become a rank.

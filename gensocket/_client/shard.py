@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import secrets
 import socket
@@ -18,7 +17,8 @@ from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._base.limits import MAX_TRAINERS
 
-log = logging.getLogger("gensocket")
+_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+"""What torchrun, mpirun and srun tell the processes that they start."""
 _numbers: defaultdict[str, set[int]] = defaultdict(set)
 """By stream, the numbers that this process's sharded consumers have had."""
 _first_passes = itertools.count()
@@ -70,22 +70,27 @@ class Shard:
                 _numbers[self._stream].discard(self._number)
             raise
 
+    def check_known(self) -> None:
+        """Raise if this process was launched as a rank, and has no group yet to say which."""
+        if self._shard != "auto" or self._seat or (dist.is_available() and dist.is_initialized()):
+            return
+        for name in _WORLD_SIZES:
+            if (size := os.environ.get(name, "")).isdecimal() and int(size) > 1:
+                raise UsageError(
+                    f"shard='auto' found {name}={size} but no process group, so every rank would "
+                    "get every sample. Call torch.distributed.init_process_group before len() or "
+                    "a pass, or pass shard=(rank, world_size). For separate runs, pass shard=False."
+                )
+
     def check_together(self, run: str) -> None:
         """Before a pass on the server `run`: raise if the ranks would wait for each other for ever.
 
         A pass begins only once all have asked, so they must begin their consumers in one order.
         Threads have none.
         """
-        if self._checked or self._shard != "auto":
+        if self._checked or self._shard != "auto" or not is_distributed():
             return
         self._checked = True
-        if not is_distributed():
-            if os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized():
-                log.warning(
-                    "shard='auto' found no process group, so every rank gets every sample. Call "
-                    "torch.distributed.init_process_group first, or pass shard=(rank, world_size)."
-                )
-            return
         if threading.current_thread() is not threading.main_thread():
             return
         seat = self.seat()

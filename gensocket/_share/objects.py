@@ -11,7 +11,7 @@ from gensocket._share import facts, parts, stand_ins
 from gensocket._share.plans import Plan
 from gensocket._share.runs import Request, Run
 from gensocket._share.sharing import Sharing
-from gensocket._source.adapters import as_producer
+from gensocket._source.adapters import as_producer, check_iterable
 from gensocket.producer import Producer
 
 _CUTTING = ("batch_size", "drop_last", "steps_per_epoch")
@@ -51,7 +51,7 @@ def share_object(source: Any, request: Request, on_lag: str | None) -> Any:
     if loader is not None:
         stand_ins.check_can_share(loader)
         return stand_ins.stand_in(source, Sharing(request, stand_ins.unshared(loader), on_lag))
-    as_producer(source)
+    check_iterable(source)
     if isinstance(source, Iterator):
         raise UsageError(
             f"A {type(source).__name__} can be read only once, so no other run could take over. "

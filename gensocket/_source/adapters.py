@@ -28,6 +28,8 @@ from gensocket._source.tapes import Tape, Taped
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
+_RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
+"""As in torch's DistributedSampler, its imitations, and Accelerate's shards."""
 
 
 def as_producer(source: Any, name: str | None = None) -> Producer:
@@ -42,13 +44,20 @@ def as_producer(source: Any, name: str | None = None) -> Producer:
             except NotImplementedError as error:
                 raise UsageError(str(error)) from None
         return source
+    check_iterable(source, name)
+    _check_whole(source)
     if _is_plain_loader(source):
         return IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
+    return Batches(source)
+
+
+def check_iterable(source: Any, name: str | None = None) -> None:
+    """Raise unless `source` is an iterable of batches."""
     kind = type(source).__name__
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         raise UsageError(f"A {kind} holds samples, not batches. Wrap it in a DataLoader.")
     if isinstance(source, Iterable) and not isinstance(source, (str, bytes, Mapping)):
-        return Batches(source)
+        return
     kinds = "Producer, a DataLoader or an iterable of batches"
     if name is None:
         hint = " Call it, and serve what it returns." if callable(source) else ""
@@ -58,6 +67,20 @@ def as_producer(source: Any, name: str | None = None) -> Producer:
         f"{name} must be a gensocket.{kinds}, not {source!r}. "
         f"On the command line, choose one with: producer@producer.{name}={choice}"
     )
+
+
+def _check_whole(source: Any) -> None:
+    """Refuse a sampler, loader or iterable dataset that gives one rank's part as an epoch."""
+    for part in wrapped_parts(source, set()):
+        held = getattr(part, "__dict__", {}) if isinstance(part, Iterable) else {}
+        held = getattr(held.get("_distributed"), "__dict__", held)  # split_dataset_by_node's.
+        for rank, count in _RANK_NAMES:
+            if rank in held and isinstance(held.get(count), int) and held[count] > 1:
+                raise UsageError(
+                    f"This {type(part).__name__} gives one rank's share of {held[count]}, which "
+                    f"trainers would take for a whole epoch. Serve it with {count}=1 and {rank}=0, "
+                    "and pass shard='auto' to each Consumer. For a stream of a part, use a Subset."
+                )
 
 
 def _is_plain_loader(source: object) -> bool:
@@ -154,11 +177,6 @@ class Batches(Adapter):
             splitter = Splitter()
             counts = [splitter.count(batch) for batch in batches]
             self.size, self.batch_size = sum(counts), max(counts)
-
-    def setup(self, device: torch.device, seed: int) -> None:
-        for part in wrapped_parts(self.given, set()):
-            if issubclass(type(part), DataLoader) and vars(part).get("num_workers"):
-                tie_workers(part)
 
     def batches(self, epoch: int) -> Iterable[Any]:
         set_epoch(self.given, epoch)

@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 from sources import Numbers, in_thread, indices, read_passes, read_then_wait, take, until_waiting
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 import gensocket
 from gensocket import Consumer, ConsumerDropped, Server
+from gensocket.producers.shuffle import Shuffle
 
 
 def read_steps(passes=1, **options):
@@ -109,3 +112,61 @@ def test_a_torchrun_job_and_a_single_trainer_share_a_stream(processes, tmp_path)
     for number in range(2):
         assert sorted(single[number]) == list(range(203))
         assert (first[number], second[number]) == (single[number][:202:2], single[number][1::2])
+
+
+class Strided(IterableDataset):
+    def __init__(self, rank, world_size):
+        self.rank, self.world_size = rank, world_size
+
+    def __iter__(self):
+        return iter(range(self.rank, 8, self.world_size))
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+def split_by_node(ranks):
+    datasets = pytest.importorskip("datasets")
+    split = pytest.importorskip("datasets.distributed").split_dataset_by_node
+    whole = datasets.Dataset.from_dict({"x": range(8)}).to_iterable_dataset()
+    return DataLoader(split(whole, 0, ranks), None, collate_fn=lambda row: torch.tensor([row["x"]]))
+
+
+def sampled(ranks):
+    return DataLoader(range(8), 2, sampler=DistributedSampler(range(8), ranks, 0))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        sampled,
+        split_by_node,
+        lambda ranks: DataLoader(
+            range(8), batch_sampler=BatchSampler(sampled(ranks).sampler, 2, False)
+        ),
+        lambda ranks: DataLoader(Strided(0, ranks), 2),
+        lambda ranks: Wrapper(sampled(ranks)),
+        lambda ranks: Shuffle(source=sampled(ranks)),
+    ],
+)
+def test_one_ranks_share_is_not_served_as_an_epoch(source):
+    with pytest.raises(gensocket.GensocketError, match=r"one rank's share of 2.*shard='auto'"):
+        Server(source(2))
+    with Server(source(1)), Consumer() as loader:
+        assert sorted(index for batch in loader for index in batch.tolist()) == list(range(8))
+
+
+@pytest.mark.parametrize("name", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_auto_without_a_process_group_is_refused_under_a_launcher(monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    with Server(Numbers(16)), Consumer(shard="auto") as loader:
+        assert len(indices(loader)) == 16
+        monkeypatch.setenv(name, "2")
+        for use in (len, lambda loader: next(iter(loader))):
+            with pytest.raises(gensocket.GensocketError, match=f"{name}=2.*init_process_group"):
+                use(loader)

@@ -127,13 +127,6 @@ def test_ranks_that_would_wait_for_ever_are_told(processes, tmp_path, options, w
             ranks[1].receive()
 
 
-def test_auto_without_a_process_group_warns_under_a_launcher(caplog, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with Server(Numbers(16)), Consumer(shard="auto") as loader:
-        assert len(indices(loader)) == 16
-    assert "init_process_group" in caplog.text
-
-
 def test_a_rank_that_attaches_again_is_not_counted_as_gone():
     scheduler = Scheduler(Rules(slots=2))
     scheduler.ready(Traits())
