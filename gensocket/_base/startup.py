@@ -1,10 +1,12 @@
-"""Ctrl-C while a command is still importing, before it has anything to clean up.
+"""What a command needs before its `main` runs: a quiet Ctrl-C, and a parser that Hydra can build.
 
-As an exception it would print a traceback, or be swallowed by a library's own import.
+While it imports, Ctrl-C as an exception would print a traceback, or be swallowed by a library.
 """
 
+import argparse
 import signal
 import sys
+from typing import Any
 
 _COMMANDS = {f"gensocket{name}" for name in ("", ".train", ".tune", ".status", ".doctor")}
 
@@ -23,3 +25,17 @@ def finish() -> None:
     """From here on, Ctrl-C raises `KeyboardInterrupt` as usual."""
     if _exits:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _check_help(parser: Any, action: argparse.Action) -> None:
+    """Python 3.14 checks each help text, and dies of the object that Hydra 1.3 gives for one.
+
+    Users' Hydra apps get that release through our requirements, so this is not for ours alone.
+    """
+    if isinstance(action.help, str):
+        _checks_help(parser, action)
+
+
+_checks_help: Any = getattr(argparse.ArgumentParser, "_check_help", None)
+if _checks_help is not None:
+    argparse.ArgumentParser._check_help = _check_help  # type: ignore[attr-defined]

@@ -28,8 +28,8 @@ def library_name(value: Any) -> str | None:
     if isinstance(value, types.BuiltinFunctionType):
         if not isinstance(value.__self__, types.ModuleType | type | None):
             return None
-    elif not (isinstance(value, type) or str(type(value).__module__).startswith("_cython_")):
-        return None
+    elif not (isinstance(value, type) or "_cython_" in str(type(value).__module__)):
+        return None  # In Cython 3.1.0 that is a descriptor, which names its module.
     library = library_of(value.__module__)
     return library and f"{value.__module__}.{value.__qualname__} ({library})"
 
