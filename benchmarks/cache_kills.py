@@ -27,14 +27,17 @@ def _expected(index: torch.Tensor) -> torch.Tensor:
 
 
 class Stamped(gensocket.Producer):
-    """Endless. A sample spans many pages, and says which process made it."""
+    """Endless. A sample spans many pages, and says which process made it.
+
+    That field is random too, or the next server would find the stored samples stale.
+    """
 
     batch_size = _BATCH
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         index = torch.tensor(indices)
         names = [f"sample {one}" for one in indices]
-        maker = torch.full_like(index, os.getpid())
+        maker = torch.randint(2**32, index.shape) + (os.getpid() << 32)
         return {"index": index, "values": _expected(index), "name": names, "maker": maker}
 
 
@@ -69,7 +72,7 @@ def run(kills: int, folder: Path, seed: int = 0) -> Counter[str]:
                             makers.setdefault(number, made_by[row]) != made_by[row]
                         )
                     counts["samples read"] += len(index)
-                    if server.pid in made_by:
+                    if server.pid in (maker >> 32 for maker in made_by):
                         break
                 else:
                     raise SystemExit("The endless stream ended.")

@@ -6,7 +6,7 @@ from gensocket._base.errors import UsageError, require
 from gensocket._base.linux import memory_file
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
-from gensocket._batch.compare import check_sendable
+from gensocket._batch.compare import check_sendable, distances
 from gensocket._batch.kinds import kind_of
 from gensocket._batch.kinds import restore as restore_kind
 from gensocket._batch.samples import Samples, Unjoinable
@@ -38,6 +38,7 @@ __all__ = [
     "copy_batch",
     "derive_seed",
     "describe",
+    "distances",
     "epoch_batches",
     "epoch_requests",
     "epoch_size",

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gensocket.kit import Description, Stage, UsageError, checks, opened, tee
-from gensocket.producers._cache.key import Key, built_in, parts_of
-from gensocket.producers._cache.maker import Maker, Rows, refuse_augmenting
+from gensocket.producers._cache.key import Key, built_in, file_for, parts_of
+from gensocket.producers._cache.maker import Maker, Rows
 from gensocket.producers._cache.store import Store, other_facts
+from gensocket.producers._cache.trials import Trials, refuse_augmenting
 
 __all__ = ["Cache"]
 
@@ -34,7 +35,7 @@ class Cache(Stage):
 
     A change to the source's code, arguments, files or models, or to the seed or `version`, starts
     another file there. `freeze` allows a source that differs by epoch, and keeps its epoch 0.
-    `docs/cache.md` says what is noticed, and what is not.
+    Where a user's code runs, a few stored samples are made again now and then, and compared.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Cache(Stage):
             refuse_augmenting(self.source, self._key.told_epoch)
         wanted = vars(self).get("batch_size")
         self._open(self._key.now())
-        known = json.loads(self._store.note(f"source {self._key.order}") or "{}")
+        known = self._store.note(f"source {self._key.order}") or {}
         if known and (wanted or known["batch_size"]) and self._can_wait(known):
             self.size, self.shuffle, self.drop_last, self.endless = known["outline"]
             self.batch_size, self._saved_info = wanted or known["batch_size"], known["info"]
@@ -85,7 +86,7 @@ class Cache(Stage):
     def _can_wait(self, known: dict[str, Any]) -> bool:
         """Whether the source's setup can be left until a sample is missing."""
         size = known["outline"][0]
-        if known["own_order"] or self._needs_check(size):
+        if known["own_order"] or self._compares or self._needs_check(size):
             return False
         # Loading a model switches off weight initialisation for the whole process, and on
         # another thread than the main one a trainer may be building its own meanwhile.
@@ -94,7 +95,7 @@ class Cache(Stage):
 
     def _needs_check(self, size: int | None) -> bool:
         """An endless source has only one epoch."""
-        return bool(size) and not (self._freeze or self._store.note("steady"))
+        return bool(size) and not self._freeze and self._store.note("steady") != self._key.stamp
 
     def _first_setup(self, wanted: int | None, usual: int | None) -> None:
         self._saved_info = None
@@ -104,34 +105,43 @@ class Cache(Stage):
             self._open(facts)
         store = self._store
         if not store.note("facts"):
-            changes = min(map(facts.differences, other_facts(store.file)), key=len, default=[])
-            if changes:
+            others = other_facts(store.file).values()
+            if changes := min(map(facts.differences, others), key=len, default=[]):
                 logger.info("Starting a new cache file, since %s.", "; ".join(changes[:3]))
-            store.set_note("facts", json.dumps(facts.facts))
         if self.size and self._needs_check(self.size):
-            self._maker.check_steady(self.size)
-            store.set_note("steady", "true")
+            self._trials.check_steady(self.size)
+            store.set_note("steady", _json(self._key.stamp))
+        if self._compares:
+            self._trials.check_stored(0)
+        store.set_note("facts", _json(facts.facts))
+        store.set_note("stamp", _json(self._key.stamp))
         known = {
             "outline": [self.size, self.shuffle, self.drop_last, self.endless],
             "batch_size": usual if wanted else self.batch_size,
             "own_order": bool(self.shuffle) and self.epoch_order(0) is not None,
             "info": self.source.info(),
         }
-        store.set_note(f"source {self._key.order}", json.dumps(known, default=_plain))
+        store.set_note(f"source {self._key.order}", _json(known))
 
     def _open(self, facts: Description) -> None:
         self._close_store()
-        self._facts, self._store = facts, Store(self._cache_folder, facts.digest, self._cache_bytes)
+        self._facts = facts
+        self._store = store = Store(file_for(facts, self._cache_folder), self._cache_bytes)
+        is_doubted = store.note("facts") and store.note("stamp") != self._key.stamp
+        self._compares = self._key.has_own_code or is_doubted
         self._maker = Maker(self.source, self._store, self._device)
+        self._trials = Trials(self.source, self._maker, self._store, self._device, self._freeze)
 
     def _late_setup(self) -> None:
+        if self._saved_info is None:
+            return
         size = self.size
         super().setup(self._device, self._seed)
         changes = self._key.now().differences(self._facts.facts)
         if changes or self.size != size:
             raise UsageError(
                 f"The source is no longer the one that was cached: {(changes or ['its size'])[0]}. "
-                "Start the server again, with a new version= if the cache cannot see the cause."
+                "Start the server again, with a new version= if it then says the same."
             )
         self._saved_info = None
 
@@ -150,31 +160,38 @@ class Cache(Stage):
         plans = map(self._plan, requests)
         for first in plans:
             if not first.missing:
-                yield self._batch(first, {})
+                yield self._batch(first, epoch, {})
                 continue
-            if self._saved_info is not None:
-                self._late_setup()
+            self._late_setup()
             ours, theirs = tee(_until_gap(itertools.chain([first], plans)))
             wanted = (plan.missing for plan in theirs if plan.missing)
             with opened(self.source.make_many(wanted, 0)) as batches:
                 for plan in ours:
                     if not plan.missing:
-                        yield self._batch(plan, {})
+                        yield self._batch(plan, epoch, {})
                         continue
                     if (made := next(batches, None)) is None:
                         raise UsageError("The cache's source gave no batch for a request.")
                     rows = self._maker.keep(self._maker.rows(made, plan.missing))
-                    yield self._batch(plan, rows, made)
+                    yield self._batch(plan, epoch, rows, made)
 
     def _plan(self, request: list[int]) -> _Plan:
         indices = list(map(int, request))
         present = self._store.present(indices)
         return _Plan(indices, [index for index in dict.fromkeys(indices) if index not in present])
 
-    def _batch(self, plan: _Plan, rows: Rows, made: Any = None) -> Any:
+    def _batch(self, plan: _Plan, epoch: int, rows: Rows, made: Any = None) -> Any:
+        if self._compares and len(plan.missing) < len(plan.indices):
+            self._trials.check_if_due(epoch)
         rows = rows | self._store.samples([index for index in plan.indices if index not in rows])
-        self._misses += len(plan.missing)
-        self._hits += len(plan.indices) - len(plan.missing)
+        if damaged := [index for index in dict.fromkeys(plan.indices) if index not in rows]:
+            logger.warning(
+                "%d damaged samples of %s are made again.", len(damaged), self._store.file
+            )
+            self._late_setup()
+            rows |= self._maker.keep(self._maker.made([damaged], 0))
+        self._misses += (misses := len(plan.missing) + len(damaged))
+        self._hits += len(plan.indices) - misses
         self._skipped.update(index for index, row in rows.items() if row is None)
         if self._store.stopped and not self._warned:
             self._warned = True
@@ -212,6 +229,10 @@ def _until_gap(plans: Iterator[_Plan]) -> Iterator[_Plan]:
         gap = 0 if plan.missing else gap + 1
         if gap == _LONGEST_GAP:
             return
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, default=_plain).encode()
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Telling two batches apart, and telling what may not be in one."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,33 @@ def difference(ours: Any, theirs: Any, tolerance: float = 0.0) -> str | None:
         if found := _leaf_difference(value, right[path], tolerance):
             return f"{key_name(path)} {found}"
     return None
+
+
+def distances(ours: Any, theirs: Any) -> dict[str, float]:
+    """For each field that differs: by what share of its norm, less what a short dtype rounds away.
+
+    It is infinite unless both are floats or uint8 of one shape.
+    """
+    left, right, found = dict(leaves(ours)), dict(leaves(theirs)), {}
+    for path in left | right:
+        if _leaf_difference(one := left.get(path), other := right.get(path), 0):
+            found[key_name(path)] = _distance(one, other)
+    return found
+
+
+def _distance(ours: Any, theirs: Any) -> float:
+    kind = _kind(ours)
+    if kind != _kind(theirs) or not any(word in kind for word in ("float", "complex", "uint8")):
+        return math.inf
+    rounding = 1e-2 if getattr(ours, "itemsize", 8) <= 2 else 0
+    ours, theirs = (
+        np.nan_to_num(
+            (as_array(one) if torch.is_tensor(one) else one) + np.float64(0), posinf=0, neginf=0
+        )
+        for one in (ours, theirs)
+    )
+    norm = max(np.linalg.norm(ours), np.linalg.norm(theirs))
+    return float(np.linalg.norm(ours - theirs) / norm - rounding) if norm else math.inf
 
 
 def _leaf_difference(ours: Any, theirs: Any, tolerance: float) -> str | None:

@@ -33,6 +33,9 @@ class Stage(Composable):
     transform_seed: int
     """What the random numbers of `transform` follow from. `setup` derives it from the seed."""
 
+    has_drawn = False
+    """Whether `transform` has drawn random numbers from torch."""
+
     def __init__(self, source: Any, batch_size: int | None = None) -> None:
         self.source = as_producer(source, "source")
         if batch_size is not None:
@@ -124,7 +127,8 @@ class Stage(Composable):
         return type(self).transform(self, batch)
 
     def _row_seeds(self, samples: Samples | None, indices: list[int], epoch: int) -> list[int]:
-        """A seed for each sample, or none if their indices are not known."""
+        """A seed for each sample, or none if their indices are not known. Called at a draw."""
+        self.has_drawn = True
         places = samples.places(indices) if samples and indices else None
         return [derive_seed(self.transform_seed, epoch, indices[place]) for place in places or ()]
 

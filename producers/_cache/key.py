@@ -1,11 +1,14 @@
 """All that decides a source's samples: its code and settings, its files, and its models."""
 
 import contextlib
+import functools
 import glob
 import hashlib
+import importlib.metadata
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +16,15 @@ from torch.utils.data import DataLoader
 
 from gensocket.kit import Composable, Description, Stage, UsageError, describe
 from gensocket.producer import Producer
-from gensocket.producers._cache.store import SUFFIX
+from gensocket.producers._cache.store import SUFFIX, other_facts
 from gensocket.producers._models import hub
 from gensocket.producers.encode import Encode
 
 GENERATORS = {"Diffusion", "ClassDiffusion", "TextToImage", "LanguageModel", "Shapes"}
 """Their sample i follows from the seed, the split and i, whatever their size."""
+FOLDERS = {"ImageFolder", "AudioFolder", "VideoFolder"}
+STEADY = GENERATORS | FOLDERS | {"Text", "Playback"}
+_LIBRARIES = "gensocket torch numpy diffusers transformers timm pillow av soundfile soxr"
 
 # Attributes of producers and DataLoaders, without any leading underscore.
 _SPEED = {
@@ -87,18 +93,23 @@ class Key:
         self.order = describe(repr(order), "order").digest
         """Stands for the options that group and order the samples, which are not in the key."""
         self.told_epoch = next((path for path in found.facts if path.endswith(".set_epoch")), None)
+        self.has_own_code = not all(map(_is_all_ours, parts))
+        """Whether a user's code runs, which may read what no key can see."""
+        self.stamp = ""
+        """Set by `now`. It changes with releases, and when a file is replaced or only copied."""
 
     def now(self) -> Description:
         """The facts, with the files and revisions as they are at this moment."""
         facts = dict(self._inside.facts)
         known: dict[str, bytes] = {}
+        stamp = hashlib.sha256(repr(list(map(_release, _LIBRARIES.split()))).encode())
         for path, texts in self._inside.texts.items():
             names = sorted({text for text in texts if len(text) < 4096 and text.isprintable()})
             # "." and "/" are far more often separators than folders.
             names = [name for name in names if name.strip("./~*") or _PLACES.search(path)]
             if _WORDS.search(path):  # split="train" does not mean the folder ./train.
                 names = [name for name in names if not name.isidentifier()]
-            known |= {name: _state(name) for name in names if name not in known}
+            known |= {name: _state(name, stamp) for name in names if name not in known}
             if states := b"".join(known[name] for name in names):
                 facts[f"{path} (its files)"] = "#" + hashlib.sha256(states).hexdigest()[:32]
             revisions = self._inside.texts.get(path.rpartition(".")[0] + ".revision") or ["main"]
@@ -108,23 +119,62 @@ class Key:
                 found = (hub.cached_commits(name, revision) for revision in revisions)
                 if commits := next(filter(None, found), None):
                     facts[f"{path} (revision of {name})"] = commits
+        self.stamp = stamp.hexdigest()
         return Description(facts)
 
 
-def _state(name: str) -> bytes:
+def file_for(facts: Description, folder: str) -> Path:
+    """The source's file. One of format 1 is named by the attributes that our classes had then."""
+    own = Path(folder, facts.digest + SUFFIX)
+    for file, old in ({} if own.exists() else other_facts(own, version=1)).items():
+        if _shared(old, facts.facts) == _shared(facts.facts, old):
+            return file
+    return own
+
+
+def _shared(facts: dict[str, str], other: dict[str, str]) -> dict[str, str]:
+    """`facts` without the attributes of our own objects that `other` lacks, and all under them."""
+    ours = {path for path, fact in facts.items() if fact.endswith(" (gensocket)")}
+    names = (path.rpartition(".") for path in facts.keys() - other.keys())
+    lacking = [
+        f"{owner}.{name}" for owner, _, name in names if owner in ours and name.isidentifier()
+    ]
+    under = tuple(path + mark for path in lacking for mark in ".[ ")
+    return {path: fact for path, fact in facts.items() if not f"{path} ".startswith(under)}
+
+
+def _is_all_ours(part: Producer) -> bool:
+    if built_in(part) in ("Encode", "Latents"):
+        return isinstance(vars(part)["_model"], str | os.PathLike)
+    return built_in(part) in STEADY | {"Mix", "Cache"}
+
+
+@functools.cache
+def _release(library: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(library)
+    return None
+
+
+def _state(name: str, stamp: Any) -> bytes:
     """A digest of the names, sizes and times of the files that `name` means. Empty for none."""
+    digest, count = hashlib.sha256(), 0
+    for file, status in files_named(name):
+        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        stamp.update(b"%d %d " % (status.st_ino, status.st_ctime_ns))
+        count += 1
+    return digest.digest() if count else b""
+
+
+def files_named(name: str) -> Iterator[tuple[str, os.stat_result]]:
+    """The files of a path, a folder or a `*` pattern, without hidden ones and caches."""
     name = os.path.expanduser(name)
     is_pattern = "*" in name and "." in os.path.basename(name) and not name.startswith("/*")
-    if not (is_pattern or os.path.exists(name)):
-        return b""
-    digest, count = hashlib.sha256(), 0
-    for top in sorted(glob.glob(name, recursive=True)) if is_pattern else [name]:
-        for file in _files(top, set()):
-            with contextlib.suppress(OSError):
-                status = os.stat(file)
-                digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-                count += 1
-    return digest.digest() if count else b""
+    if is_pattern or os.path.exists(name):
+        for top in sorted(glob.glob(name, recursive=True)) if is_pattern else [name]:
+            for file in _files(top, set()):
+                with contextlib.suppress(OSError):
+                    yield file, os.stat(file)
 
 
 def _files(path: str, above: set[str]) -> Iterator[str]:

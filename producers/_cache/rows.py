@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from gensocket.kit import Samples, Splitter, Unjoinable, UsageError, leaves, map_leaves
+from gensocket.kit import Samples, Splitter, Unjoinable, leaves, map_leaves
 from gensocket.producers._recording.codec import Packer, unpack
 from gensocket.producers._tensors import upload
 
@@ -50,11 +50,11 @@ class Form:
         try:
             self._example.check_joins(samples)
         except Unjoinable as error:
-            raise UsageError(
+            raise Unjoinable(
                 f"A cache puts samples of different batches together, but {error}. Pad to a fixed "
                 "length, or keep samples loose in a gensocket.PerSample list, and pad or add what "
                 "describes a whole batch in a map stage around the cache."
-            ) from None
+            ) from error
         tables = [_bytes(samples.columns[path], width) for path, width in self._widths.items()]
         loose = [samples.columns[path] for path in self._loose]
         rows = []
@@ -65,14 +65,14 @@ class Form:
 
     def join(self, rows: Sequence[bytes]) -> Samples:
         """These samples, in new memory, and on the device where the source made them."""
-        columns, start = dict(self._example.columns), 0
+        columns, start, views = dict(self._example.columns), 0, list(map(memoryview, rows))
         for path, width in self._widths.items():
             like = columns[path]
             empty: Any = torch.empty if isinstance(like, torch.Tensor) else np.empty
             columns[path] = empty((len(rows), *like.shape[1:]), dtype=like.dtype)
-            table = _bytes(columns[path], width)
-            for number, row in enumerate(rows):
-                table[number] = np.frombuffer(row, np.uint8, width, start)
+            table = _bytes(columns[path], width).reshape(-1).data
+            for at, row in enumerate(views):
+                table[at * width : (at + 1) * width] = row[start : start + width]
             start += width
         rests = [loads(row[start:]) for row in rows] if self._loose else []
         for number, path in enumerate(self._loose):

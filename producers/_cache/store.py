@@ -3,18 +3,23 @@
 import contextlib
 import errno
 import json
-import os
+import random
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gensocket.kit import UsageError
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".gensocket-cache"
 _LOCK_SECONDS = 30
+_DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)  # The latter, if SQLite quotes damaged text.
+_PAGES = "PRAGMA page_size = 16384"  # Fewer reads a sample, which pays for the checksum.
+_RESIDUE = 0x2144DF1C
+"""The CRC-32 of any bytes that are followed by their own."""
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)",
     "CREATE TABLE IF NOT EXISTS samples (number INTEGER PRIMARY KEY, data BLOB)",
@@ -31,15 +36,13 @@ class Store:
     two machines do not have, and room on the disk even to read.
     """
 
-    def __init__(self, folder: str, key: str, most_bytes: float) -> None:
-        self.file = Path(folder, key + SUFFIX)
+    def __init__(self, file: Path, most_bytes: float) -> None:
+        self.file, folder = file, str(file.parent)
         self.stopped: str | None = None
         """Why nothing more is added, as a warning."""
         self._most_bytes, self._lock = most_bytes, threading.Lock()
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
-            if not (self.file.exists() or os.access(folder, os.W_OK)):
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             self._open(self.file)
         except (OSError, sqlite3.OperationalError) as error:
             if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -47,9 +50,11 @@ class Store:
                     f"Cannot keep a cache in {folder!r}: {error.strerror}. Set path to a folder "
                     "that you may write to."
                 ) from None
+            if _is_lock(error):
+                raise self._unreadable(error) from None
             self._open(":memory:")
             self._stop(error)
-        except sqlite3.DatabaseError as error:
+        except _DAMAGE as error:
             raise self._unreadable(error) from None
 
     def _open(self, file: Path | str) -> None:
@@ -62,7 +67,11 @@ class Store:
                     f"to {VERSION}. Upgrade gensocket, or set another path."
                 )
             if not version:
-                db.executescript(";".join(["BEGIN IMMEDIATE", *_SCHEMA, "COMMIT"]))
+                db.executescript(";".join([_PAGES, "BEGIN IMMEDIATE", *_SCHEMA, "COMMIT"]))
+            self._has_sums = version != 1
+            # SQLite fills a last page with zeros. Format 1 has pages of 4096 bytes.
+            if version == 1 and self.file.stat().st_size % 4096:
+                raise sqlite3.DatabaseError("it is cut short")
         except BaseException:
             db.close()
             raise
@@ -71,25 +80,56 @@ class Store:
         return {number for [number] in self._read(f"SELECT number {_AMONG}", json.dumps(numbers))}
 
     def samples(self, numbers: list[int]) -> dict[int, bytes | None]:
-        """The data of those that are here. It is `None` for one that the source skipped."""
-        return dict(self._read(f"SELECT number, data {_AMONG}", json.dumps(numbers)))
+        """The data of those that are here and whole. It is `None` for a skipped sample."""
+        found = self._read(f"SELECT number, data {_AMONG}", json.dumps(numbers))
+        if damaged := [number for number, data in found if not self._is_whole(number, data)]:
+            self._write(f"DELETE {_AMONG}", [(json.dumps(damaged),)], 0)
+        return {number: self._bare(data) for number, data in found if number not in damaged}
+
+    def some(self, count: int, size: int | None) -> dict[int, bytes | None]:
+        """Up to `count` samples below `size`, evenly spread from a random start."""
+        end = min(size or 2**63, 1 + (self._read("SELECT max(number) FROM samples")[0][0] or 0))
+        start = random.SystemRandom().randrange(end)
+        query = "SELECT number FROM samples WHERE number >= ? AND number < ? ORDER BY 1 LIMIT 1"
+        found = (self._read(query, (start + end * at) // count, end) for at in range(count))
+        return self.samples([number for rows in found for [number] in rows])
 
     def has_all(self, size: int) -> bool:
         return self._read("SELECT count(*) FROM samples WHERE number < ?", size)[0][0] == size
 
-    def note(self, name: str) -> Any:
-        found = self._read("SELECT value FROM notes WHERE name = ?", name)
-        return found[0][0] if found else None
+    def note(self, name: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
+        for [data] in self._read("SELECT CAST(value AS BLOB) FROM notes WHERE name = ?", name):
+            try:
+                if self._is_whole(name, data):
+                    return parse(self._bare(data))
+            except Exception as error:  # With no checksum, damage may show as any error.
+                raise self._unreadable(f"its note {name!r} gives {error!r}") from None
+            raise self._unreadable(f"its note {name!r} is damaged")
+        return None
 
-    def set_note(self, name: str, value: bytes | str, *, replace: bool = True) -> None:
-        verb = "REPLACE" if replace else "IGNORE"
-        self._write(f"INSERT OR {verb} INTO notes VALUES (?, ?)", [(name, value)], len(value))
+    def set_note(self, name: str, value: bytes, *, replace: bool = True) -> None:
+        if self.note(name, bytes) != value:
+            query = f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO notes VALUES (?, ?)"
+            self._write(query, [(name, self._summed(name, value))], len(value))
 
     def add(self, samples: Mapping[int, bytes | None]) -> bool:
         """Store all of them or none. Returns whether every one was new, and is now here."""
         size = sum(len(data or b"") for data in samples.values())
-        query = "INSERT OR IGNORE INTO samples VALUES (?, ?)"
-        return self._write(query, list(samples.items()), size) == len(samples)
+        rows = [(number, self._summed(number, data)) for number, data in samples.items()]
+        return self._write("INSERT OR IGNORE INTO samples VALUES (?, ?)", rows, size) == len(rows)
+
+    def _summed(self, key: int | str, data: bytes | None) -> bytes | None:
+        if data is None or not self._has_sums:
+            return data
+        return data + zlib.crc32(data, zlib.crc32(str(key).encode())).to_bytes(4, "little")
+
+    def _is_whole(self, key: int | str, data: Any) -> bool:
+        if data is None or not self._has_sums:
+            return True
+        return type(data) is bytes and zlib.crc32(data, zlib.crc32(str(key).encode())) == _RESIDUE
+
+    def _bare(self, data: Any) -> Any:
+        return data[:-4] if data and self._has_sums else data
 
     def close(self) -> None:
         with self._lock:
@@ -99,7 +139,7 @@ class Store:
         try:
             with self._lock:
                 return self._db.execute(query, values).fetchall()
-        except sqlite3.DatabaseError as error:
+        except _DAMAGE as error:
             raise self._unreadable(error) from None
 
     def _write(self, query: str, rows: list[Any], size: int) -> int:
@@ -111,7 +151,8 @@ class Store:
                 if self._has_room(size):
                     return self._db.executemany(query, rows).rowcount
         except (sqlite3.OperationalError, sqlite3.DataError, OverflowError) as error:
-            self._stop(error)
+            if not _is_lock(error):  # A lock costs only these rows, which are made again later.
+                self._stop(error)
         except sqlite3.DatabaseError as error:
             raise self._unreadable(error) from None
         return 0
@@ -137,11 +178,15 @@ class Store:
             "that it lacks are made each time. Check the free space and permissions, and restart."
         )
 
-    def _unreadable(self, error: Exception) -> UsageError:
+    def _unreadable(self, error: Exception | str) -> UsageError:
         fix = "Delete that file, and its samples are made again."
-        if "locked" in str(error):
+        if _is_lock(error):
             fix = f"Resume or end the other server that has held it for {_LOCK_SECONDS} s."
         return UsageError(f"Cannot read the cache {str(self.file)!r}: {error}. {fix}")
+
+
+def _is_lock(error: Exception | str) -> bool:
+    return "is locked" in str(error)
 
 
 def _files(folder: Path) -> Iterator[tuple[Path, int]]:
@@ -150,15 +195,16 @@ def _files(folder: Path) -> Iterator[tuple[Path, int]]:
             yield file, file.stat().st_size
 
 
-def other_facts(own: Path) -> Iterator[dict[str, str]]:
+def other_facts(own: Path, version: int | None = None) -> dict[Path, dict[str, str]]:
     """What the folder's other files were made from, as far as that can be read at once."""
-    for file, _ in _files(own.parent):
-        if file != own:
-            uri = f"{file.as_uri()}?mode=ro"
-            with (
-                contextlib.suppress(sqlite3.Error),
-                contextlib.closing(sqlite3.connect(uri, 0, uri=True)) as db,
-            ):
-                if db.execute("PRAGMA user_version").fetchone()[0] == VERSION:
-                    query = "SELECT value FROM notes WHERE name = 'facts'"
-                    yield from (json.loads(text) for [text] in db.execute(query).fetchall())
+    found = {}
+    for file in sorted(set(dict(_files(own.parent))) - {own}):
+        with (
+            contextlib.suppress(sqlite3.Error, ValueError, TypeError),
+            contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 0, uri=True)) as db,
+        ):
+            if version in (None, *db.execute("PRAGMA user_version").fetchone()):
+                [[data]] = db.execute("SELECT CAST(value AS BLOB) FROM notes WHERE name = 'facts'")
+                facts = json.JSONDecoder().raw_decode(data.decode(errors="replace"))[0]
+                found[file] = {path: str(fact) for path, fact in dict(facts).items()}
+    return found

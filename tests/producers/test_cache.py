@@ -3,17 +3,21 @@
 import collections
 import contextlib
 import itertools
+import os
 import pickle
+import random
 import resource
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from processes import ROOT
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
-from toy_producers import CPU, column, first, running
+from toy_producers import CPU, Numbers, column, first, running
 
 import gensocket
 from benchmarks import cache_kills
@@ -21,7 +25,9 @@ from gensocket import PerSample, Producer
 from gensocket._batch.compare import difference
 from gensocket._batch.tree import unmarked
 from gensocket.kit import UsageError, epoch_batches, read_ahead
+from gensocket.producers._cache import key, store
 from gensocket.producers.cache import Cache
+from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.encode import Encode
 from gensocket.producers.map import Map
 from gensocket.producers.mix import Mix
@@ -53,6 +59,12 @@ class Source(Producer):
             yield self.build(indices)
 
 
+@pytest.fixture
+def trusted(monkeypatch):
+    """Sources count as built-in, so their samples are not made again to be compared."""
+    monkeypatch.setattr(key, "_is_all_ours", lambda part: True)
+
+
 def values(batches):
     return [row[0] for row in column(batches, "value")]
 
@@ -77,7 +89,7 @@ def test_it_keeps_the_contract_and_the_sources_batches(name, tmp_path):
     assert cached.info()["cache_hits"] > 0 == cached.info()["cache_misses"]
 
 
-def test_a_sample_is_made_once_whatever_the_epoch_run_or_batch_size(tmp_path):
+def test_a_sample_is_made_once_whatever_the_epoch_run_or_batch_size(tmp_path, trusted):
     one = Source(shuffle=True)
     with running(cache := Cache(source=one, path=tmp_path, freeze=True)) as batches:
         next(batches), next(batches)
@@ -93,7 +105,7 @@ def test_a_sample_is_made_once_whatever_the_epoch_run_or_batch_size(tmp_path):
     assert not three.made
 
 
-def test_an_endless_source_is_set_up_at_its_first_missing_sample(tmp_path):
+def test_an_endless_source_is_set_up_at_its_first_missing_sample(tmp_path, trusted):
     with running(cache := Cache(source=Source(size=None, batch_size=1), path=tmp_path)):
         list(cache.make_many([list(range(2, 300))], 0))
     source = Source(size=None, batch_size=1)
@@ -103,7 +115,7 @@ def test_an_endless_source_is_set_up_at_its_first_missing_sample(tmp_path):
     assert source.made == [0, 1, 300, 301] and source.setups == 1
 
 
-def test_off_the_main_thread_only_a_whole_cache_spares_the_setup(tmp_path):
+def test_off_the_main_thread_only_a_whole_cache_spares_the_setup(tmp_path, trusted):
     def setups(count):
         source = Source()
         with ThreadPoolExecutor() as pool:
@@ -129,7 +141,7 @@ def everything(indices):
     }
 
 
-def test_types_and_ragged_samples_come_back_in_any_batch(tmp_path):
+def test_types_and_ragged_samples_come_back_in_any_batch(tmp_path, trusted):
     pytest.importorskip("torchvision")
     first(Cache(source=Source(everything, 8), path=tmp_path))
     with running(cache := Cache(source=Source(everything, 8), path=tmp_path)):
@@ -145,7 +157,7 @@ def skipping(indices):
     return plain(kept) | {"index": torch.tensor(kept, dtype=torch.int64) + 1}
 
 
-def test_skipped_samples_stay_skipped_and_the_rest_keep_their_index(tmp_path):
+def test_skipped_samples_stay_skipped_and_the_rest_keep_their_index(tmp_path, trusted):
     first(Cache(source=Source(skipping), path=tmp_path))
     with running(cache := Cache(source=Source(skipping), path=tmp_path)):
         for indices in [[n] for n in range(24)] + [[4, 3, 2], [8, 9]]:
@@ -227,14 +239,174 @@ def test_a_newer_or_damaged_file_and_a_bad_path_are_named(tmp_path):
     first(Cache(source=Source(), path=tmp_path))
     [file] = tmp_path.iterdir()
     with contextlib.closing(sqlite3.connect(file)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(UsageError, match=r"format 3.*Upgrade"):
         first(Cache(source=Source(), path=tmp_path))
     file.write_bytes(b"other bytes" * 999)
     with pytest.raises(UsageError, match="Delete that file"):
         first(Cache(source=Source(), path=tmp_path))
     with pytest.raises(UsageError, match="Set path to a folder"):
         first(Cache(source=Source(), path=file))
+
+
+def test_the_first_releases_files_are_read_whole_and_added_to(tmp_path):
+    def mix():
+        sources = {name: Shapes(resolution=8, pixels="uint8") for name in "ab"}
+        return Mix(sources=sources, batch_size=6)
+
+    folder = shutil.copytree(ROOT / "tests/data/cache-v1", tmp_path / "old")
+    for source, count, expected in [
+        (lambda: Shapes(size=6, resolution=8), 1, (6, 0)),
+        (mix, 2, (6, 6)),
+        (mix, 2, (12, 0)),
+    ]:
+        served, made = (
+            first(cache := Cache(source=source(), path=folder), count),
+            first(source(), count),
+        )
+        assert not difference(unmarked(served), unmarked(made), 1e-5)
+        assert (cache.info()["cache_hits"], cache.info()["cache_misses"]) == expected
+    for file in folder.iterdir():
+        os.truncate(file, file.stat().st_size - 100)
+    with pytest.raises(UsageError, match="cut short"):
+        first(Cache(source=mix(), path=folder), 1)
+
+
+def test_a_damaged_file_is_mended_or_named_and_never_served(tmp_path):
+    def source():
+        return Source(lambda indices: plain([n + 1 for n in indices]), size=40, batch_size=20)
+
+    expected = first(Cache(source=source(), path=tmp_path))
+    [file] = tmp_path.iterdir()
+    good, chance, mended = file.read_bytes(), random.Random(0), 0
+    used = [at for at, byte in enumerate(good) if byte and at > 100]
+    for at in [-1, *chance.sample(used, 20), *chance.sample(used[:2000], 10)]:
+        file.write_bytes(
+            good[:-100] if at < 0 else good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
+        )
+        cache = Cache(source=source(), path=tmp_path)
+        try:
+            assert same(first(cache), expected)
+            mended += cache.info()["cache_misses"] > 0
+        except UsageError as error:
+            assert file.name in str(error)
+    assert mended > 10
+
+
+def test_an_old_file_serves_one_source_whose_class_has_gained_an_option(tmp_path):
+    def hits(option, resolution=8):
+        source = Shapes(size=6, resolution=resolution)
+        source._option = option
+        first(cache := Cache(source=source, path=folder))
+        return cache.info()["cache_hits"]
+
+    folder = shutil.copytree(ROOT / "tests/data/cache-v1", tmp_path / "old")
+    assert [hits({"a": 1}, 9), hits({"a": 1}), hits({"a": 2}), hits({"a": 1})] == [0, 6, 0, 6]
+
+
+@pytest.mark.parametrize("note", ["form", "facts"])
+def test_a_damaged_note_names_its_file_and_stops_no_other(note, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/cache-v1", tmp_path / "old")
+    first(Cache(source=Shapes(size=6, resolution=8), path=folder, version=2))
+    for file in folder.iterdir():
+        with contextlib.closing(sqlite3.connect(file)) as db, db:
+            db.execute("UPDATE notes SET value = substr(value, 2) WHERE name = ?", [note])
+    for version in (None, 2):
+        with pytest.raises(UsageError, match=rf"gensocket-cache.*note '{note}'.*Delete"):
+            first(Cache(source=Shapes(size=6, resolution=8), path=folder, version=version))
+    assert first(Cache(source=Shapes(size=6, resolution=8), path=folder, version=3))
+
+
+def test_a_held_lock_is_named_or_costs_only_the_writes_that_meet_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LOCK_SECONDS", 0.05)
+    with running(cache := Cache(source=Shapes(size=8, resolution=8), path=tmp_path)):
+        other = sqlite3.connect(next(tmp_path.iterdir()), isolation_level=None)
+        other.execute("BEGIN IMMEDIATE")
+        cache.make([0, 1], 0), cache.make([2, 3], 0)
+        other.execute("ROLLBACK"), other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(UsageError, match="other server"):
+            first(Cache(source=Shapes(size=8, resolution=8), path=tmp_path))
+        other.close()
+        cache.make([0, 1], 0), cache.make([0, 1], 0)
+        assert cache.info()["cache_hits"] == 2 and "warnings" not in cache.info()
+
+
+class Fetching:
+    def __init__(self, fetch):
+        self.fetch = fetch
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.fetch(index)
+
+
+RUNNERS = {
+    "producer": lambda fetch: Source(lambda ns: torch.tensor([fetch(n) for n in ns]), 12),
+    "loader": lambda fetch: DataLoader(Fetching(fetch), 4),
+    "dataset": lambda fetch: DatasetProducer(dataset=Fetching(fetch), batch_size=4),
+    "map": lambda fetch: Map(
+        source=Source(torch.tensor, 12),
+        function=lambda ns: torch.tensor([*map(fetch, ns.tolist())]),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("runner", "freeze", "fetch"),
+    [
+        ("producer", False, lambda n: n + 1000.0 * (n == 7) + int(os.getenv("ADDED")) * (n == 7)),
+        ("loader", False, lambda n: {os.getenv("ADDED"): n}),
+        ("dataset", True, lambda n: {"n": n + int(os.getenv("ADDED")), "noise": random.random()}),
+        ("map", False, lambda n: n + int(os.getenv("ADDED"))),
+    ],
+)
+def test_a_change_that_no_key_sees_is_refused(runner, freeze, fetch, tmp_path, monkeypatch):
+    def run(**options):
+        cache = Cache(source=RUNNERS[runner](fetch), path=tmp_path, freeze=freeze, **options)
+        return first(cache) and cache.info()["cache_misses"]
+
+    monkeypatch.setenv("ADDED", "0")
+    assert [run(), run()] == [12, 0]
+    monkeypatch.setenv("ADDED", "1")
+    with pytest.raises(UsageError, match=r"no longer makes.*version="):
+        run()
+    assert run(version=2) == 12
+
+
+def test_a_change_in_a_later_epoch_is_refused(tmp_path):
+    class Late(Numbers):
+        def make(self, indices, epoch):
+            return torch.tensor(indices) + (epoch > 1)
+
+    with running(cache := Cache(source=Late(8), path=tmp_path)) as batches:
+        list(batches)
+        with pytest.raises(UsageError, match=r"as in epoch 2, set freeze=true"):
+            list(epoch_batches(cache, 0, 2))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_rare_augmentation_needs_freeze_but_a_seeded_draw_does_not(runner, tmp_path):
+    def cache(draw, **options):
+        source = RUNNERS[runner](lambda n: -1 if draw(n) < 1e-9 else n)
+        return Cache(source=source, path=tmp_path, **options)
+
+    own = np.random.default_rng(0)
+    for draw in (lambda n: torch.rand(()), lambda n: random.random(), lambda n: own.random()):
+        with pytest.raises(UsageError, match=r"draws random numbers.*freeze=true"):
+            first(cache(draw))
+    assert first(cache(draw, freeze=True))
+    assert first(cache(lambda n: np.random.seed(n) or np.random.rand()))
+
+
+@pytest.mark.parametrize("chance", [0.05, 0.5])
+def test_a_frozen_random_source_is_not_taken_for_a_changed_one(chance, tmp_path):
+    random.seed(0)
+    for _ in range(6):
+        source = RUNNERS["loader"](lambda n: -1 if random.random() < chance else n)
+        first(cache := Cache(source=source, path=tmp_path, freeze=True))
+    assert cache.info()["cache_hits"] == 12
 
 
 def test_killed_servers_lose_repeat_and_tear_nothing(tmp_path):

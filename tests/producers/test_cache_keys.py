@@ -183,6 +183,19 @@ def test_a_folder_counts_by_its_files_and_must_not_augment(photos, misses):
     assert misses(folder(augment=True), freeze=True) == 4
 
 
+def test_a_file_replaced_by_one_of_the_same_size_and_time_is_noticed(tmp_path, misses):
+    def run(colour):
+        Image.new("RGB", (9, 9), colour).save(tmp_path / "new.bmp")
+        os.utime(tmp_path / "new.bmp", (1, 1))
+        os.replace(tmp_path / "new.bmp", root / "0.bmp")
+        return misses(ImageFolder(root=root, resolution=8, augment=False, num_workers=0))
+
+    (root := tmp_path / "photos").mkdir()
+    assert [run("red"), run("red")] == [1, 0]
+    with pytest.raises(UsageError, match=r"no longer makes.*'image'"):
+        run("blue")
+
+
 def test_an_unreadable_file_is_tried_again_and_a_cache_may_lie_among_the_files(photos):
     (photos / "1.png").write_bytes(b"broken")
     for expected in (4, 1):
