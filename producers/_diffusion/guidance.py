@@ -23,7 +23,7 @@ class Defaults(NamedTuple):
 def distilled_defaults(pipeline: Any, names: Sequence[str], steps: int | None) -> Defaults | None:
     """What a few-step model wants, where its pipeline's defaults are those of its teacher.
 
-    `names` are the model's and its LoRA's. A model that only seems distilled gets a warning.
+    `names` are the model's and its LoRA's. A model that only seems distilled needs `steps`.
     """
     family, scheduler = type(pipeline).__name__, pipeline.scheduler
     name = " ".join(PurePath(name).name.lower() for name in names)
@@ -42,11 +42,9 @@ def distilled_defaults(pipeline: Any, names: Sequence[str], steps: int | None) -
     like_turbo = trailing and scheduler.config.get("prediction_type") == "epsilon"
     suspect = like_turbo or pipeline.config.get("is_distilled") or _SOUNDS_DISTILLED.search(name)
     if suspect and steps is None:
-        log.warning(
-            "%s looks distilled, but gets the steps and guidance of any %s. Set steps and guidance "
-            "as its model card says: often 1 to 8 steps, and guidance=0.",
-            " with ".join(names),
-            family,
+        raise UsageError(
+            f"{' with '.join(names)} looks distilled, so the defaults of a {family} may not suit "
+            "it. Set steps and guidance as its model card says: often 1 to 8 steps, and guidance=0."
         )
     return None
 

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 INDEX = "model_index.json"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SECONDS = 10
-_UNREADABLE = OSError, ValueError, KeyError, AttributeError, SafetensorError, pickle.UnpicklingError
+_UNREADABLE = (
+    *(OSError, EOFError, ValueError, TypeError, KeyError, AttributeError),
+    *(SafetensorError, pickle.UnpicklingError),
+)
 
 
 def cached(name: str, file: str, revision: str | None = None) -> Path | None:

@@ -260,6 +260,32 @@ def test_a_lora_that_was_saved_from_the_denoiser_alone_keeps_its_strength(sd, tm
     torch.testing.assert_close(image_of(sd, lora=tmp_path), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("style", ["kohya", "pickle"])
+def test_each_layer_of_a_lora_has_its_own_strength(sd, tmp_path, style):
+    pytest.importorskip("peft")
+    torch.manual_seed(0)
+    pipeline, lora = stock(sd), {}
+    block = "mid_block.attentions.0.transformer_blocks.0"
+    for name, rank, alpha in (("attn1.to_v", 2, 1), ("attn2.to_v", 3, 6), ("attn2.to_q", 4, 1)):
+        path = f"{block}.{name}"
+        weight = pipeline.unet.get_submodule(path).weight
+        down, up = torch.randn(rank, weight.shape[1]), torch.randn(len(weight), rank)
+        if style == "kohya":
+            key = "lora_unet_" + path.replace(".", "_")
+            lora |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up * rank / alpha}
+            lora[f"{key}.alpha"] = torch.tensor(float(alpha))
+        else:
+            lora |= {f"unet.{path}.lora_A.weight": down, f"unet.{path}.lora_B.weight": up}
+        weight.data += up @ down
+    if style == "kohya":
+        save_file(lora, tmp_path / "style.safetensors")
+    else:
+        torch.save(lora, tmp_path / "pytorch_lora_weights.bin")
+    expected = tiny.images_of(pipeline, "a", generator=tiny.generators([0]), num_inference_steps=2)
+    assert (expected - image_of(sd)).abs().max() > 0.01
+    torch.testing.assert_close(image_of(sd, lora=tmp_path), expected, atol=1e-4, rtol=0)
+
+
 def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, offline):
     pytest.importorskip("peft")
 
@@ -280,3 +306,9 @@ def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, offline):
         save_file({f"{layer}.lora_{side}.weight": torch.ones(3, 3) for side in "AB"}, file)
         refused("does not fit", lora=file)
     refused("holds 2", lora=tmp_path)
+    layers = [f"unet.mid_block.attentions.{n}.transformer_blocks.0.attn1.to_q" for n in (0, 7)]
+    half = {f"{layer}.lora_{side}.weight": torch.ones(8, 8) for layer in layers for side in "AB"}
+    save_file(half, file)
+    refused("only 1 of its 2 layers", lora=file)
+    torch.save({"code": print}, file := tmp_path / "code.bin")
+    refused("Cannot load the LoRA", lora=file)

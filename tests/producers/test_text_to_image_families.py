@@ -251,14 +251,15 @@ def test_guidance_that_a_distilled_model_ignores_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "build", "warned"),
+    ("name", "build", "refused"),
     [("mine", turbo, True), ("mine-lightning", tiny.sd, True), ("mine", tiny.sd, False)],
 )
-def test_a_model_that_only_looks_distilled_gets_a_warning(tmp_path, caplog, name, build, warned):
+def test_a_model_that_only_looks_distilled_needs_steps(tmp_path, name, build, refused):
     build().save_pretrained(tmp_path / name)
-    with caplog.at_level(logging.WARNING):
-        ready(TextToImage(model=tmp_path / name, prompts="a"))
-    assert ("looks distilled" in caplog.text) == warned
+    if refused:
+        with pytest.raises(UsageError, match=r"looks distilled.*Set steps"):
+            ready(TextToImage(model=tmp_path / name, prompts="a"))
+    ready(TextToImage(model=tmp_path / name, prompts="a", steps=2 if refused else None))
 
 
 def test_a_scheduler_that_is_handed_no_generator_follows_the_seed_too(tmp_path):
