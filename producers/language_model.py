@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
-from gensocket.producers._diffusion.prompts import check_file, read_prompts
+from gensocket.producers._diffusion.prompt_order import PromptOrder
+from gensocket.producers._diffusion.prompts import Prompts, check_file, read_prompts
 from gensocket.producers._models.checkpoint import (
     Checkpoint,
     check_dtype,
@@ -19,6 +20,7 @@ from gensocket.producers._models.checkpoint import (
     leave_out_cudnn_attention,
     run_in_float32,
 )
+from gensocket.producers._models.words import start_ids, started, vocabulary_of
 from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]
@@ -81,7 +83,9 @@ class LanguageModel(Producer):
         if most and 0 < most < self._length:
             raise UsageError(f"{self._name!r} reads at most {most} tokens. Lower length.")
         self._tokenizer = checkpoint.tokenizer()
-        self._starts = [self._tokenize(prompt) for prompt in self._prompts]
+        start = start_ids(self._tokenizer)
+        self._starts = [self._tokenize(prompt, start) for prompt in self._prompts]
+        self._order = PromptOrder(Prompts(self._prompts, [], []), None, seed, self._split)
         self._check_room(most)
         self._model = model.to(device)
         run_in_float32(model.get_output_embeddings(), device)
@@ -95,10 +99,16 @@ class LanguageModel(Producer):
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if keeps else {})}
         vocabulary = model.get_output_embeddings().weight.shape[0]
         name = os.path.abspath(self._name) if os.path.isdir(self._name) else str(self._name)
-        self._info = {"revision": checkpoint.commit, "vocab_size": vocabulary, "tokenizer": name}
+        self._info = {
+            "revision": checkpoint.commit,
+            "vocab_size": vocabulary,
+            "tokenizer": name,
+            "vocabulary": vocabulary_of(self._tokenizer),
+        }
 
-    def _tokenize(self, prompt: str) -> list[int]:
-        tokens: list[int] = self._tokenizer(prompt)["input_ids"]
+    def _tokenize(self, prompt: str, start: list[int]) -> list[int]:
+        # Without what the tokenizer puts at the end: the text is to go on.
+        tokens = started(self._tokenizer(prompt, add_special_tokens=False)["input_ids"], start)
         if not tokens:  # A model with no start token has seen documents start after an end token.
             special = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
             tokens = [token for token in special if token is not None][:1]
@@ -122,9 +132,9 @@ class LanguageModel(Producer):
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         given = np.full((len(indices), self._length), -1, np.int64)
         draws = np.empty(given.shape)
-        for row, index in enumerate(indices):
+        starts = [self._starts[number] for number in self._order.choose(indices)]
+        for row, (index, start) in enumerate(zip(indices, starts, strict=True)):
             random = np.random.default_rng(derive_seed(self._seed, "tokens", self._split, index))
-            start = self._starts[random.integers(len(self._starts))]
             given[row, : len(start)] = start
             draws[row] = random.random(self._length)
         tokens = upload(given, self._device)

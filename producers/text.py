@@ -4,9 +4,10 @@ import codecs
 import itertools
 import logging
 import os
+import re
 import tempfile
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from gensocket.producers._files.files import BrokenFiles, Warnings
 from gensocket.producers._files.tables import WrongField
 from gensocket.producers._files.text import READ_ERRORS
 from gensocket.producers._models.checkpoint import Checkpoint
+from gensocket.producers._models.words import start_ids, started, vocabulary_of
 
 __all__ = ["Text"]
 
@@ -25,14 +27,25 @@ log = logging.getLogger(__name__)
 
 _TOKEN = np.dtype(np.uint32)
 _GROUP = 1 << 19  # Characters given to the tokenizer at once.
+_PIECE = 1 << 16  # Of one text. A tokenizer needs far more memory than the text that it is given.
+_CONTEXT = 64
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+
+
+class _Part(NamedTuple):
+    """Some of a document's text, and the last of what came before it there."""
+
+    before: str
+    text: str
+    is_last: bool
 
 
 class Text(Producer):
     """Batches of `input_ids` (int64, N x length) and `index`, with no padding.
 
-    `setup` tokenises a file, or a folder of them, into a temporary file. Documents follow each
-    other with the tokenizer's end token between them, and the result is cut every `length`
-    tokens. A document is a file or a line; in JSON or a table it is each record's `field`.
+    `setup` tokenises a file, or a folder of them, into a temporary file. Each document is put
+    between the tokenizer's start token, if it adds one, and its end token, and the result is cut
+    every `length` tokens. A document is a file, a line, or a record's `field`.
     """
 
     def __init__(
@@ -78,6 +91,7 @@ class Text(Producer):
             "vocab_size": len(tokenizer),
             "eos_token_id": end,
             "tokenizer": os.path.abspath(name) if os.path.isdir(name) else name,
+            "vocabulary": vocabulary_of(tokenizer),
         }
         log.info("Tokenising %d file(s) in %r.", len(paths), self._path)
         self._tokens = tokens = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
@@ -136,16 +150,18 @@ class Text(Producer):
             "Save a copy that has one, and give its folder."
         )
 
-    def _groups(self, path: str) -> Iterator[list[Piece]]:
+    def _groups(self, path: str) -> Iterator[list[_Part]]:
         def bad_record(where: str, error: Exception) -> None:
             self._broken.report(f"{path}:{where}", error, _fix(error))
 
-        group: list[Piece] = []
+        group: list[_Part] = []
         characters = 0
         try:
-            for piece in read_pieces(path, *self._reading, bad_record, self._warnings.of_file):
-                group.append(piece)
-                characters += len(piece[0])
+            for part in _parts(
+                read_pieces(path, *self._reading, bad_record, self._warnings.of_file)
+            ):
+                group.append(part)
+                characters += len(part.text)
                 if characters >= _GROUP:
                     yield group
                     group, characters = [], 0
@@ -166,14 +182,34 @@ def _fix(error: BaseException | None) -> str | None:
     return "Set field= to the column or key that holds the text" if is_field else None
 
 
-def _encode(tokenizer: Any, pieces: list[Piece], end: int) -> bytes:
-    rows = tokenizer(
-        [text for text, _ in pieces],
-        add_special_tokens=False,
-        return_attention_mask=False,
-        verbose=False,
-    )["input_ids"]
-    for row, (_, is_last) in zip(rows, pieces, strict=True):
+def _parts(pieces: Iterable[Piece]) -> Iterator[_Part]:
+    """The documents, with long ones cut where no token is likely to lie across the cut."""
+    before, rest = "", ""
+    for text, is_last in pieces:
+        rest, at = rest + text, 0
+        while len(rest) - at > _PIECE:
+            gap = _BETWEEN_WORDS.search(rest, at + _PIECE // 2, at + _PIECE)
+            part = rest[at : gap.start() if gap else at + _PIECE]
+            yield _Part(before, part, False)
+            before, at = part[-_CONTEXT:], at + len(part)
+        rest = rest[at:]
         if is_last:
-            row.append(end)
+            yield _Part(before, rest, True)
+            before, rest = "", ""
+
+
+def _encode(tokenizer: Any, parts: list[_Part], end: int) -> bytes:
+    def ids(text: str | list[str]) -> Any:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return tokenizer(text, **options)["input_ids"]
+
+    start, rows = start_ids(tokenizer), ids([part.before + part.text for part in parts])
+    closing = [] if start == [end] else [end]  # OPT starts a text with its end token.
+    for at, (part, row) in enumerate(zip(parts, rows, strict=True)):
+        if part.before:  # Without it, many tokenizers would mark the start of a text.
+            known = ids(part.before)
+            row = row[len(known) :] if row[: len(known)] == known else ids(part.text)
+        else:
+            row = started(row, start)
+        rows[at] = row + closing if part.is_last else row
     return np.fromiter(itertools.chain.from_iterable(rows), _TOKEN).tobytes()

@@ -4,7 +4,7 @@ model: distilbert/distilgpt2  # a transformers model: hub name or folder
 revision: null  # a branch, tag or commit of a hub model
 batch_size: 16  # samples in a batch
 length: 64  # tokens in a sample, its prompt included
-prompts: null  # a list of openings, one drawn per sample; null starts from nothing
+prompts: null  # a list of openings, which take turns in a shuffled order; null starts from nothing
 prompt_file: null  # or a file of them: one per line, or CSV, TSV, JSON, JSON Lines or Parquet
 prompt_field: null  # the column or key that holds the prompt; null: prompt, prompts, caption or text
 temperature: 1.0  # lower is more predictable; 0 always takes the likeliest token

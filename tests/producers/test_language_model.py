@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from tiny_transformers import gpt2, llama, save_with_words
+from tiny_transformers import gpt2, llama, save_with_words, words
 from toy_producers import first
 
 from gensocket._base.errors import UsageError
@@ -60,6 +60,23 @@ def test_each_token_is_fed_once(tiny, monkeypatch):
     monkeypatch.setattr(type(model.transformer), "forward", counting)
     first(LanguageModel(model=folder, prompts=["a b c"], length=6), 1)
     assert fed == [3, 1, 1]
+
+
+def test_each_prompt_is_used_before_any_is_used_twice(tiny):
+    producer = LanguageModel(model=tiny[0], prompts=list("abcdefg"), length=2, batch_size=7)
+    for batch in first(producer, 2):
+        assert sorted(batch["input_ids"][:, 0].tolist()) == list(range(1, 8))
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+def test_a_prompt_has_one_start_token_and_is_not_closed(tmp_path, template):
+    model = llama()
+    model.resize_token_embeddings(11, mean_resizing=False)
+    for part in (model, words(template)):
+        part.save_pretrained(tmp_path)
+    producer = LanguageModel(model=tmp_path, prompts=["a b", "<s> a b"], length=4, temperature=0)
+    following = model(torch.tensor([[8, 1, 2]])).logits[0, -1].argmax().item()
+    assert first(producer, 1)[0]["input_ids"].unique(dim=0).tolist() == [[8, 1, 2, following]]
 
 
 def test_seeds_and_splits_differ(tiny):

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tiny_transformers import words
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from gensocket import Consumer
@@ -53,6 +54,7 @@ def test_documents_are_packed_without_padding(load, tokenizer, tmp_path):
     assert ids.flatten().tolist() == expected[: ids.numel()]
     assert "1 of type '.png'" in info.pop("warnings")[0]
     assert info.pop("tokenizer") == tokenizer.name_or_path
+    assert info.pop("vocabulary").startswith(f"{len(tokenizer)}:")
     assert info == {"skipped": 0, "vocab_size": len(tokenizer), "eos_token_id": expected[-1]}
     options = {"tokenizer": tokenizer.name_or_path, "length": 2, "batch_size": 3}
     check_producer(lambda: Text(path=tmp_path / "a.txt", **options))
@@ -79,6 +81,42 @@ def test_a_long_file_is_tokenised_as_if_whole(load, tokenizer, monkeypatch):
     monkeypatch.setattr(documents, "_PIECE", 40)
     text = "\n".join([STORY] * 30)
     assert load({"a.txt": text})[0].flatten().tolist() == tokenizer.encode(f"{text}<end>")
+
+
+@pytest.mark.parametrize("marks_the_start", [False, True])
+def test_a_long_record_is_tokenised_in_pieces(load, tmp_path_factory, monkeypatch, marks_the_start):
+    model = Tokenizer(models.BPE())
+    model.pre_tokenizer = pre_tokenizers.Metaspace()
+    if marks_the_start:
+        model.normalizer = normalizers.Prepend("▁")
+    model.train_from_iterator([STORY])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=model, eos_token="<end>")
+    tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("metaspace"))
+    text, sizes, call = " ".join([STORY] * 30), [], PreTrainedTokenizerFast.__call__
+
+    def measured(self, texts, **options):
+        sizes.extend(map(len, texts))
+        return call(self, texts, **options)
+
+    monkeypatch.setattr("gensocket.producers.text._PIECE", 100)
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
+    ids = load({"a.jsonl": json.dumps({"text": text})}, tokenizer=folder)[0]
+    assert ids.flatten().tolist() == tokenizer.encode(f"{text}<end>") and 50 < max(sizes) < 200
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("<s> $A", [8, 1, 9, 8, 2, 9]),
+        ("<s> $A </s>", [8, 1, 9, 8, 2, 9]),
+        ("</s> $A", [9, 1, 9, 8, 2]),
+        ("$A", [1, 9, 8, 2, 9]),
+    ],
+)
+def test_a_document_starts_as_the_tokenizer_starts_it(load, tmp_path_factory, template, expected):
+    words(template).save_pretrained(folder := tmp_path_factory.mktemp("words"))
+    ids = load({"a.txt": "a\n<s> b"}, tokenizer=folder, document="line")[0]
+    assert ids.flatten().tolist() == expected
 
 
 def test_through_the_command(processes, tmp_path, tokenizer):

@@ -32,9 +32,9 @@ def resnet():
     return transformers.ResNetModel(config)
 
 
-def save_with_words(model, folder):
+def save_with_words(model, folder, order=WORDS):
     model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(order)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     tokenizer.save_pretrained(folder)
@@ -45,3 +45,15 @@ def save_with_processor(model, folder):
     model.save_pretrained(folder)
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     return model.eval()
+
+
+def words(template="$A", **options):
+    """A tokenizer that also has `<s>` (8), `</s>` (9) and `<pad>` (10), and adds `template`."""
+    numbers = {word: n for n, word in enumerate([*WORDS, "<s>", "</s>", "<pad>"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[(name, numbers[name]) for name in ("<s>", "</s>")]
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special, **options)
