@@ -13,6 +13,7 @@ from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.loading import named_runner, own_runner
 from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Inputs, Request
 from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._encode.vocabulary import agree_on_vocabulary
 from gensocket.producers._files.files import Warnings
 from gensocket.producers._models.checkpoint import DTYPES, check_dtype, dtype_for
 from gensocket.producers._pixel_option import are_byte_pixels
@@ -87,6 +88,7 @@ class Encode(Stage):
         super().setup(device, seed)
         self.transform_seed = derive_seed(seed, "encode", self._key, str(self._field))
         self._splitter, self._warnings = splitter_for(self.source), Warnings()
+        info = self.source.info()
         self._request = request = Request(
             output=self._output,
             layers=self._layers,
@@ -96,6 +98,8 @@ class Encode(Stage):
             tokenizer=self._tokenizer,
             max_length=self._max_length,
             by_name=isinstance(self._field, dict),
+            sample_rate=info.get("sample_rate"),
+            warn=self._warnings.add,
             device=device,
             precision=dtype_for(self._dtype, device),
         )
@@ -113,14 +117,7 @@ class Encode(Stage):
             self._about["temperature"] = self._temperature
         if self._layers:
             self._about["layers"] = list(self._layers)
-        ours, theirs = self._about.get("vocab_size"), self.source.info().get("vocab_size")
-        # Models round their vocabularies up a little.
-        if self._field == "input_ids" and ours and theirs and abs(ours - theirs) > 0.05 * ours:
-            self._warnings.add(
-                f"The source has a vocabulary of {theirs} tokens and {name!r} one of {ours}, so an "
-                "id may mean different things. Set the source's tokenizer to the model's, or field "
-                "to strings."
-            )
+        self._about |= agree_on_vocabulary(self._run, name, self._field, info)
 
     def transform(self, batch: Any) -> Any:
         try:

@@ -13,7 +13,7 @@ top_k: 64  # tokens kept at each position by top_logits and sampled_logits
 field: image  # what the model is given: a key, a position, a list of them, or {argument: key}
 keep_field: true  # false leaves that out of the stream
 key: null  # the new field's name, and a prefix for any others; null is the value of output
-resolution: null  # resize to this for the model; null is the size it was trained at (a VAE: any)
+resolution: null  # resize whole images to this; null: as the model's processor does (a VAE: any size)
 tokenizer: null  # for a field of strings: hub name or folder; null is the model's own
 max_length: null  # pad and cut strings to this many tokens; null: a pipeline's, or the batch's longest
 dtype: auto  # float32, float16 or bfloat16; auto is half precision on a GPU

@@ -17,7 +17,7 @@ from gensocket.producers._encode.tokens import Tokens
 
 class Function:
     def __init__(self, module: Any, request: Request, tokens: Tokens | None = None) -> None:
-        self.module, self._request, self._tokens = module, request, tokens
+        self.module, self._request, self.tokens = module, request, tokens
         self.about: dict[str, Any] = {}
         if isinstance(module, torch.nn.Module):
             module.to(request.device).eval()
@@ -30,8 +30,9 @@ class Function:
     def __call__(self, inputs: Inputs) -> Fields:
         made: Fields = {}
         (name, first), *_ = inputs.items()
-        if self._tokens and is_text(first):
-            made = self._tokens(first)
+        if self.tokens and is_text(first):
+            made = self.tokens(first)
+            made.pop("token_type_ids", None)
             inputs = {**inputs, name: made["input_ids"]}
             if "attention_mask" in self._signature.parameters:
                 inputs["attention_mask"] = made["attention_mask"]

@@ -1,7 +1,6 @@
 """Choosing how to run what `model` names."""
 
 import inspect
-import logging
 import re
 from typing import Any
 
@@ -11,14 +10,14 @@ from gensocket.kit import UsageError, require
 from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.request import FROM_LOGITS, Request, Runner
 from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._encode.sound import Sound
 from gensocket.producers._encode.tokens import Tokens
 from gensocket.producers._encode.vision import Vae, Vision
 from gensocket.producers._models.checkpoint import Checkpoint, run_in_float32
 from gensocket.producers._models.repository import Repository
 
-log = logging.getLogger(__name__)
-
 _TEXT_FIELDS = re.compile(r".*input_ids|text|caption|prompt")
+_PROCESSED = ("input_values", "input_features", "inputs")
 _VAE_PARTS = ("vae", "vqvae", "movq")
 _SCALING = ("scaling_factor", "shift_factor", "latents_mean")
 # These give T5 no mask, and their denoisers read its states at the padding too.
@@ -32,7 +31,8 @@ def own_runner(model: Any, request: Request) -> Runner:
     if request.output == "latent" and "diffusers" in libraries:
         return Vae(model, request, own=True)
     if libraries[0] == "transformers" and takes_ids and request.output != "latent":
-        return SequenceModel(model, request, _tokens(request, None), own=True)
+        origin = Checkpoint(model.name_or_path, None, "text") if model.name_or_path else None
+        return SequenceModel(model, request, _tokens(request, origin), own=True)
     return Function(model, request, _tokens(request, None) if request.tokenizer else None)
 
 
@@ -56,6 +56,15 @@ def _usual_part(repository: Repository, output: str | None) -> str:
     if not repository.is_pipeline:
         return ""
     usual = {"latent": _VAE_PARTS, "hidden": ("text_encoder",)}.get(output or "", ())
+    if output == "hidden" and "text_encoder" in repository.parts:
+        kind = repository.config["text_encoder"][1]
+        if "text_encoder_2" in repository.parts or not re.match("CLIP|U?M?T5", kind):
+            raise UsageError(
+                f"The denoiser of {repository.name!r} takes several encoders, an earlier layer or "
+                "a templated prompt, and hidden is one encoder's last state. If that is what you "
+                "want, name the encoder: subfolder=text_encoder, or in latents, "
+                "text_encoder=text_encoder."
+            )
     for part in usual:
         if part in repository.parts:
             return part
@@ -74,20 +83,12 @@ def _part(repository: Repository, part: str, first: Any, request: Request) -> Ru
     checkpoint = Checkpoint(folder / part, None, "text", repository.variant(part))
     if not has_words:
         return _transformers(checkpoint, first, request, _tokens(request, checkpoint))
-    kind, family = str(config.get("model_type")), str(repository.config.get("_class_name"))
-    is_clip = kind.startswith("clip")
-    if request.output == "hidden" and (
-        "text_encoder_2" in repository.parts or not (is_clip or kind.endswith("t5"))
-    ):
-        log.warning(
-            "hidden is the last hidden state of %s alone. The denoiser of a %s may take another "
-            "layer, a templated prompt or several encoders.",
-            *(part, family),
-        )
+    family = str(repository.config.get("_class_name"))
+    is_clip = str(config.get("model_type")).startswith("clip")
     source = request.tokenizer or folder / words
     tokenizer = Checkpoint(source, None, "text").tokenizer()
     length = request.max_length or _pipeline_length(family, is_clip, tokenizer)
-    tokens = Tokens(lambda: tokenizer, length, warn=request.max_length is None)
+    tokens = Tokens(lambda: tokenizer, length, None if request.max_length else request.warn)
     masks = bool(config.get("use_attention_mask")) if is_clip else not _UNMASKED.match(family)
     return _transformers(checkpoint, "input_ids", request, tokens, masks)
 
@@ -126,7 +127,7 @@ def _diffusers(repository: Repository, part: str, config: Any, request: Request)
 
 
 def _transformers(
-    checkpoint: Checkpoint, first: Any, request: Request, tokens: Tokens, masks: bool = True
+    checkpoint: Checkpoint, first: Any, request: Request, tokens: Tokens, masks: bool | None = None
 ) -> Runner:
     import transformers
 
@@ -147,23 +148,30 @@ def _transformers(
         reads_text = _TEXT_FIELDS.fullmatch(str(first)) is not None
     else:
         reads_text = getattr(kind, "main_input_name", None) != "pixel_values"
+    scores = request.output in FROM_LOGITS
     if not reads_text:
-        return Vision(checkpoint, request)
-    if request.resolution:
+        body = saved if saved.endswith("WithProjection") else "AutoModel"
+        saved = "AutoModelForImageClassification" if scores else body
+    elif request.resolution:
         raise UsageError("resolution is for a model that is given images. Leave it null.")
-    # The class that was saved, so that layers have the checkpoint's names for any output.
-    if request.output in FROM_LOGITS and not re.search("For[A-Z]|LMHead", saved):
+    # Text runs in the class that was saved, so that layers have its names for any output.
+    elif scores and not re.search("For[A-Z]|LMHead", saved):
         saved = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     module, missing = checkpoint.model(saved or "AutoModel", request.precision)
-    if missing := [name for name in missing if not name.startswith("pooler.")]:
+    # Many checkpoints have no pooler, which only pooled features would need.
+    if needed := [name for name in missing if not name.startswith("pooler.")]:
         raise UsageError(
-            f"The checkpoint has no weights for {missing[:3]}, so its output would be noise. "
-            "Choose another model"
-            + (", or output=hidden." if request.output in FROM_LOGITS else ".")
+            f"The checkpoint has no weights for {needed[:3]}, so its output would be noise. "
+            "Choose another model" + (", or output=features or hidden." if scores else ".")
         )
-    if request.output in FROM_LOGITS and module.get_output_embeddings() is not None:
+    if not reads_text:
+        return Vision(module, checkpoint.load("AutoImageProcessor"), request, pooled=not missing)
+    if scores and module.get_output_embeddings() is not None:
         run_in_float32(module.get_output_embeddings(), request.device)
-    return SequenceModel(module, request, tokens, masks=masks)
+    runner = SequenceModel(module, request, tokens, masks=masks)
+    if module.main_input_name in _PROCESSED and first != module.main_input_name:
+        return Sound(runner, checkpoint, request)
+    return runner
 
 
 def _tokens(request: Request, checkpoint: Checkpoint | None) -> Tokens:

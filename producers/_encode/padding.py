@@ -1,6 +1,5 @@
 """Rows of ids: their limits, their padding and their positions."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -10,26 +9,16 @@ from gensocket.kit import UsageError
 from gensocket.producers._encode.request import Inputs
 
 
-def _padding_position(model: Any) -> int | None:
-    """RoBERTa and its kin number positions themselves, from just past this one."""
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and isinstance(module, nn.Embedding):
-            return module.padding_idx
-    return None
-
-
-def takes_positions(model: Any) -> bool:
-    takes = "position_ids" in inspect.signature(model.forward).parameters
-    return takes and model.main_input_name == "input_ids" and _padding_position(model) is None
-
-
 def limit_of(model: Any) -> int | None:
     """The most tokens that the model reads."""
     most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not most or most < 0:
         return None
-    padding = _padding_position(model)
-    return int(most if padding is None else most - padding - 1)
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and isinstance(module, nn.Embedding):
+            # RoBERTa and its kin number positions from just past that of the padding.
+            return int(most if module.padding_idx is None else most - module.padding_idx - 1)
+    return int(most)
 
 
 def positions_of(mask: Tensor) -> Tensor:

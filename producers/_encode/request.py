@@ -1,6 +1,7 @@
 """What `encode` asks of a model, and what every kind of model offers it."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,6 +29,9 @@ class Request:
     max_length: int | None
     by_name: bool
     """Whether `field` names the model's arguments."""
+    sample_rate: int | None
+    """Of the source's sound, if it states one."""
+    warn: Callable[[str], None]
     device: torch.device
     precision: torch.dtype
 

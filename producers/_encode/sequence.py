@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
-from gensocket.producers._encode import padding
+from gensocket.producers._encode import alone, padding
 from gensocket.producers._encode.head import Head
 from gensocket.producers._encode.inputs import is_text
 from gensocket.producers._encode.layers import Layers
@@ -24,21 +24,29 @@ _IGNORED = -100
 
 
 class SequenceModel:
-    """`masks=False` is for a text encoder that its pipeline runs with no mask."""
+    """A pipeline's text encoder runs as there: padded as it is, and with a mask if `masks`."""
 
     def __init__(
-        self, module: Any, request: Request, tokens: Tokens, own: bool = False, masks: bool = True
+        self,
+        module: Any,
+        request: Request,
+        tokens: Tokens,
+        own: bool = False,
+        masks: bool | None = None,
     ) -> None:
         self.module = module.to(request.device).eval()
         leave_out_cudnn_attention(request.device)
-        self._request, self._tokens, self._masks = request, tokens, masks
+        self._request, self.tokens, self._masks = request, tokens, masks is not False
         self._precision = request.autocast if own else contextlib.nullcontext
         self._layers = Layers(module, request)
         self._is_paired = hasattr(module, "get_text_features") and hasattr(module, "text_model")
         self._text = module.text_model if self._is_paired else module
         self._main = "input_ids" if self._is_paired else module.main_input_name
-        self._takes_positions = padding.takes_positions(self._text)
+        self._classifies = type(module).__name__.endswith("Classification")
         self._limit = padding.limit_of(self._text)
+        # SigLIP pools the last place of a row that is padded to its full length.
+        self._width = self._limit if module.config.model_type.startswith("siglip") else None
+        self._hides_padding = self._main == "input_ids" and masks is None and not self._width
         self.about: dict[str, Any] = {}
         if self._limit and (request.max_length or 0) > self._limit:
             raise UsageError(f"The model reads at most {self._limit} tokens. Lower max_length.")
@@ -48,9 +56,35 @@ class SequenceModel:
             if request.output in SPARSE and module.get_output_embeddings() is not None:
                 head = Head(module, request.device)
                 self._head = head if head.is_separable else None
-        if request.output in FROM_LOGITS and type(module).__name__.endswith("Classification"):
-            names = module.config.id2label
-            self.about["classes"] = [names[label] for label in sorted(names)]
+        if request.output in FROM_LOGITS and self._classifies:
+            self.about["classes"] = [name for _, name in sorted(module.config.id2label.items())]
+        self._takes_positions = False
+        self._harmful: list[int] = []
+        """The ends of a row at which padding changes the output."""
+        if self._hides_padding:
+            self._try_padding()
+
+    @torch.no_grad()
+    def _try_padding(self) -> None:
+        """Some models take no mask, convolve over the padding, or pool the last place."""
+        config, trials = self._text.config.get_text_config(), {}
+        for side in (0, -1):
+            trial = alone.trial_batch(config, self._limit, left=side == 0)
+            if self.module.config.is_encoder_decoder and not self._classifies:
+                trial["decoder_input_ids"] = trial["input_ids"][:1, :3].repeat(3, 1)
+            trials[side] = self._checked(trial, "")
+        row = {name: one[:1] for name, one in trials[0].items()}
+        counted = {"position_ids": padding.positions_of(row["attention_mask"])}
+        if "position_ids" in inspect.signature(self._text.forward).parameters:
+            # Not all models count from 0.
+            self._takes_positions = alone.agree(
+                lambda given, _: self._run(given | counted, None), self._run, row, 0
+            )
+        tolerance = 2e-5 if self._request.precision == self.module.dtype == torch.float32 else 0.05
+        each = partial(alone.row_by_row, self._run)
+        self._harmful = [
+            s for s in trials if not alone.agree(self._run, each, trials[s], tolerance)
+        ]
 
     def __call__(self, inputs: Inputs, beside: Inputs | None = None) -> Fields:
         """`beside` holds what the model is given unasked, such as the mask."""
@@ -67,6 +101,12 @@ class SequenceModel:
             target = labels if isinstance(labels, Tensor) else inputs.get("decoder_input_ids")
             if target is not None:
                 made["decoder_attention_mask"] = (target != _IGNORED).long()
+        mask = inputs.get("attention_mask")
+        is_harmed = self._harmful and mask is not None and not mask[:, self._harmful].all()
+        # A classifier that has no id for padding takes no batch at all.
+        if is_harmed or (self._classifies and -1 in self._harmful):
+            draws = draws_for(len(inputs["input_ids"]), self._request)
+            return alone.row_by_row(self._run, inputs, draws) | made
         if self._head is None:
             return few_rows_at_a_time(self._run, inputs, self._request) | made
         return self._run(inputs, draws_for(len(inputs["input_ids"]), self._request)) | made
@@ -95,11 +135,15 @@ class SequenceModel:
     def _tokenised(self, inputs: Inputs) -> tuple[Inputs, Fields]:
         made: Fields = {}
         if is_text(inputs.get("input_ids")):
-            made = self._tokens(inputs["input_ids"])
+            made = self.tokens(inputs["input_ids"], width=self._width)
+            inputs = inputs | made
+            made.pop("token_type_ids", None)
+            if self._width:
+                self._masks = "attention_mask" in self.tokens.tokenizer.model_input_names
         if is_text(inputs.get("labels")):
             if not self.module.config.is_encoder_decoder:
                 raise UsageError("Only an encoder-decoder takes a second text. Set field to one.")
-            target = self._tokens(inputs["labels"], target=True)
+            target = self.tokens(inputs["labels"], target=True)
             made["labels"] = target["input_ids"].masked_fill(
                 target["attention_mask"] == 0, _IGNORED
             )
@@ -117,9 +161,20 @@ class SequenceModel:
                 )
         if self._main == "input_ids":
             padding.check_ids(inputs, self.about["vocab_size"], self._limit, fix)
+            least = self._request.max_length or self._width
+            if self._width and inputs["input_ids"].shape[1] < least:
+                raise UsageError(
+                    f"SigLIP takes rows that are padded to {self._width} tokens. Tokenise with "
+                    "padding='max_length', or set field to strings."
+                )
         elif not inputs[self._main].is_floating_point():
             raise UsageError(f"The model's {self._main} must be floats. Check field.")
         moved = {name: upload(value, self._request.device) for name, value in inputs.items()}
+        pad = getattr(self._text.config.get_text_config(), "pad_token_id", None)
+        mask = moved.get("attention_mask")
+        if self._hides_padding and mask is not None and pad in range(self.about["vocab_size"]):
+            # Some models find the padding by their own id for it, whatever the mask says.
+            moved["input_ids"] = moved["input_ids"].masked_fill(mask == 0, pad)
         return {
             name: one.to(self.module.dtype) if one.is_floating_point() else one.long()
             for name, one in moved.items()
@@ -154,14 +209,17 @@ class SequenceModel:
             return from_logits(result.logits, request, draws, positions) | layers
         if request.output == "hidden":
             return {MAIN: result.last_hidden_state} | layers
-        if self._is_paired:
-            return {MAIN: getattr(result, "pooler_output", result)} | layers
+        # A `pooler` is BERT's, which was trained to tell whether two sentences follow each other.
+        if getattr(self.module.base_model, "pooler", None) is None:
+            for name in ("text_embeds", "pooler_output"):
+                if getattr(result, name, None) is not None:
+                    return {MAIN: result[name]} | layers
         return {MAIN: padding.mean_of(result.last_hidden_state, mask)} | layers
 
     def _runs_decoder(self, inputs: Inputs) -> bool:
         output, has_target = self._request.output, inputs.keys() & {"labels", "decoder_input_ids"}
         is_wanted = output in FROM_LOGITS or (output is None and bool(has_target))
-        return is_wanted and self.module.config.is_encoder_decoder
+        return is_wanted and self.module.config.is_encoder_decoder and not self._classifies
 
     def _call_for(self, inputs: Inputs) -> Any:
         """A call of no more of the model than the output needs."""
@@ -171,10 +229,10 @@ class SequenceModel:
         elif model.config.is_encoder_decoder:
             if self._runs_decoder(inputs):
                 inputs = padding.with_decoder_ids(model, inputs)
-            else:
+            elif not (self._classifies and output in FROM_LOGITS):
                 model = model.get_encoder()
                 inputs = {k: v for k, v in inputs.items() if k in (self._main, "attention_mask")}
-        elif output in ("features", "hidden"):
+        elif output in ("features", "hidden") and not hasattr(model, "text_projection"):
             model = model.base_model
         parameters = inspect.signature(getattr(model, "forward", model)).parameters
         options = {"use_cache": False} if "use_cache" in parameters else {}

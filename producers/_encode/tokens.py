@@ -1,6 +1,5 @@
 """Strings to padded rows of ids."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,42 +8,54 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError
-
-log = logging.getLogger(__name__)
+from gensocket.producers._models.words import start_ids
 
 
 class Tokens:
     """Pads on the right: to `length`, where it also cuts, or else to the batch's longest."""
 
-    def __init__(self, load: Callable[[], Any], length: int | None, warn: bool = False) -> None:
+    def __init__(
+        self, load: Callable[[], Any], length: int | None, warn: Callable[[str], None] | None = None
+    ) -> None:
         self._load, self._length, self._warn = load, length, warn
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        """Not loaded before a string comes, since a model that is given ids needs none."""
+    def tokenizer(self) -> Any:
+        """Not loaded before it is needed, since a model that is given ids may have none."""
         return self._load()
 
-    def __call__(self, texts: Sequence[str], target: bool = False) -> dict[str, torch.Tensor]:
-        tokenizer = self._tokenizer
+    def __call__(
+        self, texts: Sequence[str], target: bool = False, width: int | None = None
+    ) -> dict[str, torch.Tensor]:
+        """`width` is the least that rows are padded to, if there is no `length`."""
+        tokenizer, start = self.tokenizer, [] if target else start_ids(self.tokenizer)
         given = {"text_target" if target else "text": list(map(str, texts)), "verbose": False}
-        rows = tokenizer(**given)["input_ids"]
-        longest = max(map(len, rows))
+        made = tokenizer(**given)
+        longest = max(map(len, made["input_ids"]))
         if self._length and longest > self._length:
             if self._warn:
-                self._warn = False
-                log.warning(
-                    "A text of %d tokens is cut to the pipeline's %d, as any other will be. "
-                    "Setting max_length silences this.",
-                    *(longest, self._length),
+                self._warn(
+                    f"A text of {longest} tokens is cut to the pipeline's {self._length}, as any "
+                    "other will be. Setting max_length silences this."
                 )
+                self._warn = None
             # By the tokenizer, which keeps its closing token.
-            rows = tokenizer(**given, truncation=True, max_length=self._length)["input_ids"]
-            if max(map(len, rows)) > self._length:
+            made = tokenizer(**given, truncation=True, max_length=self._length)
+            if max(map(len, made["input_ids"])) > self._length:
                 raise UsageError("max_length leaves no room beside the special tokens. Raise it.")
+        made["attention_mask"] = [[1] * len(row) for row in made["input_ids"]]
+        for at, ids in enumerate(made["input_ids"]):
+            if ids[: 2 * len(start)] == 2 * start:  # A rendered chat template has its own.
+                for rows in made.values():
+                    del rows[at][: len(start)]
+        longest = max(map(len, made["input_ids"]))
+        # The tokenizer's own padding needs a pad token, and fails on a batch of empty texts.
         pads = tokenizer.pad_token_id, tokenizer.eos_token_id, 0
         pad = next(one for one in pads if one is not None)
-        ids = np.full((len(rows), self._length or longest or 1), pad, np.int64)
-        mask = np.zeros_like(ids)
-        for at, row in enumerate(rows):
-            ids[at, : len(row)], mask[at, : len(row)] = row, 1
-        return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+        shape = len(texts), self._length or max(longest, width or 1)
+        padded = {}
+        for name, rows in made.items():
+            padded[name] = np.full(shape, pad if name == "input_ids" else 0, np.int64)
+            for at, row in enumerate(rows):
+                padded[name][at, : len(row)] = row
+        return {name: torch.from_numpy(rows) for name, rows in padded.items()}

@@ -10,8 +10,7 @@ from gensocket.kit import UsageError
 from gensocket.producers._encode.layers import Layers
 from gensocket.producers._encode.logits import draws_for, from_logits
 from gensocket.producers._encode.request import FROM_LOGITS, MAIN, Fields, Inputs, Request
-from gensocket.producers._models.checkpoint import Checkpoint
-from gensocket.producers._models.image import ImageModel, unit_images
+from gensocket.producers._models.image import Processor, unit_images
 from gensocket.producers._tensors import upload
 
 _VIDEO_VAES = {"AutoencoderKLQwenImage", "AutoencoderKLWan"}
@@ -22,20 +21,51 @@ _VAES = _VIDEO_VAES | {
 
 
 class Vision:
-    def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
-        classify = request.output in FROM_LOGITS
-        self._model = ImageModel(checkpoint, classify, request.resolution, request.precision)
-        self.module, self._request = self._model.module.to(request.device), request
-        self.about: dict[str, Any] = {"classes": self._model.classes} if classify else {}
-        self._layers = Layers(self.module, request)
+    """`pooled` says whether the checkpoint has the weights of its pooler."""
+
+    def __init__(self, module: Any, processor: Any, request: Request, pooled: bool) -> None:
+        self.module, self._request, self._pooled = module.to(request.device), request, pooled
+        config = getattr(module.config, "vision_config", module.config)
+        timm = getattr(processor, "data_config", None)
+        channels = timm["input_size"][0] if timm else getattr(config, "num_channels", 3)
+        self._processor = Processor(processor, channels, request.resolution)
+        self._layers = Layers(module, request)
+        self._has_class_token = any(
+            name.endswith(("cls_token", "class_embedding")) for name, _ in module.named_parameters()
+        )
+        self.about: dict[str, Any] = {}
+        if request.output in FROM_LOGITS:
+            names = module.config.id2label or {}
+            self.about["classes"] = [names[label] for label in sorted(names)]
 
     def __call__(self, inputs: Inputs) -> Fields:
         request, images = self._request, _images(inputs, self._request)
-        run = self._model.hidden if request.output == "hidden" else self._model
-        result, layers = self._layers.run(lambda: run(images))
+        given = self._processor(images)
+        pixels = given["pixel_values"] = given["pixel_values"].to(request.precision)
+        if self.module.config.model_type == "vit_mae":
+            # It keeps a share of the patches, sorted by this noise.
+            self.module.config.mask_ratio = 0.0
+            count = pixels.shape[2:].numel() // self.module.config.patch_size**2
+            given["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
+        result, layers = self._layers.run(lambda: self._output(given))
         if request.output is None:
             return layers
         return from_logits(result, request, draws_for(len(images), request)) | layers
+
+    def _output(self, given: Inputs) -> Tensor:
+        if self._request.output in FROM_LOGITS:
+            return self.module(**given).logits
+        is_paired = hasattr(self.module, "get_image_features")
+        output = (self.module.get_image_features if is_paired else self.module)(**given)
+        if self._request.output == "hidden":
+            return output.last_hidden_state
+        for name in ("image_embeds", "pooler_output") if self._pooled else ():
+            if getattr(output, name, None) is not None:
+                return output[name].flatten(1)
+        hidden = output.last_hidden_state
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
 
 
 class Vae:
@@ -76,9 +106,7 @@ class Vae:
     def __call__(self, inputs: Inputs) -> Fields:
         side, config = self._request.resolution, self.module.config
         channels = 3 if self._is_video else config.get("in_channels", 3)
-        images = unit_images(
-            _images(inputs, self._request), channels, (side, side) if side else None
-        )
+        images = unit_images(_images(inputs, self._request), channels, side)
         pixels = (images * 2 - 1).expand(-1, channels, -1, -1).to(self.module.dtype)
         pixels = pixels[:, :, None] if self._is_video else pixels
         with self._precision():

@@ -1,75 +1,64 @@
-"""A pretrained vision model behind one call: images in, features or logits out."""
+"""Batches of images, as a pretrained model's own processor prepares them."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from gensocket.kit import UsageError
-from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers._pixel_option import outside_unit_range
 from gensocket.producers._tensors import upload
 
 
-class ImageModel:
-    """Resizes and normalises whole images as tensors, so that they never leave their device."""
+class Processor:
+    """With `side`, images are resized whole to it, in place of the processor's resize and crop."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, classify: bool, resolution: int | None, dtype: torch.dtype
-    ) -> None:
-        self._classify, self._dtype = classify, dtype
-        self.module, missing = checkpoint.model(
-            "AutoModelForImageClassification" if classify else "AutoModel", dtype
-        )
-        # A classifier's checkpoint has no pooler, and its first token serves instead.
-        self._pooled = not any(name.startswith("pooler.") for name in missing)
-        missing = [name for name in missing if not name.startswith("pooler.")]
-        if missing:
-            raise UsageError(
-                f"The checkpoint has no weights for {missing[:3]}, so its output would be noise. "
-                "Choose another model" + (", or output=features." if classify else ".")
+    def __init__(self, processor: Any, channels: int, side: int | None) -> None:
+        self._processor, self._channels, self._side = processor, channels, side
+        self._is_timm = hasattr(processor, "val_transforms")
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        unit = unit_images(images, self._channels, self._side)
+        if self._side:
+            return self._process(unit)
+        if images.dtype == torch.uint8:
+            return self._process(images)
+        # A resize rounds bytes and not floats. An 8-bit image gives one result in either form.
+        levels = (unit * 255).round_()
+        is_8_bit = (unit * 255 - levels).abs_().amax((1, 2, 3)) < 1e-3
+        kinds = set(is_8_bit.tolist())
+        if len(kinds) == 1:
+            return self._process(levels.byte() if True in kinds else unit)
+        inputs = self._process(unit)
+        inputs["pixel_values"][is_8_bit] = self._process(levels.byte())["pixel_values"][is_8_bit]
+        return inputs
+
+    def _process(self, images: Tensor) -> dict[str, Tensor]:
+        """Of bytes, or of floats in [0, 1]."""
+        images, processor = images.expand(-1, self._channels, -1, -1), self._processor
+        is_bytes = images.dtype == torch.uint8
+        if not self._is_timm:
+            given = images if is_bytes else images * 255
+            if getattr(processor, "backend", None) != "torchvision":  # Then it is Pillow's.
+                given = (images if is_bytes else given.round().byte()).cpu()
+            options = {"do_resize": False} if self._side else {}
+            if self._side and getattr(processor, "do_center_crop", None):
+                options["do_center_crop"] = False
+            inputs = processor(
+                given, input_data_format="channels_first", return_tensors="pt", **options
             )
-        self._paired = not classify and hasattr(self.module, "get_image_features")
-        if not self._paired and self.module.main_input_name != "pixel_values":
-            raise UsageError(
-                f"{type(self.module).__name__} does not take images. For other data, give model "
-                "a _target_ that builds a module from the batch's field to a tensor."
-            )
-        mean, std, size = _preprocessing(checkpoint.load("AutoImageProcessor"))
-        self._mean, self._std = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
-        self._size = (resolution, resolution) if resolution else size
-
-    @property
-    def classes(self) -> list[str]:
-        names = self.module.config.id2label
-        return [names[label] for label in sorted(names)]
-
-    def _pixels(self, images: torch.Tensor) -> torch.Tensor:
-        images = unit_images(images, len(self._mean), self._size)
-        self._mean, self._std = upload(self._mean, images.device), upload(self._std, images.device)
-        return ((images - self._mean) / self._std).to(self._dtype)
-
-    def hidden(self, images: torch.Tensor) -> torch.Tensor:
-        tower = getattr(self.module, "vision_model", self.module)
-        return tower(pixel_values=self._pixels(images)).last_hidden_state
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        pixels = self._pixels(images)
-        if self._classify:
-            return self.module(pixel_values=pixels).logits
-        output = (self.module.get_image_features if self._paired else self.module)(
-            pixel_values=pixels
-        )
-        if isinstance(output, torch.Tensor):
-            return output
-        if self._pooled and getattr(output, "pooler_output", None) is not None:
-            return output.pooler_output.flatten(1)
-        hidden = output.last_hidden_state
-        return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
+        elif self._side:
+            inputs = {"pixel_values": processor.val_transforms.transforms[-1](images)}
+        elif is_bytes and images.is_cpu:  # It takes bytes only through Pillow.
+            inputs = processor(list(images.permute(0, 2, 3, 1).numpy()))
+        else:
+            inputs = processor(images / 255 if is_bytes else images)
+        return {k: upload(v, images.device) for k, v in inputs.items() if isinstance(v, Tensor)}
 
 
-def unit_images(images: torch.Tensor, channels: int, size: tuple[int, int] | None) -> torch.Tensor:
-    """Checked images as floats in [0, 1], resized whole to `size`."""
+def unit_images(images: Tensor, channels: int, side: int | None) -> Tensor:
+    """Checked images as floats in [0, 1], resized whole to a square of `side`."""
     if images.ndim != 4 or images.shape[1] not in (1, channels):
         raise UsageError(
             f"The model takes NCHW images of 1 or {channels} channels, "
@@ -81,21 +70,7 @@ def unit_images(images: torch.Tensor, channels: int, size: tuple[int, int] | Non
             "them itself. Give it uint8, or floats in [0, 1]."
         )
     images = images / 255 if images.dtype == torch.uint8 else images.float()
-    if size and images.shape[2:] != size:
-        images = functional.interpolate(images, size, mode="bicubic", antialias=True)
+    if side and images.shape[2:] != (side, side):
+        images = functional.interpolate(images, (side, side), mode="bicubic", antialias=True)
         images = images.clamp_(0, 1)
     return images
-
-
-def _preprocessing(processor: Any) -> tuple[Any, Any, tuple[int, int] | None]:
-    """The mean, deviation and size that the model was trained with."""
-    if timm := getattr(processor, "data_config", None):
-        return timm["mean"], timm["std"], (timm["input_size"][1], timm["input_size"][2])
-    settings = processor.to_dict()
-    size = settings.get("do_center_crop") and settings.get("crop_size")
-    size = size or settings.get("size") or {}
-    height, width = (size.get(side) or size.get("shortest_edge") for side in ("height", "width"))
-    shape = (height, width) if height and width else None
-    if not settings.get("do_normalize"):
-        return [0.0] * 3, [1.0] * 3, shape
-    return settings["image_mean"], settings["image_std"], shape

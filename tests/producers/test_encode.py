@@ -2,6 +2,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
@@ -12,6 +13,10 @@ from gensocket.producers.shapes import Shapes
 from gensocket.testing import check_producer
 
 RESNET = "timm/resnet18.a1_in1k"
+
+
+def pictures(images):
+    return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in images]
 
 
 def doubled(source, **options):
@@ -91,13 +96,13 @@ def test_timm_teacher_matches_timm():
     import timm
 
     state = torch.get_rng_state()
-    source = Shapes(batch_size=2, resolution=224)
+    source = Shapes(batch_size=2, resolution=224, pixels="uint8")
     encode = Encode(source=source, model=RESNET, output="logits", layers=["fc"])
     [batch] = first(encode, 1)
     assert torch.get_rng_state().equal(state)
     model = timm.create_model(f"hf-hub:{RESNET}", pretrained=True).eval()
-    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
-    expected = model((batch["image"] - mean) / std)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    expected = model(torch.stack([transform(picture) for picture in pictures(batch["image"])]))
     torch.testing.assert_close(batch["logits"], expected, atol=1e-3, rtol=0)
     assert batch["fc"].equal(batch["logits"])
     about = encode.info()["encoders"]["logits"]
@@ -108,14 +113,13 @@ def test_timm_teacher_matches_timm():
 def test_dinov2_matches_its_own_preprocessing():
     import transformers
 
-    [batch] = first(Encode(source=Shapes(batch_size=1)), 1)
+    [batch] = first(Encode(source=Shapes(batch_size=1, pixels="uint8")), 1)
     name = "facebook/dinov2-small"
-    picture = (batch["image"][0].permute(1, 2, 0) * 255).round().byte().numpy()
     processor = transformers.AutoImageProcessor.from_pretrained(name, local_files_only=True)
-    pixels = processor(picture, size={"shortest_edge": 224}, return_tensors="pt")
+    pixels = processor(pictures(batch["image"]), return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(name, local_files_only=True)(**pixels)
     assert batch["features"].shape == (1, 384)
-    assert torch.cosine_similarity(batch["features"], expected.pooler_output) > 0.98
+    torch.testing.assert_close(batch["features"], expected.pooler_output, atol=1e-4, rtol=0)
 
 
 def test_a_local_classifier_gives_features_of_grey_bytes(tiny_vit):

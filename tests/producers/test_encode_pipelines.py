@@ -116,6 +116,11 @@ def test_hidden_is_what_the_pipeline_gives_its_denoiser(saved, family, subfolder
     assert batch["attention_mask"].sum(1).tolist() == [4, 2, 1]
 
 
+def test_one_of_several_text_encoders_must_be_named(saved):
+    with pytest.raises(UsageError, match=r"several encoders.*subfolder=text_encoder"):
+        encoded(saved("sdxl")[0], CAPTIONS, "caption", output="hidden")
+
+
 def test_a_long_caption_is_cut_as_the_pipeline_cuts_it(saved, caplog):
     folder, pipeline = saved("sd")
     batch = encoded(folder, {"caption": ["red " * 20]}, "caption", output="hidden")

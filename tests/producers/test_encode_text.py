@@ -1,12 +1,11 @@
 """`encode` on tokens and strings, against calling each model directly."""
 
-import logging
-
 import pytest
 import tiny_transformers
 import torch
 import transformers as t
 from host_syncs import DEVICE, host_syncs
+from tiny_transformers import WORDS
 from toy_producers import first, running
 
 import gensocket
@@ -16,6 +15,7 @@ from gensocket.producers.cache import Cache
 from gensocket.producers.encode import Encode
 from gensocket.producers.language_model import LanguageModel
 from gensocket.producers.shuffle import Shuffle
+from gensocket.producers.text import Text
 from gensocket.testing import check_producer
 
 SIZES = dict(vocab_size=8, hidden_size=16, intermediate_size=8, num_hidden_layers=1)
@@ -219,13 +219,41 @@ def test_a_teacher_scores_what_a_language_model_generates(saved, tmp_path):
         close(batch["top_logprobs"], expected)
 
 
-def test_another_vocabulary_is_warned_of(saved, caplog):
+@pytest.mark.parametrize("maker", ["text", "language_model", "encode"])
+def test_a_model_refuses_the_ids_of_another_tokenizer(saved, tmp_path, maker):
+    (tmp_path / "corpus.txt").write_text("a b c d")
+    teacher, model = saved("gpt2")
+    for name, order in {"same": WORDS, "other": WORDS[::-1]}.items():
+        tiny_transformers.save_with_words(model, tmp_path / name, order)
+
+    def scored(name, model):
+        folder = tmp_path / name
+        source = {
+            "text": Text(path=tmp_path / "corpus.txt", tokenizer=folder, length=4),
+            "language_model": LanguageModel(model=folder, length=4, size=1),
+            "encode": Encode(source=Table(text=["a b c d"]), model=folder, field="text"),
+        }[maker]
+        return first(Encode(source=source, model=model, field="input_ids", output="logits"))[0]
+
+    for given in (teacher, t.AutoModelForCausalLM.from_pretrained(teacher)):
+        batch = scored("same", given)
+        close(batch["logits"], model(batch["input_ids"]).logits)
+        with pytest.raises(UsageError, match=r"tokenizer '.*other', and are other tokens"):
+            scored("other", given)
+
+
+def test_a_source_that_states_only_a_size_is_judged_by_it(saved):
     source = Table(**padded())
     source.info = lambda: {"vocab_size": 7}
-    encode = Encode(source=source, model=saved("gpt2")[0], field="input_ids")
-    with caplog.at_level(logging.WARNING), running(encode):
-        (warning,) = encode.info()["warnings"]
-    assert "vocabulary of 7 tokens" in warning and warning in caplog.text
+    with pytest.raises(UsageError, match="vocabulary of 7 tokens"):
+        first(Encode(source=source, model=saved("gpt2")[0], field="input_ids"))
+
+
+def test_a_text_gets_one_start_token(tmp_path):
+    tiny_transformers.words("<s> $A </s>").save_pretrained(tmp_path)
+    batch = encoded(torch.neg, {"text": ["a", "<s> a b"]}, "text", tokenizer=tmp_path)
+    assert batch["input_ids"].tolist() == [[8, 1, 9, 10], [8, 1, 2, 9]]
+    assert batch["attention_mask"].sum(1).tolist() == [3, 4]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

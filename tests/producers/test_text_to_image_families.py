@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import sys
 from types import SimpleNamespace
 
