@@ -11,8 +11,9 @@ from gensocket._batch.kinds import kind_of
 from gensocket._batch.kinds import restore as restore_kind
 from gensocket._batch.samples import Samples, Unjoinable
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import copy_batch, leaves, map_leaves
+from gensocket._batch.tree import check_nesting, copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
+from gensocket._memory.shm import available_bytes
 from gensocket._source.adapters import as_producer
 from gensocket._source.composable import Composable
 from gensocket._source.describe import Description, describe
@@ -33,6 +34,8 @@ __all__ = [
     "Unjoinable",
     "UsageError",
     "as_producer",
+    "available_bytes",
+    "check_nesting",
     "check_sendable",
     "checks",
     "copy_batch",

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ import torch
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._stages.common import like, with_field
+from gensocket.producers._stages.common import field_names, like, with_field
+from gensocket.producers._stages.labels import Labels
 from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
 from gensocket.producers._tensors import upload
 
 __all__ = ["Mix"]
 
-logger = logging.getLogger(__name__)
 _SAME_SHAPE = "Give the sources the same resolution, length, pixels and dtype."
 _SAME_FIELDS = "Make that field alike in both, or remove it, with the map stage."
 
@@ -28,9 +27,9 @@ _SAME_FIELDS = "Make that field alike in both, or remove it, with the map stage.
 class Mix(kit.Composable):
     """An endless stream that draws on each source in proportion to its weight (1 if not given).
 
-    Each source runs through its own epochs, with a seed of its own. Batches keep the fields that
-    all sources have, and gain `source`, a position in `info()["sources"]`. A mix of indexed
-    sources is indexed.
+    Each source runs through its own epochs, with a seed of its own. Batches lose the fields in
+    `drop`, and gain `source`, a position in `info()["sources"]`. Where sources name different
+    classes, `labels` is "by_name" or "as_is". A mix of indexed sources is indexed.
     """
 
     endless = True
@@ -41,6 +40,8 @@ class Mix(kit.Composable):
         sources: Mapping[str, Any],
         weights: Mapping[str, float] | None = None,
         batch_size: int = 64,
+        drop: Sequence[str] = (),
+        labels: str | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError("sources must map names to producers, such as {'real': Mine()}.")
@@ -53,7 +54,8 @@ class Mix(kit.Composable):
         self._ratio = Ratio({name: (weights or {}).get(name, 1) for name in sources})
         self._used = {name: p for name, p in self.sources.items() if self._ratio.shares[name]}
         self._feeds: dict[str, Feed] = {}
-        self._warnings: list[str] = []
+        self._drop = field_names("drop", drop)
+        self._labels = Labels(labels)
 
     def wrapped(self) -> Iterable[Producer]:
         return self._used.values()
@@ -65,11 +67,13 @@ class Mix(kit.Composable):
             source.setup(device, own_seed)
             self._feeds[name] = Feed(name, source, own_seed)
         examples = {name: feed.example() for name, feed in self._feeds.items()}
-        self._warnings = []
+        infos = {name: source.info() for name, source in self._used.items()}
         _check_alike(examples)
-        self._fields = _shared_fields(
-            {name: one.batch() for name, one in examples.items()}, self._warn
-        )
+        batches = {name: one.batch() for name, one in examples.items()}
+        self._fields = _fields(batches, infos, self._drop)
+        self._shared = _shared_info(infos)
+        if "label" not in self._drop:
+            self._labels.settle(infos, examples)
         on_device = any(
             isinstance(column, torch.Tensor) and not column.is_cpu
             for example in examples.values()
@@ -77,14 +81,6 @@ class Mix(kit.Composable):
         )
         self._device = device if on_device else torch.device("cpu")
         self._join(list(examples.items()))
-        infos = {name: source.info() for name, source in self._used.items()}
-        self._classes = _shared_classes(
-            infos, labelled="label" in (self._fields or ()), warn=self._warn
-        )
-
-    def _warn(self, text: str) -> None:
-        logger.warning(text)
-        self._warnings.append(text)
 
     @property
     def indexed(self) -> bool:
@@ -133,9 +129,10 @@ class Mix(kit.Composable):
     def _join(self, parts: list[tuple[str, Samples]]) -> Samples:
         ready: list[Samples] = []
         for name, samples in parts:
-            batch = samples.batch()
+            batch = self._labels.renumbered(name, samples).batch()
             if self._fields is not None:
-                batch = like(batch, {key: batch[key] for key in self._fields})
+                own = {"index": torch.full((samples.count,), -1), **batch}
+                batch = like(batch, {key: own[key] for key in self._fields})
             ready.append(kit.Splitter().split(kit.map_leaves(self._move, batch), samples.count))
             try:
                 ready[0].check_joins(ready[-1])
@@ -151,13 +148,13 @@ class Mix(kit.Composable):
 
     def info(self) -> dict[str, Any]:
         infos = {name: source.info() for name, source in self._used.items()}
-        info: dict[str, Any] = {"sources": list(self.sources), "source_info": infos}
-        if self._classes:
-            info["classes"] = self._classes
+        info = {"sources": list(self.sources), "source_info": infos, **self._shared}
+        if self._labels.classes:
+            info["classes"] = self._labels.classes
         if any(one.get("pixels") == "uint8" for one in infos.values()):
             info["pixels"] = "uint8"
         theirs = [text for one in infos.values() for text in one.get("warnings", ())]
-        if warnings := theirs + self._warnings:
+        if warnings := theirs + self._labels.warnings:
             info["warnings"] = warnings
         if any("skipped" in one for one in infos.values()):
             info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())
@@ -194,38 +191,42 @@ def _check_alike(examples: dict[str, Samples]) -> None:
             )
 
 
-def _shared_fields(examples: dict[str, Any], warn: Callable[[str], None]) -> list[Any] | None:
-    """The keys that all sources have, or `None` unless all their batches are dicts."""
+def _fields(examples: dict[str, Any], infos: dict[str, Any], drop: list[Any]) -> list[Any] | None:
+    """The keys of the mix's batches, or `None` if those are no dicts."""
     if not all(isinstance(batch, Mapping) for batch in examples.values()):
+        if drop:
+            raise UsageError("drop is for dicts. Name a tuple's fields with the map stage.")
         return None
-    keys = {name: list(batch) for name, batch in examples.items()}
-    shared = [key for key in next(iter(keys.values())) if all(key in k for k in keys.values())]
-    if not set(shared) - {"index"} and any(set(own) - {"index"} for own in keys.values()):
-        raise UsageError(f"Cannot mix sources that have no data field in common: {keys}.")
-    for name, own in keys.items():
-        if dropped := [key for key in own if key not in shared]:
-            warn(f"The mix leaves out {dropped} of {name!r}: not every source has it.")
-    return shared
-
-
-def _shared_classes(
-    infos: dict[str, dict[str, Any]], labelled: bool, warn: Callable[[str], None]
-) -> list[str]:
-    """The names that are right for every source's labels, if there are any."""
-    named = {name: list(info["classes"]) for name, info in infos.items() if info.get("classes")}
-    for (one, ours), (other, theirs) in itertools.combinations(named.items(), 2):
-        for label, (our_name, their_name) in enumerate(zip(ours, theirs, strict=False)):
-            if our_name != their_name and (our_name in theirs or their_name in ours):
-                raise UsageError(
-                    f"Label {label} is {our_name!r} in {one!r} but {their_name!r} in {other!r}. "
-                    "List the classes in the same order in both."
-                )
-    longest = max(named.values(), key=len, default=[])
-    differ = any(names != longest[: len(names)] for names in named.values())
-    if differ or (labelled and named and len(named) < len(infos)):
-        warn(
-            f"The sources {list(infos)} do not name the same classes, so the mix names none. "
-            "Labels stay as they are, and info['source_info'] has each source's names."
+    owners: dict[Any, list[str]] = {}
+    for name, batch in examples.items():
+        for key in batch:
+            if key not in drop and (key != "source" or "sources" not in infos[name]):
+                owners.setdefault(key, []).append(name)
+    if "source" in owners:
+        raise UsageError(
+            f"The mix adds a field 'source', and {owners['source']} have their own. Rename it with "
+            "the map stage, or set drop=[source]."
         )
-        return []
-    return longest
+    if odd := {k: names for k, names in owners.items() if len(names) < len(infos) and k != "index"}:
+        raise UsageError(
+            f"Of the sources {list(infos)}, only some have these fields: {odd}. Add them to the "
+            f"others with the map stage, or set drop=[{','.join(map(str, [*drop, *odd]))}]."
+        )
+    if drop and not owners.keys() - {"index"}:
+        raise UsageError(f"With drop={drop}, the sources have no data field in common.")
+    return list(owners)
+
+
+def _shared_info(infos: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """What the sources say their token ids or their sound mean."""
+    shared = {}
+    for key in ("vocabulary", "sample_rate", "tokenizer", "vocab_size"):
+        stated = {name: info[key] for name, info in infos.items() if info.get(key)}
+        if len(set(map(repr, stated.values()))) == 1:
+            shared[key] = next(iter(stated.values()))
+        elif stated and key in ("vocabulary", "sample_rate"):
+            raise UsageError(
+                f"Cannot mix sources that differ in {key}, {stated}: the same numbers would mean "
+                "different things. Give them the same tokenizer or sample_rate."
+            )
+    return shared

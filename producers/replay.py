@@ -1,29 +1,32 @@
 """Serving each costly sample several times."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from gensocket import kit
-from gensocket.kit import UsageError, checks
+from gensocket.kit import Samples, UsageError, checks
 from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stages.augment import shifted, transformed, transformed_bytes
-from gensocket.producers._stages.common import field_of, is_endless
+from gensocket.producers._stages.augment import (
+    is_label,
+    is_map,
+    shifted,
+    transformed,
+    transformed_bytes,
+)
+from gensocket.producers._stages.common import field_names, field_of, is_endless
 from gensocket.producers._stages.gil import quick_switches
 from gensocket.producers._stages.reuse import AutoReuse, FixedReuse
 from gensocket.producers._stages.thread import Background
 
 __all__ = ["Replay"]
 
-logger = logging.getLogger(__name__)
-
 
 class Replay(kit.Composable):
-    """Serves each of the source's samples exactly `reuse` times, augmented afresh each time.
+    """Serves each of the source's samples exactly `reuse` times, augmented afresh if asked.
 
     Batches are drawn at random from a buffer of at most `capacity` samples, while the source makes
     its next batch on another thread. It is sequential, because a batch depends on the buffer.
@@ -41,10 +44,11 @@ class Replay(kit.Composable):
         max_reuse: int | None = None,
         capacity: int = 4096,
         batch_size: int | None = None,
-        shift: float = 0.125,
+        shift: float = 0,
         flip: bool = False,
         transform: Callable[[torch.Tensor], torch.Tensor] | None = None,
         field: str | int | None = None,
+        keep: Sequence[str | int] = (),
     ) -> None:
         self.source = kit.as_producer(source, "source")
         self.reuse = _check_reuse(reuse)
@@ -61,7 +65,7 @@ class Replay(kit.Composable):
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, not {transform!r}. Give it a _target_.")
         self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform
-        self._field = field
+        self._field, self._keep = "image" if field is None else field, field_names("keep", keep)
         self._background: Background | None = None
         self._policy: AutoReuse | FixedReuse | None = None
 
@@ -87,40 +91,40 @@ class Replay(kit.Composable):
         random = np.random.default_rng(kit.derive_seed(self._seed, "replay", epoch))
         with contextlib.closing(self._background.epoch(epoch, self._policy.ahead)) as arrivals:
             for samples in self._policy.epoch(arrivals, random):
-                batch = samples.batch()
-                with kit.OwnGenerators(int(random.integers(2**63))):
-                    batch = self._augment(batch)
-                yield batch
+                seed = int(random.integers(2**63))
+                if self._shift or self._flip or self._transform is not None:
+                    with kit.OwnGenerators(seed):
+                        self._augment(samples)
+                yield samples.batch()
 
-    def _augment(self, batch: Any) -> Any:
-        if not (self._shift or self._flip or self._transform):
-            return batch
-        field = "image" if self._field is None else self._field
-        asked = self._field is not None or self._flip or self._transform is not None
-        if not asked and not (isinstance(batch, Mapping) and _is_images(batch.get(field))):
-            logger.warning("Replaying without augmentation: no NCHW 'image'. Set field or shift=0.")
-            self._shift = 0
-            return batch
-        values = original = field_of(batch, field)
+    def _augment(self, samples: Samples) -> None:
+        """Replace the field's column, and those that must move with it."""
+        columns, images = samples.columns, field_of(samples.batch(), self._field)
+        own = () if () in columns else (self._field,)
+        masks = []
         if self._shift or self._flip:
-            if not _is_images(values):
+            if not (isinstance(images, torch.Tensor) and images.ndim == 4):
                 raise UsageError(
-                    f"shift and flip need an NCHW tensor, which {field!r} is not. "
+                    f"shift and flip need an NCHW tensor, which {self._field!r} is not. "
                     "Set shift=0 and flip=false."
                 )
-            values = shifted(values, self._shift, self._flip)
+            masks = [path for path in columns if path != own and is_map(columns[path], images)]
+        for path, column in columns.items():
+            follows = path == own or (path in masks and self._transform is None)
+            if not (follows or path[0] in self._keep or (len(path) == 1 and is_label(column))):
+                raise UsageError(
+                    f"Replay would change {self._field!r}, and cannot change {path[0]!r} to match. "
+                    f"If that stays right as it is, set keep=[{path[0]}]. Otherwise augment whole "
+                    "samples in a map stage around the replay."
+                )
+        if self._shift or self._flip:
+            moved = shifted([columns[path] for path in (own, *masks)], self._shift, self._flip)
+            columns.update(zip((own, *masks), moved, strict=True))
         if self._transform is not None:
-            apply = transformed_bytes if are_byte_pixels(values, field, self) else transformed
-            values = apply(values, self._transform)
-        if _is_images(original) and _is_images(values) and not vars(original):
-            values = values.as_subclass(type(original))  # Such as torchvision's Image.
-        if isinstance(batch, tuple):
-            items = [values if key == field else value for key, value in enumerate(batch)]
-            return getattr(batch, "_make", type(batch))(items)
-        if not isinstance(batch, dict | list):
-            return values
-        batch[field] = values  # type: ignore[index]
-        return batch
+            values = field_of(samples.batch(), self._field)
+            apply = transformed_bytes if are_byte_pixels(values, self._field, self) else transformed
+            columns[own] = apply(values, self._transform).as_subclass(torch.Tensor)
+            samples.lists = {path: one for path, one in samples.lists.items() if path != own}
 
     def _check_capacity(self) -> None:
         if self.capacity < self.batch_size:
@@ -148,7 +152,3 @@ def _check_reuse(reuse: Any) -> int | Literal["auto"]:
         raise UsageError(
             f"reuse must be a whole number from 1 up, or auto, not {reuse!r}."
         ) from None
-
-
-def _is_images(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim == 4

@@ -1,6 +1,7 @@
 """Mixing the rows of many batches, such as the tokens of a layer's activations."""
 
 import contextlib
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -56,7 +57,8 @@ class Shuffle(kit.Composable):
     def batches(self, epoch: int) -> Iterator[Any]:
         assert self._background is not None, "setup comes first"
         random = np.random.default_rng(kit.derive_seed(self._seed, "shuffle", epoch))
-        buffer, held = Buffer(self.capacity, "Shuffle"), array("q")
+        coming = math.inf if self.endless else kit.epoch_size(self.source) or 0
+        buffer, held = Buffer(self.capacity, "Shuffle", coming), array("q")
         with contextlib.closing(self._background.epoch(epoch)) as arrivals:
             while True:
                 while len(held) < self.capacity and not arrivals.ended:

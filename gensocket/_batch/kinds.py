@@ -7,7 +7,6 @@ the types listed here are ever built from one, so reading a kind runs no code of
 import copy
 import functools
 import importlib
-import logging
 from collections import OrderedDict
 from typing import Any
 
@@ -16,9 +15,15 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
-log = logging.getLogger("gensocket")
+from gensocket._base.errors import UsageError
+
 Kind = list[Any]
 _PLAIN = {dict, OrderedDict, list, tuple, torch.Tensor, np.ndarray, np.memmap}
+_ONLY_ITEMS = {
+    *("collections.defaultdict", "collections.UserDict", "collections.ChainMap"),
+    *("builtins.mappingproxy", "torch.nn.parameter.Parameter"),
+}
+"""These arrive plain, with all their data."""
 _TV_TENSORS = ("Image", "Video", "Mask", "BoundingBoxes", "KeyPoints")
 _USER_DICTS = ("BatchEncoding", "BatchFeature")
 
@@ -122,22 +127,24 @@ def restore(kind: Kind | None, plain: Any) -> Any:
             case ["ModelOutput", module, name] if module.startswith("transformers."):
                 return _model_output(plain, module, name)
             case ["lost", name]:
-                _warn(name, "a stream does not carry that type")
+                check_loss(name, "A part of the batch")
                 return plain
     except (ImportError, AttributeError) as error:
-        _warn(".".join(part for part in kind if isinstance(part, str)), str(error))
-        return plain
+        raise UsageError(
+            f"The batch holds a {'.'.join(part for part in kind if isinstance(part, str))}, which "
+            f"cannot be built here: {error}. Install the release of its library that made it."
+        ) from None
     raise ValueError(f"unknown type {kind!r}")
 
 
-@functools.cache
-def _warn(name: str, why: str) -> None:
-    log.warning(
-        "A %s arrives as a plain dict, list, tuple, tensor or array, without its own methods and "
-        "attributes: %s. Rebuild it in the trainer if you need them.",
-        name,
-        why,
-    )
+def check_loss(name: str, where: str) -> None:
+    """Raise `UsageError` if a type that a stream does not carry may hold more than its items."""
+    if name not in _ONLY_ITEMS:
+        raise UsageError(
+            f"{where} is a {name}, which would arrive without its own methods and attributes. Make "
+            "it a plain dict, list, tuple, tensor or array, in the dataset or a map stage, with "
+            "those attributes as fields."
+        )
 
 
 @functools.lru_cache(256)

@@ -18,8 +18,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gensocket._base.errors import UsageError
 from gensocket._base.limits import MAX_BATCH_BYTES, MAX_NESTING, MAX_VALUES
-from gensocket._batch.kinds import kind_of, restore
-from gensocket._batch.tree import Path, key_name
+from gensocket._batch.kinds import check_loss, kind_of, restore
+from gensocket._batch.tree import Path, check_nesting, key_name
 
 _ALIGNMENT = 64
 _PLAIN = (type(None), bool, float, bytes)
@@ -81,15 +81,15 @@ class Packing:
     def _node(self, value: Any, path: Path) -> Any:
         kind = type(value)
         if isinstance(value, torch.Tensor):
-            return _typed(value, self._tensor(value, path))
+            return _typed(value, self._tensor(value, path), path)
         if kind in _PLAIN or (kind is int and -(2**63) <= value < 2**63):
             return value
         if kind is str:
             return value if value.isascii() else ["str", value.encode(errors="surrogatepass")]
         if isinstance(value, (Mapping, list, tuple)):
-            return _typed(value, self._container(value, path))
+            return _typed(value, self._container(value, path), path)
         if isinstance(value, np.ndarray):
-            return _typed(value, self._array(value, path))
+            return _typed(value, self._array(value, path), path)
         if isinstance(value, np.generic):
             return self._array(value, path)
         if kind is int:
@@ -103,10 +103,7 @@ class Packing:
     def _container(self, value: Any, path: Path) -> list[Any]:
         self._values += len(value)
         if len(path) >= MAX_NESTING:
-            raise UsageError(
-                f"{key_name(path[:4])}... is nested over {MAX_NESTING} deep, or contains itself. "
-                "Flatten the batch."
-            )
+            check_nesting(value, path)
         if self._values > MAX_VALUES:
             raise UsageError(
                 f"With {key_name(path)} the batch holds over {MAX_VALUES:,} separate values. "
@@ -163,8 +160,9 @@ def _is_packed(array: np.ndarray) -> bool:
     return array.flags.c_contiguous or array.flags.f_contiguous
 
 
-def _typed(value: Any, node: list[Any]) -> list[Any]:
-    kind = kind_of(value)
+def _typed(value: Any, node: list[Any], path: Path) -> list[Any]:
+    if (kind := kind_of(value)) and kind[0] == "lost":
+        check_loss(kind[1], key_name(path))
     return node if kind is None else ["typed", kind, node]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._base.errors import UsageError
+from gensocket._base.limits import MAX_NESTING
 from gensocket._batch.kinds import kind_of, mark_of, restore
 
 Path = tuple[Any, ...]
@@ -21,6 +23,18 @@ def key_name(path: Path) -> str:
 
 def children(node: Any) -> Iterator[tuple[Any, Any]]:
     return iter(node.items()) if isinstance(node, Mapping) else enumerate(node)
+
+
+def check_nesting(node: Any, path: Path = ()) -> None:
+    """Raise `UsageError` if a batch is too deep to serve. One that passes is safe to walk."""
+    if isinstance(node, CONTAINERS):
+        if len(path) >= MAX_NESTING:
+            raise UsageError(
+                f"{key_name(path[:4])}... is nested over {MAX_NESTING} deep, or contains itself. "
+                "Flatten the batch."
+            )
+        for key, item in children(node):
+            check_nesting(item, (*path, key))
 
 
 def builder(like: Any) -> Callable[[Sequence[Any]], Any]:

@@ -14,7 +14,7 @@ from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Samples
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import unmarked
+from gensocket._batch.tree import check_nesting, unmarked
 from gensocket._source.adapters import Adapter, Batches, as_producer
 from gensocket._source.composable import Composable, chain, own_order
 from gensocket._source.generators import RowGenerators
@@ -103,8 +103,8 @@ class Stage(Composable):
             for number, (made, indices) in enumerate(zip(batches, requests, strict=False)):
                 seed = derive_seed(self.transform_seed, epoch, "batch", str(indices or number))
                 hint, samples = len(indices) or stated, None
-                # What cannot be cut can be served whole.
-                with contextlib.suppress(UsageError, RecursionError):
+                check_nesting(made)
+                with contextlib.suppress(UsageError):  # What cannot be cut can be served whole.
                     samples = before.split(made, hint)
                 batch = unmarked(made) if samples else made
                 own = copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
@@ -112,10 +112,11 @@ class Stage(Composable):
                     result = self._call_transform(own)
                 if result is None:
                     raise UsageError(f"{type(self).__name__} got None back. Return the batch.")
+                check_nesting(result)
                 if samples is not None:
                     after.follow(batch, samples)
                     found = None
-                    with contextlib.suppress(UsageError, RecursionError):
+                    with contextlib.suppress(UsageError):
                         found = after.split(result, samples.count)
                     check_rows(type(self).__name__, samples, hint, result, found)
                     if found is not None:

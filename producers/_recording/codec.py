@@ -94,7 +94,8 @@ def unpack(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
         return [unpack(item, tensor) for item in node]
     if not isinstance(node, dict):
         return node
-    return restore_kind(node.get("kind"), _plain(node, tensor))
+    kind = node.get("kind")  # An older recording may name a type of which it kept only the items.
+    return restore_kind(None if kind and kind[0] == "lost" else kind, _plain(node, tensor))
 
 
 def _plain(node: dict[str, Any], tensor: Callable[[str], torch.Tensor]) -> Any:

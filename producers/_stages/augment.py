@@ -1,6 +1,7 @@
 """Random changes to a batch of images."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,21 @@ from gensocket.producers._pixel_option import as_pixels, outside_unit_range
 from gensocket.producers._tensors import upload
 
 
-def shifted(images: Tensor, shift: float, flip: bool) -> Tensor:
-    """Each NCHW image moved by up to `shift` of its side, its edge repeated, and maybe mirrored."""
-    count, channels, height, width = images.shape
+def is_label(column: Any) -> bool:
+    """Whether it has one number or text for each sample, and so no place in an image."""
+    if isinstance(column, list | tuple):
+        return all(isinstance(item, str | bytes | int | float | None) for item in column)
+    return column.shape[1:] in ((), (1,))
+
+
+def is_map(column: Any, images: Tensor) -> bool:
+    """Whether it has something for each pixel, as a mask or a depth map does."""
+    return isinstance(column, Tensor) and column.shape[1:][-2:] == images.shape[2:]
+
+
+def shifted(fields: list[Tensor], shift: float, flip: bool) -> list[Tensor]:
+    """NCHW images and their maps, moved by up to `shift` of a side, and maybe mirrored."""
+    count, _, height, width = fields[0].shape
 
     def moved(length: int) -> Tensor:
         reach = int(shift * length)
@@ -22,9 +35,14 @@ def shifted(images: Tensor, shift: float, flip: bool) -> Tensor:
     rows, columns = moved(height), moved(width)
     if flip:
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-    rows, columns = upload(rows, images.device), upload(columns, images.device)
-    pixels = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
-    return images.flatten(2).gather(2, pixels.expand(-1, channels, -1)).view(images.shape)
+
+    def gathered(field: Tensor) -> Tensor:
+        starts, steps = upload(rows * width, field.device), upload(columns, field.device)
+        pixels = (starts[:, :, None] + steps[:, None, :]).view(count, 1, -1)
+        planes = field.reshape(count, -1, height * width)
+        return planes.gather(2, pixels.expand(planes.shape)).view(field.shape)
+
+    return list(map(gathered, fields))
 
 
 def transformed(samples: Tensor, transform: Callable[[Tensor], Tensor]) -> Tensor:

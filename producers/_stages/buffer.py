@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import Samples, Unjoinable, UsageError, copy_batch
+from gensocket.kit import Samples, Unjoinable, UsageError, available_bytes, copy_batch
 from gensocket.producers._tensors import upload
 
 # torch cannot index every dtype, but bits move the same under any name.
@@ -23,13 +24,14 @@ class Buffer:
     """Up to `capacity` samples, each in a numbered row. Which to serve when is up to the caller.
 
     Each field stays on the device that it came on, and the host never waits for that device.
-    Memory grows with the samples held. `stage` is the name that errors give.
+    Memory grows with the samples held, unless `coming` says how many there will be. `stage` is the
+    name that errors give.
     """
 
-    def __init__(self, capacity: int, stage: str) -> None:
+    def __init__(self, capacity: int, stage: str, coming: float = 0) -> None:
         self.spare = 0
         """Room beyond `capacity`. The caller may raise it at any time."""
-        self._capacity, self._stage = capacity, stage
+        self._capacity, self._stage, self._least = capacity, stage, int(min(capacity, coming))
         self._form: Samples | None = None
         """No samples, in the structure of the first batch."""
         self._columns: dict[Any, Any] = {}
@@ -125,8 +127,14 @@ class Buffer:
     def _grow(self) -> None:
         # By halves of the capacity, so that the last step holds only half as much again.
         length = self._capacity + self.spare
-        while length // 2 >= self._touched:
+        while length // 2 >= (rows := max(self._touched, self._least)):
             length //= 2
+        # The kernel promises more memory than it has, and kills the process that then uses it.
+        needed = (rows - self._length) * sum(map(_host_bytes, self._columns.values()))
+        if needed > (free := available_bytes()):
+            raise self._too_large(
+                rows, f"they take {needed / 1e9:,.1f} GB of {free / 1e9:.1f} free"
+            )
         for path, old in self._columns.items():
             if not isinstance(old, torch.Tensor | np.ndarray):
                 self._columns[path] = [*old, *[None] * (length - len(old))]
@@ -139,13 +147,16 @@ class Buffer:
                     else _empty(old, shape)
                 )
             except (MemoryError, RuntimeError) as error:  # On the host, torch raises the latter.
-                raise UsageError(
-                    f"{self._stage} has no memory for {length} samples of shape {shape[1:]}. "
-                    f"Lower its capacity, which is {self._capacity}."
-                ) from error
+                raise self._too_large(length, f"a field has the shape {shape[1:]}") from error
             new[: len(old)] = old.detach() if isinstance(old, torch.Tensor) else old
             self._columns[path] = new
         self._length = length
+
+    def _too_large(self, rows: int, why: str) -> UsageError:
+        return UsageError(
+            f"{self._stage} has no memory for {rows:,} samples: {why}. Lower its capacity, which "
+            f"is {self._capacity}."
+        )
 
 
 class Rows:
@@ -177,6 +188,13 @@ class Rows:
             return column[self.array]
         rows = _bits(column.detach()).index_select(0, self.on(column.device))
         return rows if rows.dtype == column.dtype else rows.view(column.dtype)
+
+
+def _host_bytes(column: Any) -> int:
+    """The least that a row takes."""
+    if not isinstance(column, torch.Tensor | np.ndarray):
+        return 8
+    return math.prod(column.shape[1:]) * column.itemsize * getattr(column, "is_cpu", True)
 
 
 def _empty(like: torch.Tensor, shape: tuple[int, ...]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from gensocket.kit import (
     Samples,
     UsageError,
+    check_nesting,
     epoch_requests,
     epoch_size,
     opened,
@@ -74,7 +75,8 @@ class Feed:
                 start = 0
                 for _, indices in plan:
                     _keep_last(parts)
-                    samples = self._splitter.split(next(batches), len(indices))
+                    check_nesting(batch := next(batches))
+                    samples = self._splitter.split(batch, len(indices))
                     if samples.count > len(indices):
                         raise UsageError(
                             f"The source {self._name!r} gave {samples.count} rows for "
@@ -132,6 +134,7 @@ class Feed:
             empty = True
             with opened(self._source.batches(epoch)) as batches:
                 for batch in batches:
+                    check_nesting(batch)
                     samples = self._splitter.split(batch, stated_batch_size(self._source))
                     if samples.count:
                         empty = False

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Samples, epoch_batches, leaves, splitter_for, stated_batch_size, wait
+from gensocket import kit
+from gensocket.kit import Samples, epoch_batches, leaves, wait
 from gensocket.producer import Producer
 
 _Made = tuple[Samples, Any] | None
@@ -37,7 +38,7 @@ class Background:
         self.info: dict[str, Any] = {}
         """The producer's `info()` after its latest batch."""
         self._source, self._lend = source, lend
-        self._splitter = splitter_for(source)
+        self._splitter = kit.splitter_for(source)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._reading: list[Arrivals] = []
@@ -88,7 +89,8 @@ class Background:
         """The next batch. With `finish`, its kernels have all run."""
         for batch in batches:
             self.info = self._source.info()
-            samples = self._splitter.split(batch, stated_batch_size(self._source))
+            kit.check_nesting(batch)
+            samples = self._splitter.split(batch, kit.stated_batch_size(self._source))
             samples = samples if self._lend else Samples.join([samples])
             self._largest = max(self._largest, samples.count)
             if self._stream is None:

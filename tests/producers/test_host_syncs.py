@@ -101,7 +101,7 @@ def test_a_batch_waits_only_a_few_times(build, tmp_path):
 
 def test_augmenting_never_waits():
     with host_syncs() as waits:
-        shifted(torch.empty(2, 3, 8, 8, dtype=torch.uint8, device=DEVICE), 0.25, flip=True)
+        shifted([torch.empty(2, 3, 8, 8, dtype=torch.uint8, device=DEVICE)], 0.25, flip=True)
     assert not waits
 
 

@@ -90,14 +90,32 @@ def test_a_source_of_weight_zero_is_never_started():
     assert not off.threads
 
 
-def test_only_shared_fields_are_kept(caplog):
-    class Captioned(Numbers):
-        def make(self, indices, epoch):
-            return {"prompt": ["a cat"] * len(indices), **super().make(indices, epoch)}
+def test_a_field_is_left_out_only_if_told():
+    def mix(field, **options):
+        other = Map(source=Numbers(), function=lambda batch: batch | {field: batch["value"]})
+        rows = [{"value": torch.ones(1), "epoch": 0}] * 4
+        return Mix(sources={"a": other, "b": DataLoader(rows, 2)}, **options)
 
-    [batch] = first(Mix(sources={"a": Captioned(), "b": Numbers()}), 1)
-    assert list(batch) == ["value", "index", "epoch", "source"]
-    assert "prompt" in caplog.text
+    for field in ("mask", "source"):
+        with pytest.raises(UsageError, match=rf"\['a'\].*drop=\[{field}\]"):
+            first(mix(field), 1)
+        [batch] = first(mix(field, drop=[field]), 1)
+        assert list(batch) == ["value", "index", "epoch", "source"]
+    assert of_source([batch], 0) == list(range(32)) and of_source([batch], 1) == [-1] * 32
+
+
+@pytest.mark.parametrize("key", ["vocabulary", "sample_rate"])
+def test_sources_must_mean_the_same_by_their_numbers(key):
+    def mix(*values):
+        sources = {name: Numbers() for name in "ab"}
+        for source, value in zip(sources.values(), values, strict=True):
+            source.info = {key: value}.copy
+        return Mix(sources=sources)
+
+    first(same := mix(1, 1), 1)
+    assert same.info()[key] == 1
+    with pytest.raises(UsageError, match=f"differ in {key}"):
+        first(mix(1, 2), 1)
 
 
 def test_tuples_gain_a_last_item():
@@ -126,7 +144,11 @@ def test_info_names_sources_and_classes_and_counts_skips():
         ({"sources": {"a": Numbers()}, "weights": {"a": -1}}, "weights.a must be"),
         ({"sources": {"a": Numbers()}, "weights": {"a": 0}}, "above 0"),
         ({"sources": {"a": Shapes(), "b": Shapes(resolution=8)}}, "'a' with 'b'.*'image'"),
-        ({"sources": {"a": Shapes(), "b": Numbers()}}, "no data field in common"),
+        ({"sources": {"a": Shapes(), "b": Numbers()}}, r"drop=\[image,label,value,epoch\]"),
+        ({"sources": {"a": Shapes()}, "drop": ["image", "label"]}, "no data field in common"),
+        ({"sources": {"a": Shapes()}, "drop": "label"}, "must be a list"),
+        ({"sources": {"a": Numbers()}, "labels": "by_name"}, "needs 'a' to have"),
+        ({"sources": {"a": Numbers(classes=["x"]), "b": Numbers(classes=["y"])}}, "by_name"),
         ({"sources": {"a": Counting(size=0)}}, "no samples"),
         (
             {"sources": {"a": Numbers(classes=["x", "y"]), "b": Numbers(classes=["y", "x"])}},
@@ -139,17 +161,26 @@ def test_bad_options(options, message):
         first(Mix(**options), 1)
 
 
+@pytest.mark.parametrize("form", [dict, lambda fields: tuple(fields.values())])
 @pytest.mark.parametrize(
-    ("theirs", "shared"), [(["p", "q"], None), (None, None), (["x", "y", "z"], ["x", "y", "z"])]
+    ("theirs", "labels", "classes", "numbers"),
+    [
+        ("xyz", None, "xyz", [-1, 0, 1]),
+        ("", None, "", [-1, 0, 1]),
+        ("pq", "as_is", "", [-1, 0, 1]),
+        ("px", "by_name", "xyp", [-1, 2, 0]),
+    ],
 )
-def test_classes_are_named_only_if_the_sources_agree(theirs, shared):
+def test_each_class_has_a_label_of_its_own(theirs, labels, classes, numbers, form):
     class Labelled(Numbers):
         def make(self, indices, epoch):
-            return {"label": torch.tensor(indices) % 2}
+            return form({"index": torch.tensor(indices), "label": torch.tensor(indices) - 1})
 
-    mix = Mix(sources={"a": Labelled(classes=["x", "y"]), "b": Labelled(classes=theirs)})
-    first(mix, 1)
-    assert mix.info().get("classes") == shared
+    sources = {"a": Labelled(classes=["x", "y"]), "b": Labelled(classes=list(theirs))}
+    [batch] = first(mix := Mix(sources=sources, labels=labels, batch_size=6), 1)
+    _, label, source = batch.values() if form is dict else batch
+    assert [label[source == n].tolist() for n in (0, 1)] == [[-1, 0, 1], numbers]
+    assert mix.info().get("classes", []) == list(classes)
     assert mix.info()["source_info"]["a"]["classes"] == ["x", "y"]
 
 
@@ -186,7 +217,7 @@ class Recycling(Numbers):
 
 
 def shuffled_loader(**options):
-    rows = [{"value": torch.tensor([float(n)]), "index": n} for n in range(11)]
+    rows = [{"value": torch.tensor([float(n)]), "index": n, "epoch": 0} for n in range(11)]
     return DataLoader(rows, 3, shuffle=True, **options)
 
 

@@ -92,13 +92,50 @@ def test_each_use_is_a_fresh_shift_of_the_same_image():
     [original] = first(Shapes(size=1))
     padded = torch.nn.functional.pad(original["image"], [4] * 4, mode="replicate")[0]
     crops = [padded[:, y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
-    [batch] = first(Replay(source=Shapes(size=1), reuse=20, flip=True))
+    [batch] = first(Replay(source=Shapes(size=1), reuse=20, shift=0.125, flip=True))
     plain = [any(image.equal(crop) for crop in crops) for image in batch["image"]]
     mirrored = [any(image.flip(2).equal(crop) for crop in crops) for image in batch["image"]]
     assert all(a or b for a, b in zip(plain, mirrored, strict=True))
     assert not all(plain) and not all(mirrored)
     assert len(batch["image"].unique(dim=0)) > 15
     assert batch["label"].tolist() == original["label"].tolist() * 20
+
+
+def scenes(**more):
+    mask = torch.arange(64).view(1, 8, 8).repeat(4, 1, 1)
+    image = mask[:, None].repeat(1, 3, 1, 1).float()
+    return [{"image": image, "mask": mask, "label": torch.arange(4), "name": list("abcd"), **more}]
+
+
+def test_no_pixel_changes_unless_asked_and_then_masks_follow():
+    [made] = scenes()
+    for options in ({}, {"shift": 0.3}, {"flip": True}, {"shift": 0.3, "transform": torch.clone}):
+        keep = ["mask"] * ("transform" in options)
+        batches = first(Replay(source=scenes(), keep=keep, **options))
+        assert all(one["image"].equal(made["image"]) for one in batches) == (not options)
+        assert all(one["image"][:, 0].long().equal(one["mask"]) for one in batches)
+
+
+@pytest.mark.parametrize(
+    ("other", "options"),
+    [
+        (torch.ones(4, 1, 4), {"shift": 0.3}),
+        (torch.ones(4, 4, 4), {"flip": True}),
+        ({"x": torch.ones(4), "y": torch.ones(4)}, {"flip": True}),
+        ([{"boxes": torch.ones(n, 4)} for n in range(4)], {"flip": True}),
+        (torch.ones(4, 8, 8), {"transform": torch.clone}),
+    ],
+)
+def test_what_cannot_follow_the_image_is_refused_unless_kept(other, options):
+    with pytest.raises(UsageError, match=r"keep=\[other\]"):
+        first(Replay(source=scenes(other=other), keep=["mask"], **options))
+    assert first(Replay(source=scenes(other=other), keep=["mask", "other"], **options))
+
+
+def test_a_transform_makes_one_tensor_of_samples_that_differ_in_size():
+    loose = [{"image": [torch.ones(3, n, n) for n in (4, 5)], "label": torch.arange(2)}]
+    batches = first(Replay(source=loose, transform=lambda image: image[:, :2, :2]))
+    assert batches[0]["image"].shape == (2, 3, 2, 2)
 
 
 def test_torchvision_transforms_are_seeded_without_the_global_generator():
@@ -127,7 +164,7 @@ def test_torchvision_transforms_are_seeded_without_the_global_generator():
         ({"capacity": 2}, "capacity must be at least batch_size, 4"),
         ({"shift": 4}, "fraction"),
         ({"flip": True}, "no 'image'"),
-        ({"field": "value"}, "need an NCHW tensor"),
+        ({"field": "value", "shift": 0.1}, "need an NCHW tensor"),
         ({"transform": "crop"}, "callable"),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from host_syncs import DEVICE, host_syncs
+from toy_producers import Numbers, first
 
 import gensocket
 from gensocket.kit import Splitter, UsageError
@@ -165,3 +166,10 @@ def test_tokens_stay_on_their_device_and_only_a_mask_there_is_waited_for(mask, c
         buffer = Buffer(12, "Shuffle")
         flat = buffer.take(buffer.add(*Flatten(None, None)(samples))).batch()
     assert flat["x"].device == DEVICE and waits.total() == count
+
+
+def test_a_capacity_that_cannot_fit_is_refused_at_the_first_batch_unless_it_never_fills():
+    for size in (None, 10**13):
+        with pytest.raises(UsageError, match=r"GB of .* free. Lower its capacity"):
+            first(Shuffle(source=Numbers(size=size), capacity=10**13), 1)
+    assert len(column(first(Shuffle(source=Numbers(size=9), capacity=10**13)), "index")) == 9

@@ -3,6 +3,7 @@
 import collections
 import copy
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,9 +13,13 @@ from torch.utils.data import DataLoader
 
 import gensocket
 from gensocket import Consumer, Server, kit
+from gensocket.producers._recording.codec import unpack
 from gensocket.producers.map import Map
+from gensocket.producers.mix import Mix
 from gensocket.producers.playback import Playback
 from gensocket.producers.record import Record
+from gensocket.producers.replay import Replay
+from gensocket.producers.shuffle import Shuffle
 
 transformers = pytest.importorskip("transformers")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
@@ -56,7 +61,7 @@ def check(got):
 
 
 @pytest.mark.parametrize("options", [{}, {"copy": False}, {"batch_size": 1}, {"batch_size": 3}])
-def test_types_survive_cuts_joins_stages_and_recordings(options, tmp_path, caplog):
+def test_types_survive_cuts_joins_stages_and_recordings(options, tmp_path):
     source = Map(source=DataLoader(range(8), 2, collate_fn=typed), function=dict)
     for make in (
         lambda: Record(source=source, path=tmp_path / "kept"),
@@ -69,7 +74,6 @@ def test_types_survive_cuts_joins_stages_and_recordings(options, tmp_path, caplo
                 seen += batch["max"].values.tolist()
             assert sorted(seen) == list(range(8))
             check(gensocket.peek(n=3))
-    assert "arrives as a plain" not in caplog.text
 
 
 def test_a_tokenizers_batch_draws_itself():
@@ -78,13 +82,58 @@ def test_a_tokenizers_batch_draws_itself():
     assert isinstance(batch, transformers.BatchEncoding) and "input_ids" in batch._repr_html_()
 
 
-def test_any_other_type_is_told_once(caplog):
-    class Tally(collections.UserDict):
-        pass
+class Tally(collections.UserDict):
+    pass
 
-    with Server([Tally(x=torch.zeros(n)) for n in (2, 3, 4)]), Consumer() as loader:
-        assert [type(batch) for batch in loader] == [dict] * 3
-    assert caplog.text.count("Tally arrives as a plain") == 1
+
+class Sound(torch.Tensor):
+    pass
+
+
+def nested(depth):
+    """With no depth, a list that holds itself."""
+    inner = [0] if depth else []
+    for _ in range(depth):
+        inner = [inner]
+    inner.append(0 if depth else inner)
+    return inner
+
+
+@pytest.mark.parametrize(
+    "stage", [None, Replay, Shuffle, partial(Map, function=copy.copy), Record, Mix]
+)
+@pytest.mark.parametrize(
+    ("batch", "words"),
+    [
+        (Tally(x=torch.zeros(2)), "Tally, which would arrive without"),
+        ({"x": torch.zeros(2).as_subclass(Sound)}, "Sound, which would arrive without"),
+        ({"x": torch.zeros(2), "y": nested(0)}, "nested over 32"),
+        ({"x": torch.zeros(2), "y": nested(2000)}, "nested over 32"),
+    ],
+    ids=["mapping", "tensor", "cycle", "deep"],
+)
+def test_what_cannot_arrive_whole_is_refused_in_any_stage(stage, batch, words, tmp_path):
+    class Source(gensocket.Producer):
+        size = batch_size = 2
+
+        def make(self, indices, epoch):
+            return type(batch)(batch, x=batch["x"][: len(indices)])
+
+    options = {"sources": {"a": Source()}} if stage is Mix else {"source": Source()}
+    options |= {"path": tmp_path / "kept"} if stage is Record else {}
+    with (
+        pytest.raises(gensocket.GensocketError, match=words) as caught,
+        Server(stage(**options) if stage else Source()),
+        Consumer() as loader,
+    ):
+        next(iter(loader))
+    assert "Traceback" not in str(caught.value)
+
+
+def test_a_map_can_make_such_a_type_plain_and_an_older_recording_has_it_so():
+    with Server(Map(source=[Tally(x=torch.zeros(2))], function=dict)), Consumer() as loader:
+        assert [type(batch) for batch in loader] == [dict]
+    assert unpack({"type": "list", "items": [1], "kind": ["lost", "my.List"]}, None) == [1]
 
 
 def test_a_numpy_view_over_the_limit_is_refused_before_any_copy():

@@ -139,13 +139,6 @@ def test_a_mix_names_a_tuple_beside_a_dict():
         Mix(sources=sources).setup(torch.device("cpu"), 0)
 
 
-def test_the_trainer_hears_of_a_field_that_a_mix_leaves_out(caplog):
-    sources = {"a": DataLoader([{"x": 0.5}] * 4), "b": DataLoader([{"x": 0.5, "y": 1}] * 4)}
-    with Server(Mix(sources=sources, batch_size=2)), Consumer() as loader:
-        take(loader, 3)
-    assert caplog.text.count("Stream 'default': The mix leaves out ['y'] of 'b'") == 1
-
-
 def boxed(numbers):
     return torch.tensor(numbers), torch.zeros(1 + 2 * len(numbers), 6)
 
