@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import gensocket
 from gensocket import Consumer
 from gensocket._memory import runtime
 from gensocket._memory.copy import Copier
+from gensocket._memory.cuda import finish_with_blocks
 
 SIZE, BATCHES = 96, 12
 WHOLE = list(range(SIZE))
@@ -68,9 +70,13 @@ class Machine:
                     torch.cuda._sleep(READER_DELAY // 2)  # A batch has two tensors.
             queue_copy(target, source, streams)
 
+        def counted_wait(self):
+            counts["waits"] += sys._getframe(1).f_code is not finish_with_blocks.__code__
+            wait(self)
+
         runtime.queue_copy = counted_copy
         runtime.empty_pinned = lambda *layout: counts.update(["staged"]) or empty_pinned(*layout)
-        stream.synchronize = lambda self: counts.update(["waits"]) or wait(self)
+        stream.synchronize = counted_wait
 
     def place(self, tensor):
         """Put a tensor on the device, late."""
@@ -141,7 +147,7 @@ def serve(machine, on_device=True, env=(), sabotage=False, width=16, **options):
         Copier.wait = lambda self: None
     with gensocket.Server(OnDevice(machine, width) if on_device else OnHost(), slots=2, **options):
         parent().receive()
-        return machine.counts.copy()  # Closing waits too.
+        return machine.counts.copy()
 
 
 def train(machine, visible=("gpu-a", "gpu-b"), env=(), sabotage=False, late=False, **options):
