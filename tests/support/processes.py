@@ -104,6 +104,9 @@ class Command:
 
     def __init__(self, arguments, log, cwd, env):
         self._log = log
+        env = dict(env or {})
+        if "PYTHONPATH" in env and "PYTHONPATH" in os.environ:  # It may be how gensocket is found.
+            env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         with log.open("wb") as file:
             self.process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
@@ -111,7 +114,7 @@ class Command:
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 cwd=cwd,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **env},
                 start_new_session=True,
             )
         self.pid = self.process.pid
