@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,10 +17,6 @@ from gensocket.producers._models.hub import INDEX
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = re.compile(
-    r"(?P<part>[^/]+)/(?:diffusion_pytorch_model|pytorch_model|model)(?:-\d+-of-\d+)?"
-    r"(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
-)
 # Like the UNets, these were published for float16. Later transformers overflow it.
 _FLOAT16 = ("DiT", "PixArt", "StableDiffusion3", "HunyuanDiT", "AuraFlow")
 
@@ -42,16 +37,20 @@ def load_pipeline(
             f"No model at {model!r}. Set model to a pipeline's folder, a checkpoint file, or a hub "
             "name such as google/ddpm-cifar10-32."
         )
-    # The cache comes first, so a run starts at once offline and keeps the weights that it had.
-    if index := hub.cached(model, INDEX, revision):
-        folder = index.parent
+    folder, fix = hub.cached(model, revision), ""
+    if folder and (folder / INDEX).is_file():
+        revision = folder.name
         try:
-            if variant is None and _choose_variant(_files(folder), model, None):
-                _complete(model, folder)
-            return _read_folder(folder, model, variant, precision, device), folder.name
+            if variant or not (only := _choose_variant(_files(folder), model, None)):
+                return _read_folder(folder, model, variant, precision, device), folder.name
+            # The samples must not depend on which weights another run cached.
+            fix = f" To use the weights that are cached, set variant={only}."
         except UsageError as error:
             log.info("The cached copy is incomplete: %s", error)
-    folder = _download(model, revision, variant)
+    try:
+        folder = _download(model, revision, variant)
+    except UsageError as error:
+        raise UsageError(f"{error}{fix}") from error
     return _read_folder(folder, model, variant, precision, device), folder.name
 
 
@@ -84,8 +83,9 @@ def _files(folder: Path) -> list[str]:
 def _choose_variant(files: Iterable[str], model: str, wanted: str | None) -> str | None:
     """`wanted`, or else the plain weights, or else the one variant that fills their gaps."""
     parts: dict[str, set[str | None]] = defaultdict(set)
-    for match in filter(None, map(_WEIGHTS.fullmatch, files)):
-        parts[match["part"]].add(match["variant"])
+    for match in map(hub.WEIGHTS.fullmatch, files):
+        if match and match.string.count("/") == 1:
+            parts[match["part"]].add(match["variant"])
     known = sorted({name for names in parts.values() for name in names if name})
     if wanted is not None and wanted not in known:
         raise UsageError(
@@ -98,14 +98,6 @@ def _choose_variant(files: Iterable[str], model: str, wanted: str | None) -> str
     if len(fitting) != 1:
         raise UsageError(f"{model!r} has no plain weights. Set variant to {' or '.join(known)}.")
     return fitting[0]
-
-
-def _complete(model: str, folder: Path) -> None:
-    """Fetch any plain weights, so that the samples do not depend on what another run cached."""
-    try:
-        _download(model, folder.name, None)
-    except UsageError as error:
-        log.warning("Using the cached variant of the weights. %s", error)
 
 
 def _download(model: str, revision: str | None, variant: str | None) -> Path:

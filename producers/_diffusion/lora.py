@@ -1,5 +1,6 @@
 """Finding a LoRA, and merging it into a pipeline's weights."""
 
+import glob
 import json
 import os
 import re
@@ -45,14 +46,10 @@ def find_lora(lora: str) -> Path:
         except UsageError as error:
             raise UsageError(f"lora: {error} For a cached LoRA, set lora={name}/FILE.") from error
         file = _only(lora, sorted(files))
-    if found := hub.cached(name, file):
-        return found
-    if file not in hub.list_files(name):
+    found = hub.fetch(name, None, lambda at: (at / file).is_file(), lambda _: [glob.escape(file)])
+    if not (found / file).is_file():
         raise UsageError(f"No LoRA at {lora!r}: {name!r} has no file {file!r}.")
-    from huggingface_hub import hf_hub_download
-
-    with hub.downloading(lora):
-        return Path(hf_hub_download(name, file))
+    return found / file
 
 
 def merge_lora(pipeline: Any, file: Path, scale: float) -> None:

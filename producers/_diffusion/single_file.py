@@ -39,7 +39,6 @@ def configs_for(file: Path, model: str) -> Path:
 
 def _family_configs(weights: dict[str, Any], model: str) -> Path:
     from diffusers.loaders import single_file_utils as formats
-    from huggingface_hub import snapshot_download
 
     family = formats.infer_diffusers_model_type(weights)
     # diffusers takes whatever it does not know for Stable Diffusion 1.
@@ -51,13 +50,8 @@ def _family_configs(weights: dict[str, Any], model: str) -> Path:
         raise UsageError(f"{model!r} does not say whether it predicts noise or velocity. {_FIX}")
     name = formats.fetch_diffusers_config(weights)["pretrained_model_name_or_path"]
     log.info("Reading %s with the configs of %s", model, name)
-    if index := hub.cached(name, hub.INDEX):
-        return index.parent
     try:
-        if hub.INDEX not in hub.list_files(name):
-            raise UsageError(f"{name!r} is not a pipeline.")
-        with hub.downloading(name):
-            return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"]))
+        return hub.fetch(name, None, lambda at: (at / hub.INDEX).is_file(), lambda _: [*hub.SMALL])
     except UsageError as error:
         raise UsageError(f"{model!r} needs its family's configs. {error} {_FIX}") from error
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,8 +80,8 @@ class Checkpoint:
     @property
     def commit(self) -> str | None:
         """The hub commit that was loaded. A folder has none."""
-        config = None if os.path.isdir(self._name) else self._cached("config.json")
-        return Path(config).parent.name if isinstance(config, str) else None
+        folder = None if os.path.isdir(self._name) else hub.cached(self._name, self._revision)
+        return folder.name if folder else None
 
     def model(self, auto_class: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
         """The model in `dtype`, and the names of the weights that the checkpoint lacks."""

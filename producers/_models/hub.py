@@ -3,7 +3,7 @@
 import logging
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+WEIGHTS = re.compile(
+    r"(?:(?P<part>.+)/)?(?:diffusion_pytorch_model|pytorch_model|model)(?:-\d+-of-\d+)?"
+    r"(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?P<format>safetensors|bin)"
+)
+SMALL = ("*.json", "*.txt", "*.model", "*.jinja")
 _SECONDS = 10
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, TypeError, KeyError, AttributeError),
@@ -22,12 +27,35 @@ _UNREADABLE = (
 )
 
 
-def cached(name: str, file: str, revision: str | None = None) -> Path | None:
-    """A repository's file, if it was downloaded before."""
-    from huggingface_hub import try_to_load_from_cache
+def cached(name: str, revision: str | None) -> Path | None:
+    """The folder of whatever was downloaded of a repository before."""
+    from huggingface_hub import snapshot_download
 
-    path = try_to_load_from_cache(name, file, revision=revision)
-    return Path(path) if isinstance(path, str) else None
+    with suppress(OSError, ValueError):
+        found = snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+        return Path(found)
+    return None
+
+
+def fetch(
+    name: str,
+    revision: str | None,
+    is_whole: Callable[[Path], bool],
+    choose: Callable[[set[str]], list[str]],
+) -> Path:
+    """A repository's folder. Unless it is whole, it gets the files or patterns that are chosen.
+
+    The cache comes first, so a run starts at once offline, and keeps the commit that it had.
+    """
+    from huggingface_hub import snapshot_download
+
+    if folder := cached(name, revision):
+        if is_whole(folder):
+            return folder
+        revision = folder.name
+    patterns = choose(list_files(name, revision))
+    with downloading(name):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
 def cached_commits(name: str, revision: str) -> str:

@@ -171,6 +171,14 @@ def test_a_folder_of_fp16_files_serves_text_to_image(sd, tmp_path):
     torch.testing.assert_close(image_of(tmp_path), image_of(sd), atol=0.02, rtol=0)
 
 
+def test_offline_a_cached_variant_must_be_named(sd, tmp_path, offline, monkeypatch):
+    stock(sd).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    monkeypatch.setattr(hub, "cached", lambda *_: tmp_path)
+    with pytest.raises(UsageError, match="set variant=fp16"):
+        image_of("some/pipeline")
+    assert image_of("some/pipeline", variant="fp16").equal(image_of(tmp_path))
+
+
 def test_a_tokenizer_without_its_files_is_refused(sd, tmp_path):
     ignore = shutil.ignore_patterns("tokenizer.json", "vocab.json", "merges.txt")
     with pytest.raises(UsageError, match=r"vocabulary|Cannot load"):
@@ -185,7 +193,7 @@ def test_a_single_file_gives_the_images_of_its_folder(sd, weights, configs, offl
     torch.save({"state_dict": weights}, alone)
     with pytest.raises(UsageError, match="needs its family's configs"):
         image_of(alone)
-    monkeypatch.setattr(hub, "cached", lambda name, file: configs / file)
+    monkeypatch.setattr(hub, "cached", lambda *_: configs)
     assert torch.equal(image_of(alone), expected)
 
 

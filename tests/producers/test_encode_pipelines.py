@@ -1,5 +1,6 @@
 """`encode` with a pipeline's VAE and text encoders, against the pipeline's own code."""
 
+import fnmatch
 import shutil
 
 import diffusers
@@ -160,17 +161,22 @@ def test_only_the_part_is_downloaded_and_only_once(saved, tmp_path, monkeypatch)
     folder, commit, fetched = saved("sd")[0], "c" * 40, []
     cache = tmp_path / "models--some--pipeline"
 
-    def download(name, file, revision):
-        target = cache / "snapshots" / commit / file
-        for place in (target.parent, cache / "refs"):
-            place.mkdir(parents=True, exist_ok=True)
+    snapshot, real = cache / "snapshots" / commit, huggingface_hub.snapshot_download
+
+    def download(name, **options):
+        if options.get("local_files_only"):
+            return real(name, **options)
+        (cache / "refs").mkdir(parents=True, exist_ok=True)
         (cache / "refs" / "main").write_text(commit)
-        fetched.append(file)
-        return shutil.copy(folder / file, target)
+        for file in (f for one in options["allow_patterns"] for f in fnmatch.filter(files, one)):
+            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+            fetched.append(file)
+            shutil.copy(folder / file, snapshot / file)
+        return snapshot
 
     files = {str(file.relative_to(folder)) for file in folder.rglob("*.*")}
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(hub, "list_files", lambda *_: files)
     for _ in range(2):
         source = Encode(
