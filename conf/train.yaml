@@ -12,12 +12,12 @@ layer: null  # The field that task=sae learns. null: the stream's only one of fl
 max_steps: null  # Stop after this many steps...
 epochs: null  # ...or this many passes, whichever comes first. With neither: 200 steps.
 batch_size: null  # Samples in a step. null takes the producer's batches.
-seed: 0  # Fixes the model's first weights.
+seed: 0  # Fixes what the model draws from torch, NumPy and Python, such as its first weights.
 data_seed: null  # Fixes the data. null: 0, or the running stream's own seed.
 late_join: true  # false: a run that overlaps this one cannot change its order.
 device: auto  # cpu, cuda:1, or auto, which deals a sweep's jobs out over the GPUs.
 data_device: null  # Where a producer that this command starts runs. null: a GPU if there is one.
-held_out: {}  # The producer's keys that differ for held-out data. Empty: split=test.
+held_out: {}  # The producer's keys that differ for held-out data. With no other path or split: split=test.
 eval_steps: 8  # The most held-out batches to evaluate on. They are kept in memory. 0: none.
 metric: loss  # What a job returns to Hydra's sweeper: loss, accuracy, text_loss or explained.
 min_consumers: null  # Start together with this many trainers. null: the jobs that run side by side.

@@ -7,28 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 
 from gensocket._base.errors import ProducerError, UsageError
 from gensocket._share import hydra_job
 from gensocket._share.api import attach
 from gensocket._share.launch import Recipe
 from gensocket._train.distill import Distill
+from gensocket._train.held_out import NoHeldOut, held_out_config
 from gensocket._train.sae import Autoencode
 from gensocket._train.settings import Settings
 from gensocket._train.task import Task
 from gensocket._wire.address import is_live
 from gensocket.consumer import Consumer
-from gensocket.kit import Stage
 
 log = logging.getLogger(__name__)
 _ON_OUTPUTS = ("distill", "sae")
 """The tasks that learn from a frozen model's outputs."""
 _Task = Task | Distill | Autoencode
-
-
-class NoHeldOut(Exception):
-    """Says why a job has no held-out data."""
 
 
 def training_stream(settings: Settings, device: torch.device) -> Consumer:
@@ -85,8 +80,13 @@ def held_out(
     They are read before training, while a sweep's jobs are together, so they are made once.
     """
     try:
-        config = _held_out_config(settings, (info["config"] or {}).get("producer"))
-    except NoHeldOut:
+        if not settings.eval_steps:
+            raise NoHeldOut("eval_steps is 0")
+        producer = (info["config"] or {}).get("producer")
+        config = held_out_config(producer, settings.held_out, settings.task in _ON_OUTPUTS)
+    except NoHeldOut as reason:
+        if settings.held_out and settings.eval_steps:
+            raise UsageError(f"held_out gives no data that is held out: {reason}") from None
         if (job := hydra_job.current()) and job.roll_call:
             job.roll_call.answer()
         raise
@@ -96,7 +96,8 @@ def held_out(
     say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
     try:
         with _attach(recipe, settings, device="cpu", fields=_fields(task)) as loader:
-            if loader.info["classes"] != info["classes"]:
+            ours, theirs = loader.info["classes"], info["classes"]
+            if ours != (theirs[: len(ours)] if ours and theirs else theirs):
                 raise UsageError(
                     "The held-out data has other classes than the training data, so its labels "
                     "mean something else. Give both the same classes, or set eval_steps=0."
@@ -106,47 +107,6 @@ def held_out(
         if settings.held_out:
             raise
         raise NoHeldOut(f"split=test failed: {str(error).splitlines()[-1]}") from None
-
-
-def _held_out_config(settings: Settings, producer: Any) -> dict[str, Any]:
-    if not settings.eval_steps:
-        raise NoHeldOut("eval_steps is 0")
-    if not isinstance(producer, dict):
-        raise NoHeldOut("the stream was not started from a config")
-    if isinstance(producer.get("source"), dict):
-        source = _held_out_config(settings, producer["source"])
-        target, on_outputs = producer["_target_"], settings.task in _ON_OUTPUTS
-        if target.endswith(".shuffle.Shuffle") and producer.get("flatten"):
-            # Order does not matter here, so no rows are made only to fill the buffer.
-            least = {"capacity": producer["batch_size"]} if producer.get("batch_size") else {}
-            return {**producer, "source": source, **least}
-        if target.endswith(".encode.Encode") and (on_outputs or producer.get("output") == "latent"):
-            return {**producer, "source": source}
-        return {**producer, "source": source} if _transforms(target) else source
-    if not settings.held_out:
-        if "split" not in producer:
-            example = "path=val.txt" if "path" in producer else "root=data/val"
-            raise NoHeldOut(f"the producer has no split. Say what differs: +held_out.{example}")
-        if producer["split"] == "test":
-            raise NoHeldOut("it trains on split=test. Choose another: +held_out.split=val")
-    plain = {"augment": False} if "augment" in producer else {}
-    return _merged(producer | plain, settings.held_out or {"split": "test"})
-
-
-def _transforms(target: str) -> bool:
-    """Whether a stage makes what the model reads. Evaluation neither replays nor records."""
-    if target.startswith("gensocket.producers."):
-        return target.endswith(".Map")
-    stage = get_object(target)
-    return isinstance(stage, type) and issubclass(stage, Stage)
-
-
-def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(config)
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(config.get(key), dict)
-        merged[key] = _merged(config[key], value) if nested else value
-    return merged
 
 
 def _attach(stream: Recipe | str, settings: Settings, **options: Any) -> Consumer:

@@ -1,11 +1,13 @@
 """The training loop. It takes any iterable of batches, and knows nothing of streams."""
 
 import itertools
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
@@ -21,6 +23,8 @@ _REPORT_INTERVAL = 5.0
 class Learner:
     def __init__(self, settings: Settings, task: Objective, device: torch.device) -> None:
         self._settings, self._task, self._device = settings, task, device
+        random.seed(settings.seed)
+        np.random.seed(settings.seed % 2**32)
         torch.manual_seed(settings.seed)
         self.model = models.build(settings.model, task).to(device)
         optimizer = hydra_app.build(settings.optimizer, "optimizer", _partial_=True)

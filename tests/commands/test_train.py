@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import os
+import random
 import re
 import signal
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -18,7 +20,8 @@ from sweep_producers import stop_shared_streams
 import gensocket
 from gensocket._cli import hydra_app
 from gensocket._memory import runtime
-from gensocket._train import data, job
+from gensocket._train import job
+from gensocket._train.held_out import NoHeldOut, held_out_config
 from gensocket._train.loop import Learner
 from gensocket._train.settings import Settings
 from gensocket._train.task import Task
@@ -148,6 +151,7 @@ def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
         ("task=sae", "Use producer=activations"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("model._target_=no.such", "Cannot import no.such"),
+        ("+held_out.root=val", "no data that is held out"),
         ("device=tpu", "device must"),
         ("producer=shapes name=other", "only one"),
     ],
@@ -193,12 +197,73 @@ def test_rotation_is_learned_from_images_alone():
     assert learner.evaluate([skies() for _ in range(4)])["accuracy"] > 0.9
 
 
-def test_held_out_data_is_neither_replayed_nor_the_training_split():
-    settings = Settings.read(config())
-    found = data._held_out_config(settings, config("producer=replay")["producer"])
-    assert found == config("producer=shapes", "producer.split=test")["producer"]
-    with pytest.raises(data.NoHeldOut, match="trains on split=test"):
-        data._held_out_config(settings, found)
+def held_out(*overrides):
+    given = config(*overrides)
+    return held_out_config(given["producer"], given["held_out"], on_outputs=False)
+
+
+def test_every_source_is_held_out_with_no_replay_or_augmentation():
+    found = held_out(
+        *("producer=mix", "producer@producer.sources.synthetic=replay", "+held_out.batch_size=5"),
+        *("producer@producer.sources.real=image_folder", "producer.sources.real.root=a"),
+        *("+held_out.sources.real.root=b", "+held_out.sources.synthetic.resolution=8"),
+    )
+    real, synthetic = found["sources"].values()
+    assert (found["batch_size"], real["root"], real["augment"]) == (5, "b", False)
+    test = config("producer=shapes", "producer.split=test", "producer.resolution=8")
+    assert synthetic == test["producer"]
+
+
+FOLDER = "producer=image_folder producer.root=photos"
+OWN = "producer=dataset +producer.dataset.root=photos"
+FOLDERS = "producer=mix " + " ".join(
+    f"producer@producer.sources.{name}=image_folder producer.sources.{name}.root=photos/{root}"
+    for name, root in (("real", "a"), ("synthetic", "b"))
+)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "split", "refusal"),
+    [
+        (f"{OWN} +held_out.batch_size=3 +held_out.dataset.download=true", "test", None),
+        (f"{OWN} +held_out.dataset.root=photos/a", "test", None),
+        (f"{OWN} +held_out.dataset.fold=2", "test", None),
+        (f"{OWN} +held_out.dataset.fold=2 +held_out.split=train", "train", None),
+        (f"{OWN} +held_out.dataset.root=other", "train", None),
+        (
+            f"{OWN} producer.split='train[:90%]' +held_out.split='train[-10%:]'",
+            "train[-10%:]",
+            None,
+        ),
+        (f"{OWN} +held_out.split='val+train[:10]'", None, "trains on split="),
+        (f"{OWN} +producer.dataset.train=false", None, "trains on split=test"),
+        ("producer=shapes producer.split=test", None, r"held_out\.split=val"),
+        (f"{FOLDER} producer.classes=[a] +held_out.root=photos/b", None, None),
+        (f"{FOLDER} +held_out.resolution=8", None, r"held_out\.root="),
+        (f"{FOLDER} +held_out.root=photos/b", None, "1 of the held-out files"),
+        (f"{FOLDER} +held_out.root=.", None, "2 of the held-out files"),
+        (f"{FOLDER} +held_out.root=links", None, "links/x.png"),
+        ("producer=text producer.path=photos +held_out.path=photos/a/x.png", None, "1 of the"),
+        (f"{FOLDERS} +held_out.sources.real.root=c", None, r"held_out\.sources\.synthetic\.root"),
+        (f"{FOLDERS} +held_out.sources.real.root=c +held_out.weights.synthetic=0", None, None),
+        (f"{FOLDERS} +held_out.sources.real.root=photos/b", None, r"sources\.real\.root"),
+    ],
+)
+def test_held_out_data_never_overlaps_what_is_trained_on(overrides, split, refusal, tmp_path):
+    for folder in ("photos/a", "photos/b", "links"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "photos/a/x.png").touch(), (tmp_path / "photos/b/x.png").touch()
+    (tmp_path / "links/x.png").symlink_to(tmp_path / "photos/a/x.png")
+    with pytest.raises(NoHeldOut, match=refusal) if refusal else contextlib.nullcontext():
+        assert held_out(*overrides.split()).get("split") == split
+
+
+def test_the_seed_fixes_every_generator():
+    def draws(seed):
+        Learner(Settings.read(config(f"seed={seed}")), Task("rotation", "", "", 4, 3, 8), CPU)
+        return {random.random(), np.random.rand(), torch.rand(()).item()}
+
+    assert draws(2**40) == draws(2**40) and not draws(1) & draws(2)
 
 
 def test_held_out_data_goes_through_the_users_function():
@@ -206,9 +271,7 @@ def test_held_out_data_goes_through_the_users_function():
         mapped = {"_target_": "gensocket.producers.map.Map", "names": ["a"], "source": source}
         return {"_target_": "gensocket.kit.Stage", "source": mapped}
 
-    found = data._held_out_config(
-        Settings.read(config()), around(config("producer=replay")["producer"])
-    )
+    found = held_out_config(around(config("producer=replay")["producer"]), {}, on_outputs=False)
     assert found == around(config("producer=shapes", "producer.split=test")["producer"])
 
 

@@ -16,6 +16,7 @@ import gensocket
 from gensocket._cli import hydra_app
 from gensocket._train import data, job, results
 from gensocket._train.distill import Distill, Student
+from gensocket._train.held_out import held_out_config
 from gensocket._train.loop import Learner
 from gensocket._train.sae import Autoencode, TopK
 from gensocket._train.settings import Settings
@@ -90,7 +91,7 @@ def test_one_forward_pass_feeds_a_student_and_an_autoencoder(tmp_path):
 def test_held_out_text_goes_through_the_teacher_at_its_temperature():
     keys = ["producer=teacher", "producer@producer.source=language_model", "producer.temperature=2"]
     trained = config("distill", *keys)
-    found = data._held_out_config(Settings.read(trained), trained["producer"])
+    found = held_out_config(trained["producer"], {}, on_outputs=True)
     assert found == config("distill", *keys, "producer.source.split=test")["producer"]
     fields = {"input_ids": {"shape": [4, 6]}, "logits": {"shape": [4, 6, 8]}}
     teacher = Encode(source=[torch.zeros(4, 6)], model=torch.relu, output="logits", temperature=2)

@@ -1,0 +1,85 @@
+"""Whether the configs of two sources are known to give some of the same samples."""
+
+import os
+import re
+from typing import Any
+
+from hydra.utils import to_absolute_path
+
+from gensocket.producers._cache.key import files_named
+
+Config = dict[str, Any]
+
+_PLACE = re.compile(r"(root|dir|directory|folder|path|file)s?$")
+_NEUTRAL = re.compile(
+    r"batch|shuffle|drop_last|workers|pin_memory|prefetch|endless|on_error|cache|download|augment"
+    r"|transform|collate|resolution|min_area|pixels|dtype|size$|length$"
+)
+"""Options that change how samples are served, or how many from the first on, and not which."""
+_SLICE = re.compile(r"(.*)\[(-?\d+%?)?:(-?\d+%?)?\]")
+_ROWS = 10**12
+
+
+def is_ours(config: Config) -> bool:
+    return config.get("_target_", "").startswith("gensocket.producers.")
+
+
+def shared(one: Config, other: Config, by_place: bool = False) -> str | None:
+    """What both would serve, in words. With `by_place`, only paths and splits set them apart."""
+    ours, theirs = _choices(one, by_place), _choices(other, by_place)
+    split = ours.pop("split")
+    if not _splits_meet(split, theirs.pop("split")) or ours.keys() != theirs.keys():
+        return None
+    found = f"split={split}" if "split" in one else "the same data"
+    for key, value in ours.items():
+        if value != theirs[key]:
+            if not _PLACE.search(key):
+                return None
+            files = _files(value)
+            if not (both := [files[inode] for inode in _files(theirs[key]) if inode in files]):
+                return None
+            found = f"{len(both):,} of the held-out files, such as {both[0]!r}"
+    return found
+
+
+def _choices(config: Config, by_place: bool) -> Config:
+    """The options that say which samples these are."""
+    choices = {"split": "train", **config}
+    if isinstance(config.get("dataset"), dict):
+        choices |= {f"dataset.{key}": value for key, value in choices.pop("dataset").items()}
+        if (is_train := choices.pop("dataset.train", None)) is not None:
+            choices["split"] = "train" if is_train else "test"
+        choices["split"] = choices.pop("dataset.split", choices["split"])
+    elif is_ours(config):
+        if not (place := config.get("root") or config.get("path")):
+            return {"_target_": config["_target_"], "split": choices["split"]}
+        folders = config.get("classes") or [""]
+        return {"paths": [os.path.join(str(place), str(one)) for one in folders], "split": ""}
+    keys = [key for key in choices if not by_place or key == "split" or _PLACE.search(key)]
+    return {key: choices[key] for key in keys if not _NEUTRAL.search(key)}
+
+
+def _files(names: Any) -> dict[tuple[int, int], str]:
+    """By inode, so that a link counts as its file."""
+    names = names.values() if isinstance(names, dict) else names
+    paths = [names] if isinstance(names, str | int | None) else names
+    found = (files_named(to_absolute_path(os.path.expanduser(str(path)))) for path in paths)
+    return {(status.st_dev, status.st_ino): file for files in found for file, status in files}
+
+
+def _splits_meet(one: Any, other: Any) -> bool:
+    """They may be sums of slices, as Hugging Face's `train[:90%]+validation` is."""
+    ours, theirs = ([_rows(part.strip()) for part in str(it).split("+")] for it in (one, other))
+    return any(
+        name == other_name and max(rows.start, other_rows.start) < min(rows.stop, other_rows.stop)
+        for name, rows in ours
+        for other_name, other_rows in theirs
+    )
+
+
+def _rows(split: str) -> tuple[str, range]:
+    if not (found := _SLICE.match(split)):
+        return split, range(_ROWS)
+    name, *ends = found.groups()
+    rows = (end and int(end.rstrip("%")) * (_ROWS // 100 if "%" in end else 1) for end in ends)
+    return name, range(_ROWS)[slice(*rows)]
