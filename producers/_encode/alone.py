@@ -19,11 +19,11 @@ def trial_batch(config: Any, limit: int | None, left: bool) -> Inputs:
     """Three rows of ordinary tokens, padded on the left or the right."""
     pad, end = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos"))
     words = torch.tensor([n for n in range(min(config.vocab_size, 1000)) if n not in (pad, end)])
-    width = min(limit or 16, 16)
+    width = min(limit or 19, 19)  # Not a likely size of an output's other axes.
     ids = words[torch.randint(len(words), (3, width), generator=torch.Generator().manual_seed(0))]
     lengths = torch.tensor([[width], [width * 3 // 4 - 1], [width // 2]])
     mask = torch.arange(width) < lengths
-    if end in range(config.vocab_size):  # Some models pool there.
+    if end is not None and end in range(config.vocab_size):  # Some models pool there.
         ids.scatter_(1, lengths - 1, end)
     if left:
         order = (torch.arange(width) + lengths) % width
@@ -32,16 +32,39 @@ def trial_batch(config: Any, limit: int | None, left: bool) -> Inputs:
 
 
 def agree(run: Run, reference: Run, inputs: Inputs, tolerance: float) -> bool:
-    """Whether they give the same, but for the padding, where `reference` has zeros."""
+    """Whether they give the same for the tokens, whatever they give for the padding."""
+
+    def of_tokens(run: Run) -> list[Tensor]:
+        mask = inputs["attention_mask"] != 0
+        floats = [one.float() for one in run(inputs, None).values() if one.is_floating_point()]
+        return [one[mask] if one.shape[:2] == mask.shape else one for one in floats]
+
     try:
-        ours = run(inputs, None)
-        return all(
-            (ours[name] - one).where(one != 0, 0).float().norm() <= tolerance * one.float().norm()
-            for name, one in reference(inputs, None).items()
-            if one.is_floating_point()
-        )
+        pairs = zip(of_tokens(run), of_tokens(reference), strict=True)
+        return all((ours - one).norm() <= tolerance * one.norm() for ours, one in pairs)
     except Exception:  # It takes no such batch. Any other fault shows again with real rows.
         return False
+
+
+def reads_padding(model: Any, run: Run, inputs: Inputs) -> bool:
+    """Whether other embeddings at the padding change any bit, which rounding cannot explain."""
+    mask = inputs["attention_mask"][..., None] != 0
+    seen: dict[Any, Tensor] = {}
+    last = [model, *(one for one in model.modules() if isinstance(one, torch.nn.Linear))][-1]
+
+    def replace(_: Any, given: Any, made: Tensor) -> Tensor:
+        return made.where(mask, made[0].flip(-1)) if made.shape[:2] == mask.shape[:2] else made
+
+    def watched(inputs: Inputs, draws: Tensor | None) -> Fields:
+        # A score is one number, and may well round to the same. What it is made from does not.
+        with last.register_forward_pre_hook(lambda _, given: seen.update(enumerate(given))):
+            return run(inputs, draws) | seen
+
+    def replaced(inputs: Inputs, draws: Tensor | None) -> Fields:
+        with model.get_input_embeddings().register_forward_hook(replace):
+            return watched(inputs, draws)
+
+    return not agree(watched, replaced, inputs, 0)
 
 
 def row_by_row(run: Run, inputs: Inputs, draws: Tensor | None) -> Fields:

@@ -80,11 +80,13 @@ class SequenceModel:
             self._takes_positions = alone.agree(
                 lambda given, _: self._run(given | counted, None), self._run, row, 0
             )
-        tolerance = 2e-5 if self._request.precision == self.module.dtype == torch.float32 else 0.05
+        is_exact = self._request.precision == self.module.dtype == torch.float32
         each = partial(alone.row_by_row, self._run)
-        self._harmful = [
-            s for s in trials if not alone.agree(self._run, each, trials[s], tolerance)
-        ]
+        may_hide = not (is_exact or self.module.can_generate())  # A fault, among rounding errors.
+        for side, trial in trials.items():
+            agrees = alone.agree(self._run, each, trial, 2e-5 if is_exact else 0.05)
+            if not agrees or (may_hide and alone.reads_padding(self._text, self._run, trial)):
+                self._harmful.append(side)
 
     def __call__(self, inputs: Inputs, beside: Inputs | None = None) -> Fields:
         """`beside` holds what the model is given unasked, such as the mask."""
@@ -170,7 +172,7 @@ class SequenceModel:
         elif not inputs[self._main].is_floating_point():
             raise UsageError(f"The model's {self._main} must be floats. Check field.")
         moved = {name: upload(value, self._request.device) for name, value in inputs.items()}
-        pad = getattr(self._text.config.get_text_config(), "pad_token_id", None)
+        pad: Any = getattr(self._text.config.get_text_config(), "pad_token_id", None)
         mask = moved.get("attention_mask")
         if self._hides_padding and mask is not None and pad in range(self.about["vocab_size"]):
             # Some models find the padding by their own id for it, whatever the mask says.

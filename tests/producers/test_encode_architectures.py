@@ -129,6 +129,17 @@ def test_a_text_has_its_own_output_alone_and_in_a_padded_batch(name, tmp_path):
                 close(ours, expected)
 
 
+def test_in_half_precision_a_head_never_reads_the_padding(tmp_path):
+    tokenizer = words("<s> $A </s>")
+    model = saved("BertForSequenceClassification", TEXT, tokenizer, tmp_path)
+    model.classifier.bias += 30  # Beside this, a wrong score looks like rounding.
+    model.save_pretrained(tmp_path)
+    model.bfloat16()
+    expected = torch.cat([model(**tokenizer(s, return_tensors="pt")).logits for s in TEXTS])
+    left = tokenizer(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    close(encoded(tmp_path, left, output="logits", dtype="bfloat16")["logits"], expected.float())
+
+
 def test_what_padding_would_change_is_refused_where_it_cannot_be_undone(tmp_path):
     saved("SiglipModel", BOTH, words(), tmp_path / "siglip")
     with pytest.raises(UsageError, match="padded to 32 tokens"):
