@@ -157,13 +157,13 @@ class Cache(Stage):
         return super().epoch_order(epoch) if self._saved_info is None else None
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        plans = map(self._plan, requests)
-        for first in plans:
-            if not first.missing:
-                yield self._batch(first, epoch, {})
+        asked = (list(map(int, request)) for request in requests)
+        for first in asked:
+            if len(stored := self._store.samples(first)) == len(set(first)):
+                yield self._batch(_Plan(first, []), epoch, stored)
                 continue
             self._late_setup()
-            ours, theirs = tee(_until_gap(itertools.chain([first], plans)))
+            ours, theirs = tee(_until_gap(map(self._plan, itertools.chain([first], asked))))
             wanted = (plan.missing for plan in theirs if plan.missing)
             with opened(self.source.make_many(wanted, 0)) as batches:
                 for plan in ours:
@@ -175,19 +175,16 @@ class Cache(Stage):
                     rows = self._maker.keep(self._maker.rows(made, plan.missing))
                     yield self._batch(plan, epoch, rows, made)
 
-    def _plan(self, request: list[int]) -> _Plan:
-        indices = list(map(int, request))
+    def _plan(self, indices: list[int]) -> _Plan:
         present = self._store.present(indices)
         return _Plan(indices, [index for index in dict.fromkeys(indices) if index not in present])
 
     def _batch(self, plan: _Plan, epoch: int, rows: Rows, made: Any = None) -> Any:
         if self._compares and len(plan.missing) < len(plan.indices):
             self._trials.check_if_due(epoch)
-        rows = rows | self._store.samples([index for index in plan.indices if index not in rows])
-        if damaged := [index for index in dict.fromkeys(plan.indices) if index not in rows]:
-            logger.warning(
-                "%d damaged samples of %s are made again.", len(damaged), self._store.file
-            )
+        if unread := [index for index in plan.indices if index not in rows]:
+            rows = rows | self._store.samples(unread)
+        if damaged := [index for index in dict.fromkeys(unread) if index not in rows]:
             self._late_setup()
             rows |= self._maker.keep(self._maker.made([damaged], 0))
         self._misses += (misses := len(plan.missing) + len(damaged))

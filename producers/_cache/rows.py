@@ -74,7 +74,7 @@ class Form:
             for at, row in enumerate(views):
                 table[at * width : (at + 1) * width] = row[start : start + width]
             start += width
-        rests = [loads(row[start:]) for row in rows] if self._loose else []
+        rests = [loads(bytes(row[start:])) for row in views] if self._loose else []
         for number, path in enumerate(self._loose):
             like, items = columns[path], [rest[number] for rest in rests]
             if isinstance(like, np.ndarray):

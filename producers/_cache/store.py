@@ -82,9 +82,11 @@ class Store:
     def samples(self, numbers: list[int]) -> dict[int, bytes | None]:
         """The data of those that are here and whole. It is `None` for a skipped sample."""
         found = self._read(f"SELECT number, data {_AMONG}", json.dumps(numbers))
-        if damaged := [number for number, data in found if not self._is_whole(number, data)]:
+        whole = self._whole(found)
+        if len(whole) < len(found):
+            damaged = [number for number, _ in found if number not in whole]
             self._write(f"DELETE {_AMONG}", [(json.dumps(damaged),)], 0)
-        return {number: self._bare(data) for number, data in found if number not in damaged}
+        return whole
 
     def some(self, count: int, size: int | None) -> dict[int, bytes | None]:
         """Up to `count` samples below `size`, evenly spread from a random start."""
@@ -100,8 +102,8 @@ class Store:
     def note(self, name: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
         for [data] in self._read("SELECT CAST(value AS BLOB) FROM notes WHERE name = ?", name):
             try:
-                if self._is_whole(name, data):
-                    return parse(self._bare(data))
+                if whole := self._whole([(0, data)]):
+                    return parse(bytes(whole[0]))
             except Exception as error:  # With no checksum, damage may show as any error.
                 raise self._unreadable(f"its note {name!r} gives {error!r}") from None
             raise self._unreadable(f"its note {name!r} is damaged")
@@ -110,7 +112,7 @@ class Store:
     def set_note(self, name: str, value: bytes, *, replace: bool = True) -> None:
         if self.note(name, bytes) != value:
             query = f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO notes VALUES (?, ?)"
-            self._write(query, [(name, self._summed(name, value))], len(value))
+            self._write(query, [(name, self._summed(0, value))], len(value))
 
     def add(self, samples: Mapping[int, bytes | None]) -> bool:
         """Store all of them or none. Returns whether every one was new, and is now here."""
@@ -118,18 +120,20 @@ class Store:
         rows = [(number, self._summed(number, data)) for number, data in samples.items()]
         return self._write("INSERT OR IGNORE INTO samples VALUES (?, ?)", rows, size) == len(rows)
 
-    def _summed(self, key: int | str, data: bytes | None) -> bytes | None:
+    def _summed(self, number: int, data: bytes | None) -> bytes | None:
         if data is None or not self._has_sums:
             return data
-        return data + zlib.crc32(data, zlib.crc32(str(key).encode())).to_bytes(4, "little")
+        return data + zlib.crc32(data, number).to_bytes(4, "little")
 
-    def _is_whole(self, key: int | str, data: Any) -> bool:
-        if data is None or not self._has_sums:
-            return True
-        return type(data) is bytes and zlib.crc32(data, zlib.crc32(str(key).encode())) == _RESIDUE
-
-    def _bare(self, data: Any) -> Any:
-        return data[:-4] if data and self._has_sums else data
+    def _whole(self, rows: list[tuple[int, Any]]) -> dict[int, Any]:
+        """Those that match their checksums, without them."""
+        if not self._has_sums:
+            return dict(rows)
+        return {
+            number: data and memoryview(data)[:-4]
+            for number, data in rows
+            if data is None or (type(data) is bytes and zlib.crc32(data, number) == _RESIDUE)
+        }
 
     def close(self) -> None:
         with self._lock:
