@@ -80,11 +80,11 @@ class Replay(kit.Composable):
         if self.reuse == "auto":
             self.size = None
             self._held.enter_context(quick_switches())
-            self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size)
+            self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size, self.endless)
         else:
             size = kit.epoch_size(source)
             self.size = None if size is None else size * self.reuse
-            self._policy = FixedReuse(self.reuse, self.capacity, self.batch_size)
+            self._policy = FixedReuse(self.reuse, self.capacity, self.batch_size, self.endless)
 
     def batches(self, epoch: int) -> Iterator[Any]:
         assert self._background is not None and self._policy is not None

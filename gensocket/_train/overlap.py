@@ -81,5 +81,5 @@ def _rows(split: str) -> tuple[str, range]:
     if not (found := _SLICE.match(split)):
         return split, range(_ROWS)
     name, *ends = found.groups()
-    rows = (end and int(end.rstrip("%")) * (_ROWS // 100 if "%" in end else 1) for end in ends)
+    rows: Any = (end and int(end.rstrip("%")) * (_ROWS // 100 if "%" in end else 1) for end in ends)
     return name, range(_ROWS)[slice(*rows)]

@@ -65,7 +65,8 @@ class Form:
 
     def join(self, rows: Sequence[bytes]) -> Samples:
         """These samples, in new memory, and on the device where the source made them."""
-        columns, start, views = dict(self._example.columns), 0, list(map(memoryview, rows))
+        columns, start = dict(self._example.columns), 0
+        views = [memoryview(row) for row in rows]
         for path, width in self._widths.items():
             like = columns[path]
             empty: Any = torch.empty if isinstance(like, torch.Tensor) else np.empty

@@ -29,12 +29,13 @@ class FixedReuse:
 
     ahead = 0
 
-    def __init__(self, reuse: int, capacity: int, batch_size: int) -> None:
+    def __init__(self, reuse: int, capacity: int, batch_size: int, fills: bool) -> None:
         self.tally = Tally()
         self._reuse, self._capacity, self._batch_size = reuse, capacity, batch_size
+        self._fills = fills
 
     def epoch(self, arrivals: Arrivals, random: np.random.Generator) -> Iterator[Samples]:
-        buffer = Buffer(self._capacity, "Replay")
+        buffer = Buffer(self._capacity, "Replay", self._capacity if self._fills else 0)
         # The rows held, and the uses of each. A seed's samples depend on the order of these.
         held, uses = array("q"), array("q")
         # Twice the rate at which samples wear out, so that the buffer fills while it is in use.
@@ -83,12 +84,12 @@ class AutoReuse:
     never unserved. The buffer outlasts an epoch, so that the next one starts with no wait.
     """
 
-    def __init__(self, most: int | None, capacity: int, batch_size: int) -> None:
+    def __init__(self, most: int | None, capacity: int, batch_size: int, fills: bool) -> None:
         self.tally = Tally()
         self.ahead = min(capacity, 16 * batch_size)
         """The samples that the source may make between two batches, or while no one reads."""
         self._most, self._capacity, self._batch_size = most, capacity, batch_size
-        self._buffer = Buffer(capacity, "Replay")
+        self._buffer = Buffer(capacity, "Replay", capacity if fills and most is None else 0)
         self._uses: OrderedDict[int, int] = OrderedDict()
         """By row, the oldest sample first."""
         self._unserved: deque[int] = deque()

@@ -162,6 +162,8 @@ def test_torchvision_transforms_are_seeded_without_the_global_generator():
         ({"max_reuse": 8}, "Set reuse=auto"),
         ({"reuse": "auto", "max_reuse": 0}, "max_reuse must be"),
         ({"capacity": 2}, "capacity must be at least batch_size, 4"),
+        ({"capacity": 10**13}, "GB of .* free"),
+        ({"capacity": 10**13, "reuse": "auto"}, "GB of .* free"),
         ({"shift": 4}, "fraction"),
         ({"flip": True}, "no 'image'"),
         ({"field": "value", "shift": 0.1}, "need an NCHW tensor"),
