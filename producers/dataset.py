@@ -72,6 +72,7 @@ class DatasetProducer(Producer):
         self._loading = loading = Loading(*self._parts, seed, self._pixels)
         self._runners = [InProcess(loading)]
         self._description = found = _ask(self._runners[0], "describe")
+        loading.features = found.features
         if self._wants_shuffle and not found.indexed:
             raise UsageError(
                 "An iterable dataset keeps its own order. Set shuffle=null, and shuffle inside "

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset
 
 from gensocket.kit import UsageError, leaves, set_epoch
+from gensocket.producers._dataset.collating import collate, column_kinds
 from gensocket.producers._dataset.seeding import seed_globals
 
 
@@ -58,6 +59,7 @@ class Description:
     indexed: bool
     size: int | None
     classes: list[str] | None
+    features: dict[str, str]
 
 
 @dataclass
@@ -69,6 +71,8 @@ class Loading:
     collate_fn: Callable[[list[Any]], Any] | None
     seed: int
     pixels: str = "float32"
+    features: dict[str, str] | None = None
+    """The dataset's, since a process that only finishes batches never builds it."""
     _latest: ClassVar[tuple[object, int] | None] = None
     """Who in this process last set an epoch, and which. Two producers may share a dataset."""
 
@@ -117,7 +121,8 @@ class Loading:
             raise UsageError(f"The dataset ({kind}) needs __getitem__ and __len__, or __iter__.")
         if size == 0:
             raise UsageError(f"The dataset ({kind}) is empty. Check its path and split.")
-        return Description(indexed, size, _classes(dataset))
+        self.features = {} if self.transform else column_kinds(dataset)
+        return Description(indexed, size, _classes(dataset), self.features)
 
     def make(self, indices: list[int], epoch: int) -> Any:
         """The batch of these samples of a map-style dataset."""
@@ -185,7 +190,7 @@ class Loading:
         if self.collate_fn is not None:
             return self.collate_fn(samples)
         try:
-            return default_collate(samples)
+            return collate(samples, self.features)
         except (TypeError, RuntimeError) as error:
             raise UsageError(
                 f"The dataset's samples cannot be stacked into a batch: {error}. Give the "
