@@ -4,6 +4,7 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class AudioFolder(Folder):
         | {".m4a", ".m4b", ".aac", ".wma", ".mka", ".weba", ".ac3", ".eac3", ".mp2", ".amr"}
         | {".aifc", ".w64", ".rf64", ".sph", ".wv", ".ape", ".tta", ".spx"}
     )
+    _unread = (".mp4", ".webm", ".mkv", ".mov", ".3gp")
 
     def __init__(
         self,
@@ -67,14 +69,12 @@ class AudioFolder(Folder):
         self._measured: dict[str, Sound | Wave] = {}
         super().setup(device, seed)
 
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"sample_rate": self._rate}
+
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._measured:
-            self._measured[path] = found = self._sounds.measure(path)
-            if isinstance(found, Wave) and found.is_cut:
-                self._warnings.of_file(
-                    f"{path!r} ends before its header says, after {found.length / found.rate:.3f} "
-                    "seconds. Clips come from the part that is there. Copy it again, or remove it."
-                )
+            self._measured[path] = self._sounds.measure(path)
         sound = self._measured[path]
         rate = sound.rate
         wanted = math.ceil(self._samples * rate / self._rate)

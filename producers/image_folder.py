@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import UsageError, checks
+from gensocket.kit import checks, derive_seed
 from gensocket.producers._files.captions import CaptionFiles, check_captions
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.images import Chooser, Decoder, Picture
 from gensocket.producers._files.kept import PictureCache
-from gensocket.producers._files.labels import mixed_splits
 from gensocket.producers._files.pixels import Crop, Resampler, choose_crop
+from gensocket.producers._files.text import check_encoding
 from gensocket.producers._pixel_option import check_pixels, pixels_info
 
 __all__ = ["ImageFolder"]
@@ -28,14 +28,15 @@ class ImageFolder(Folder):
     `augment` takes a random crop of at least `min_area` of the image and flips half of them;
     without it a sample is the image's central square. `pixels="uint8"` serves 0 to 255.
     `cache_gb` keeps that many gigabytes of decoded images for later epochs, and changes no sample.
-    `caption` is a list of strings, from a metadata table or a text file beside each image. It is
-    there if every image has one; `captions=True` insists on it, and `False` reads none.
+    `caption` is a list of strings, from a metadata table or a text file beside each image. An image
+    with none has "", unless `captions=True` insists; `False` reads none. Several take turns.
     """
 
     _extensions = frozenset(
         {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".jp2"}
         | {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
     )
+    _unread = (".heic", ".heif", ".jxl", ".exr", ".tga", ".dcm", ".dng", ".cr2", ".nef", ".arw")
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class ImageFolder(Folder):
         cache_gb: float = 0,
         captions: bool | str | os.PathLike[str] | None = None,
         caption_field: str | None = None,
+        encoding: str = "utf-8",
     ) -> None:
         super().__init__(
             root=root,
@@ -74,16 +76,21 @@ class ImageFolder(Folder):
         self._cache: PictureCache | None = None
         self._wants_captions = check_captions(captions, caption_field)
         self._caption_field = caption_field
+        self._encoding = check_encoding(encoding)
         self._columns = {"image": ((3, resolution, resolution), np.dtype(pixels).type)}
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._decoder = Decoder(self._resolution)
         self._resampler = Resampler("image")
-        self._caption_files = CaptionFiles(self._root, self._wants_captions, self._caption_field)
+        self._caption_files = CaptionFiles(
+            self._root, self._wants_captions, self._caption_field, self._encoding
+        )
         super().setup(device, seed)
-        self._captions = self._read_captions()
+        self._captions = self._caption_files.read(
+            self._files.paths, self._warnings.add, self._broken.skips
+        )
         pairs = zip(self._files.paths, self._captions, strict=False)
-        self._uncaptioned = {os.path.join(self._root, path) for path, text in pairs if text is None}
+        self._uncaptioned = {os.path.join(self._root, path) for path, own in pairs if not own}
         if self._cache_gb:
             self._cache = PictureCache(self._cache_gb, self._resolution, self._warnings.add)
 
@@ -97,26 +104,17 @@ class ImageFolder(Folder):
             self._cache.clear()
 
     def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
+        super()._claims(paths, others)
         return () if self._wants_captions is False else self._caption_files.claim(paths, others)
 
-    def _read_captions(self) -> list[str | None]:
-        """One for each sample, or none at all."""
-        paths, warn, insists = self._files.paths, self._warnings.add, bool(self._wants_captions)
-        if not (insists or self._caption_files):
-            return []
-        try:
-            captions = self._caption_files.read(paths, warn, not (insists and self._broken.skips))
-        except UsageError as error:
-            if insists:
-                raise
-            warn(f"No caption is served. {error} If they are not wanted, set captions=false.")
-            return []
-        if not self._wants_labels and (doubt := mixed_splits(self._root, paths)):
-            warn(doubt)
-        return captions
+    def _extras(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        return {"caption": [self._caption(i, epoch) for i in indices]} if self._captions else {}
 
-    def _extras(self, indices: list[int]) -> dict[str, Any]:
-        return {"caption": [self._captions[index] for index in indices]} if self._captions else {}
+    def _caption(self, index: int, epoch: int) -> str:
+        texts = self._captions[index]
+        if len(texts) == 1 or not self._augment:
+            return texts[0]
+        return texts[(derive_seed(self._seed, "caption", index) + epoch) % len(texts)]
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path in self._uncaptioned:

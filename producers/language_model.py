@@ -13,6 +13,7 @@ from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._diffusion.prompt_order import PromptOrder
 from gensocket.producers._diffusion.prompts import Prompts, check_file, read_prompts
+from gensocket.producers._files.text import check_encoding
 from gensocket.producers._models.checkpoint import (
     Checkpoint,
     check_dtype,
@@ -43,6 +44,7 @@ class LanguageModel(Producer):
         prompts: Sequence[str] | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
         prompt_field: str | None = None,
+        encoding: str = "utf-8",
         temperature: float = 1.0,
         top_k: int | None = 50,
         top_p: float = 1.0,
@@ -52,6 +54,7 @@ class LanguageModel(Producer):
         split: str = "train",
     ) -> None:
         self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
+        self._encoding = check_encoding(encoding)
         if prompts and self._file is not None:
             raise UsageError("Give one source of prompts: prompts=[...] or prompt_file=FILE.")
         prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
@@ -72,7 +75,8 @@ class LanguageModel(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         if self._file is not None:  # First, so that a bad file does not wait for a download.
-            self._prompts = [text for _, text, _ in read_prompts(self._file, self._field)]
+            rows = read_prompts(self._file, self._field, self._encoding)
+            self._prompts = [text for _, text, _ in rows]
         checkpoint = Checkpoint(self._name, self._revision, "text")
         model, missing = checkpoint.model("AutoModelForCausalLM", dtype_for(self._dtype, device))
         if missing:

@@ -1,6 +1,5 @@
 """Text files, tokenised and packed into sequences of one length."""
 
-import codecs
 import itertools
 import logging
 import os
@@ -16,8 +15,7 @@ from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._files.documents import Piece, corpus_files, read_pieces
 from gensocket.producers._files.files import BrokenFiles, Warnings
-from gensocket.producers._files.tables import WrongField
-from gensocket.producers._files.text import READ_ERRORS
+from gensocket.producers._files.text import Unreadable, WrongField, check_encoding
 from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers._models.words import start_ids, started, vocabulary_of
 
@@ -62,21 +60,15 @@ class Text(Producer):
         drop_last: bool = False,
         on_error: str = "raise",
     ) -> None:
-        try:
-            codecs.lookup(encoding)
-        except (LookupError, TypeError):
-            raise UsageError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
         self.batch_size = checks.whole("batch_size", batch_size)
         self.shuffle = checks.flag("shuffle", shuffle)
         self.drop_last = checks.flag("drop_last", drop_last)
         self._path = checks.location("path", path)
         self._tokenizer = os.path.expanduser(str(tokenizer))
         self._length = checks.whole("length", length)
-        self._reading = (
-            encoding,
-            checks.one_of("document", document, "file", "line") == "line",
-            None if field is None else str(field),
-        )
+        self._encoding = check_encoding(encoding)
+        self._by_line = checks.one_of("document", document, "file", "line") == "line"
+        self._field = None if field is None else str(field)
         self._broken = BrokenFiles(on_error)
         self._warnings = Warnings()
         self._about: dict[str, Any] = {}
@@ -84,7 +76,9 @@ class Text(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
-        paths = corpus_files(self._path, self._warnings.add)
+        paths = corpus_files(
+            self._path, self._encoding, self._field, self._broken, self._warnings.add
+        )
         tokenizer, end = self._load_tokenizer()
         name = self._tokenizer
         self._about = {
@@ -100,7 +94,7 @@ class Text(Producer):
             try:
                 for group in self._groups(path):
                     tokens.write(_encode(tokenizer, group, end))
-            except _Unreadable as error:
+            except Unreadable as error:
                 self._broken.report(path, error, _fix(error.__cause__))
                 tokens.seek(start)
         tokens.flush()
@@ -156,25 +150,17 @@ class Text(Producer):
 
         group: list[_Part] = []
         characters = 0
-        try:
-            for part in _parts(
-                read_pieces(path, *self._reading, bad_record, self._warnings.of_file)
-            ):
-                group.append(part)
-                characters += len(part.text)
-                if characters >= _GROUP:
-                    yield group
-                    group, characters = [], 0
-        except UsageError:
-            raise
-        except (*READ_ERRORS, ValueError) as error:
-            raise _Unreadable(str(error)) from error
+        pieces = read_pieces(
+            path, self._encoding, self._by_line, self._field, bad_record, self._warnings.add
+        )
+        for part in _parts(pieces):
+            group.append(part)
+            characters += len(part.text)
+            if characters >= _GROUP:
+                yield group
+                group, characters = [], 0
         if group:
             yield group
-
-
-class _Unreadable(Exception):
-    """The input's fault, unlike a full disk or a failing tokenizer, and so fit to be skipped."""
 
 
 def _fix(error: BaseException | None) -> str | None:

@@ -24,6 +24,7 @@ from gensocket.producers._diffusion.prompts import (
     from_file,
     from_templates,
 )
+from gensocket.producers._files.text import check_encoding
 from gensocket.producers._tensors import upload
 
 __all__ = ["TextToImage"]
@@ -51,6 +52,7 @@ class TextToImage(DiffusionBase):
         prompts: str | Sequence[str] | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
         prompt_field: str | None = None,
+        encoding: str = "utf-8",
         classes: Sequence[str] | None = None,
         template: str | Sequence[str] = "a photo of a {}",
         class_weights: Weights | None = None,
@@ -88,6 +90,7 @@ class TextToImage(DiffusionBase):
         self._classes = check_names(classes)
         self._latents = checks.flag("latents", latents)
         self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
+        self._encoding = check_encoding(encoding)
         self._prompts = Prompts([], [], [])
         if (prompts is None) == (self._file is None and self._classes is None):
             raise UsageError(
@@ -114,7 +117,7 @@ class TextToImage(DiffusionBase):
 
     def setup(self, device: torch.device, seed: int) -> None:
         if self._file is not None:  # First, so that a bad file does not wait for a download.
-            self._prompts = from_file(self._file, self._classes, self._field)
+            self._prompts = from_file(self._file, self._classes, self._field, self._encoding)
         self._order = PromptOrder(self._prompts, self._weights, seed, self._split)
         require("transformers", "text")
         lora = None if self._lora is None else find_lora(self._lora)

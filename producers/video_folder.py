@@ -84,8 +84,8 @@ class VideoFolder(Folder):
             try:
                 with self._av.open(path, metadata_errors="ignore") as container:
                     track(self._av, container)
-            except (self._av.FFmpegError, ValueError):
-                return False
+            except (self._av.FFmpegError, ValueError) as error:
+                return isinstance(error, self._av.FFmpegError)  # Loading reports it as broken.
         return True
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:

@@ -13,5 +13,6 @@ num_workers: null  # decoding threads; null is one per core, up to 16
 on_error: raise  # or skip: log a broken file, count it, and leave it out
 pixels: float32  # in [0, 1]; or uint8, from 0 to 255 and a quarter of the bytes
 cache_gb: 0  # gigabytes of memory in which decoded images are kept for later epochs
-captions: null  # null adds caption if all images have one; true insists; false; or choose .txt, or a table
-caption_field: null  # a table's column of captions; null is text, caption or prompt
+captions: null  # null adds caption if there are any; true insists; false; or choose .txt, or a table
+caption_field: null  # a table's column of captions; null is text, caption, captions or prompt
+encoding: utf-8  # of caption files that have no byte order mark, such as cp1252 or gbk

@@ -7,6 +7,7 @@ length: 64  # tokens in a sample, its prompt included
 prompts: null  # a list of openings, which take turns in a shuffled order; null starts from nothing
 prompt_file: null  # or a file of them: one per line, or CSV, TSV, JSON, JSON Lines or Parquet
 prompt_field: null  # the column or key that holds the prompt; null: prompt, prompts, caption or text
+encoding: utf-8  # of a prompt file that has no byte order mark, such as cp1252 or gbk
 temperature: 1.0  # lower is more predictable; 0 always takes the likeliest token
 top_k: 50  # sample among this many of the likeliest tokens; null is all
 top_p: 1.0  # and among the likeliest that add up to this probability

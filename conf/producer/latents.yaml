@@ -7,7 +7,8 @@ resolution: 512  # height and width of the images that the VAE gets
 augment: false  # a random resized crop and flip; false takes the central square
 min_area: 0.8  # the smallest random crop, as a share of the image
 captions: true  # false serves latents alone; or choose .txt, or a table
-caption_field: null  # a table's column of captions; null is text, caption or prompt
+caption_field: null  # a table's column of captions; null is text, caption, captions or prompt
+encoding: utf-8  # of caption files that have no byte order mark, such as cp1252 or gbk
 text_encoder: null  # the part that makes hidden; needed unless the denoiser takes just that, as in SD 1 and 2
 max_length: null  # pad and cut captions to this many tokens; null is the pipeline's length
 labels: false  # true adds label, with a class per sub-folder

@@ -8,6 +8,7 @@ lora_scale: 1.0  # its strength
 prompts: null  # a list of prompts; give this, prompt_file or classes
 prompt_file: null  # one prompt per line, or CSV, TSV, JSON, JSON Lines or Parquet, maybe with a `label`
 prompt_field: null  # the column or key that holds the prompt; null: prompt, prompts, caption or text
+encoding: utf-8  # of a prompt file that has no byte order mark, such as cp1252 or gbk
 classes: null  # class names, for the template or to order a file's labels
 template: a photo of a {}  # one or a list; {} stands for the class name
 class_weights: null  # a list, or {name or number: weight}, which leaves out the rest; null: each prompt in turn

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import logging
 import os
 import re
 import unicodedata
@@ -13,11 +12,16 @@ from typing import Any
 
 from gensocket.kit import UsageError, checks
 from gensocket.producers._diffusion.classes import find_class
-from gensocket.producers._files.records import STRUCTURED, Record, read_records
-from gensocket.producers._files.tables import WrongField
-from gensocket.producers._files.text import read_text, suffix_of, tidy
-
-log = logging.getLogger(__name__)
+from gensocket.producers._files.records import STRUCTURED, find, is_null, read_rows, text_of
+from gensocket.producers._files.tables import LABEL_NAMES
+from gensocket.producers._files.text import (
+    LONGEST_TEXT,
+    check_size,
+    naming,
+    read_text,
+    suffix_of,
+    tidy,
+)
 
 _NAME_FIELD = "Set prompt_field= to the column or key that holds the prompts."
 _PROMPT_COLUMNS = ("prompt", "prompts", "caption", "text")
@@ -68,43 +72,39 @@ def check_file(prompts: Any, file: Any, field: Any) -> Path | None:
     return None if file is None else Path(checks.location("prompt_file", file))
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[tuple[str, str, Any]]:
+def read_prompts(
+    path: Path, field: str | None = None, encoding: str = "utf-8"
+) -> list[tuple[str, str, Any]]:
     """Each prompt's place in the file, text and label: one for each record, or else each line."""
 
     @functools.cache
     def content() -> str:
-        return re.sub(r"(?m)^```\w*$", "", read_text(path))  # As pasted from Markdown.
+        return re.sub(r"(?m)^```\w*$", "", read_text(path, encoding))  # As pasted from Markdown.
 
     fields = _PROMPT_COLUMNS if field is None else [field]
-    try:
-        found = read_records(path, lambda: io.StringIO(content()), fields, log.warning)
-        if found is None and field is not None:
-            raise ValueError(f"is plain text, with no field {field!r}. Leave prompt_field out")
-        if found is None:
-            found = (Record("", line) for line in content().split("\n") if line.strip())
-        records = list(found)
-    except UsageError:
-        raise
-    except WrongField as error:
-        raise UsageError(f"{path} {error}. {_NAME_FIELD}") from None
-    except ValueError as error:
-        raise UsageError(f"{path} {error}.") from None
-    rows: list[tuple[str, str, Any]] = []
-    for where, text, label, problem, wrong_field in records:
-        if wrong_field and not rows:
-            raise UsageError(f"{path}, {where}, {problem}. {_NAME_FIELD}")
-        if not (prompt := tidy(text or "").strip()):
-            problem = problem or f"has no prompt: it is {'null' if text is None else 'empty'}"
-            raise UsageError(f"{path}, {where}, {problem}.")
-        rows.append((where, prompt, label))
-    if not rows:
-        raise UsageError(f"{path} holds no prompts.")
-    return rows
+    prompts: list[tuple[str, str, Any]] = []
+    with naming(path, f"{_NAME_FIELD} Name a plain list of prompts .txt."):
+        if (rows := read_rows(path, lambda: io.StringIO(content()), fields)) is None:
+            if field is not None:
+                raise ValueError(f"is plain text, with no field {field!r}. Leave prompt_field out")
+            rows = ((f"line {n}", x) for n, x in enumerate(content().split("\n"), 1) if x.strip())
+        for where, row in rows:
+            with naming(f"{path}, {where},", "" if prompts else _NAME_FIELD):
+                if not (prompt := tidy((text := text_of(row, fields)) or "").strip()):
+                    raise ValueError(f"has no prompt: it is {'null' if text is None else 'empty'}")
+                check_size(len(prompt), LONGEST_TEXT)
+            key = find(row, LABEL_NAMES)
+            prompts.append((where, prompt, key and ("" if is_null(row[key]) else row[key])))
+        if not prompts:
+            raise ValueError("holds no prompts")
+    return prompts
 
 
-def from_file(path: Path, classes: list[str] | None, field: str | None = None) -> Prompts:
+def from_file(
+    path: Path, classes: list[str] | None, field: str | None = None, encoding: str = "utf-8"
+) -> Prompts:
     """A file's prompts, with their labels if it has any."""
-    rows = read_prompts(path, field)
+    rows = read_prompts(path, field, encoding)
     texts = [text for _, text, _ in rows]
     if all(label is None for _, _, label in rows):
         if classes:

@@ -1,28 +1,41 @@
-"""Each image's caption, from metadata tables or from text files beside the images."""
+"""Each image's captions, from metadata tables or from text files beside the images."""
 
+import ast
+import contextlib
 import functools
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gensocket.kit import UsageError, checks
-from gensocket.producers._files.files import readable
-from gensocket.producers._files.records import STRUCTURED, read_rows, to_record
-from gensocket.producers._files.tables import Warn
-from gensocket.producers._files.text import read_text, suffix_of, tidy
+from gensocket.producers._files.files import Warn, readable
+from gensocket.producers._files.records import STRUCTURED, find, read_rows, text_of
+from gensocket.producers._files.text import (
+    LONGEST_TEXT,
+    Unreadable,
+    WrongField,
+    check_size,
+    naming,
+    read_text,
+    suffix_of,
+    tidy,
+)
 
 _TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 _SIDECARS = (".txt", ".caption")
 _FILE_COLUMNS = ("file_name", "filename", "file name", "file", "image", "image_path", "path")
-_CAPTION_COLUMNS = ("text", "caption", "prompt")
+_CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 _BOX = re.compile(r"\d+([ \t]+-?\d*\.?\d+(e-?\d+)?){4,}\s*$", re.MULTILINE)  # As YOLO keeps them.
-_REPEATS = re.compile(r"(\d+)_[^/]+/")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_LIST = re.compile(rf"\[(?:{_STRING},?\s*)+\]")  # As pandas writes a list or an array to a CSV.
 
-_Found = Iterator[tuple[str, str, str]]
-"""An image's key, its caption, and where that is written."""
+_FIX = "Set caption_field to the column or key that holds the captions."
+
+_Found = list[tuple[str, list[str], str]]
+"""An image's key, its captions, and where the first is written."""
 
 
 def check_captions(captions: Any, field: Any) -> bool | str | None:
@@ -50,15 +63,14 @@ def check_captions(captions: Any, field: Any) -> bool | str | None:
 class CaptionFiles:
     """The files under `root`, an absolute path, that hold captions, as `choice` says."""
 
-    def __init__(self, root: str, choice: bool | str | None, field: str | None) -> None:
-        self._root = root
+    def __init__(
+        self, root: str, choice: bool | str | None, field: str | None, encoding: str
+    ) -> None:
+        self._root, self._encoding, self._insists = root, encoding, bool(choice)
         self._choice, self._field = choice if isinstance(choice, str) else None, field
         self._tables: list[str] = []
         self._sidecars: dict[str, list[str]] = {}
         self._images: Sequence[str] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self._tables or self._sidecars)
 
     def claim(self, images: Sequence[str], others: Sequence[str]) -> set[str]:
         """Find the caption files among `others`, and return them. All are relative to `root`."""
@@ -83,88 +95,92 @@ class CaptionFiles:
         self._images = images
         return {*tables, *(path for found in self._sidecars.values() for path in found)}
 
-    def read(self, images: Sequence[str], warn: Warn, complete: bool) -> list[str | None]:
-        """A caption for each of `images`. Unless `complete`, some may be `None`."""
-        if not self:
+    def read(self, images: Sequence[str], warn: Warn, skips: bool) -> list[list[str]]:
+        """The captions of each of `images`, or nothing at all if no file is meant to hold any."""
+        known: dict[str, tuple[list[str], str]] = {}
+        problem = ""
+        for table in (*self._tables, None):
+            try:
+                found = self._from_table(Path(table)) if table else self._beside(images)
+            except Unreadable as error:
+                if self._insists or not isinstance(error.__cause__, WrongField):
+                    raise
+                found, problem = [], f"{problem}Not read as captions: {error} "
+            for key, texts, where in found:
+                first, first_where = known.setdefault(key, (texts, where))
+                if first != texts:
+                    raise UsageError(
+                        f"{key!r} has two captions: {first[0]!r:.60} in {first_where}, and "
+                        f"{texts[0]!r:.60} in {where}. Keep one, or choose a kind of file, as in "
+                        "captions=.txt or captions=metadata.jsonl."
+                    )
+        if not known and self._insists:
             raise UsageError(self._none_found())
-        keys = [self._key(self._root, image) for image in images]
-        known: dict[str, tuple[str, str]] = {}
-        sources = [self._from_table(table, warn) for table in self._tables]
-        for key, text, where in (x for one in (*sources, self._beside(images)) for x in one):
-            first, first_where = known.setdefault(key, (text, where))
-            if first != text:
-                raise UsageError(
-                    f"{key!r} has two captions: {first!r:.60} in {first_where}, and {text!r:.60} "
-                    f"in {where}. Keep one, or choose a kind of file, as in captions=.txt or "
-                    "captions=metadata.jsonl."
-                )
-        present = {self._key(self._root, image) for image in self._images}
+        keys = [self._key(self._root, image) for image in images] if known else []
+        captions = [known[key][0] if key in known else [] for key in keys]
+        present = {self._key(self._root, image) for image in self._images if known}
         inside = self._key(self._root, "").rstrip("/") + "/"
         # A table above `root` also lists the other splits.
         stray = [
             k for k in known if k not in present and (k.startswith(inside) or not self._choice)
         ]
-        strays = stray and (
-            f"{len(stray)} caption(s) are for no image in {self._root!r}, such as that of "
-            f"{stray[0]!r} in {known[stray[0]][1]}. A file_name is a path from its table's folder, "
-            "with the suffix."
-        )
-        lacking = [image for image, key in zip(images, keys, strict=True) if key not in known]
-        if lacking and (complete or len(lacking) == len(images)):
-            raise UsageError(
-                f"{len(lacking)} of {len(images)} images in {self._root!r} have no caption, such "
-                f"as {lacking[0]!r}. {strays + ' ' if strays else ''}Give each one, or leave them "
-                "out with captions=true and on_error=skip."
+        if stray:
+            problem += (
+                f"{len(stray)} caption(s) are for no image in {self._root!r}, such as that of "
+                f"{stray[0]!r} in {known[stray[0]][1]}. A file_name is a path from its table's "
+                "folder, with the suffix. "
             )
-        captions = [known[key][0] if key in known else None for key in keys]
-        for doubt in filter(None, [strays, *self._doubts(images, captions)]):
-            warn(str(doubt))
-        return captions
-
-    def _doubts(self, images: Sequence[str], captions: list[str | None]) -> Iterator[str]:
-        if empty := captions.count(""):
-            yield (
-                f"{empty} image(s) in {self._root!r}, such as {images[captions.index('')]!r}, have "
-                "an empty caption, and are served with it."
+        if lacking := captions.count([]):
+            # Beside another oddity, or among so many, a gap is a mistake and not a missing file.
+            refused = not skips if self._insists else problem or 2 * lacking > len(images)
+            problem += (
+                f"{lacking} of {len(images)} images in {self._root!r} have no caption, such as "
+                f"{images[captions.index([])]!r}. "
             )
-        repeats = {found[0]: int(found[1]) for path in images if (found := _REPEATS.match(path))}
-        if self._sidecars and len(set(repeats.values())) > 1:
-            yield (
-                f"Folders such as {max(repeats, key=repeats.__getitem__)!r} in {self._root!r} are "
-                "named with repeat counts, but each image comes once an epoch. To weight them, "
-                "serve each as a source of producer=mix."
-            )
+            if refused or lacking == len(images):
+                raise UsageError(
+                    f"{problem}Give each one, leave them out with captions=true and on_error=skip, "
+                    "or set captions=false."
+                )
+        if problem:
+            warn(problem.strip())
+        return captions if self._insists else [texts or [""] for texts in captions]
 
     def _beside(self, images: Sequence[str]) -> _Found:
+        found = []
         for image in images:
             for name in self._sidecars.get(image, ()):
-                path = os.path.join(self._root, name)
-                text = read_text(Path(path)).strip()
-                if not self._choice and _BOX.match(text):
-                    raise UsageError(
-                        f"{path!r} holds rows of numbers, like a detector's boxes. If those are "
-                        f"the captions, set captions={os.path.splitext(name)[1]}."
-                    )
-                yield self._key(self._root, image), text, repr(path)
+                text = read_text(path := Path(self._root, name), self._encoding, LONGEST_TEXT)
+                found.append((self._key(self._root, image), [text.strip()], str(path)))
+        filled = [(text, where) for _, [text], where in found if text]
+        if filled and not self._choice and all(_BOX.match(text) for text, _ in filled):
+            with naming(filled[0][1], "If those are the captions, set captions=.txt."):
+                raise WrongField("holds rows of numbers, like a detector's boxes")
+        return found
 
-    def _from_table(self, table: str, warn: Warn) -> _Found:
-        path, folder = Path(table), os.path.dirname(table)
-        content = functools.cache(lambda: read_text(path))
+    def _from_table(self, path: Path) -> _Found:
+        """An image may have a list of captions, or several rows."""
+        content = functools.cache(lambda: read_text(path, self._encoding))
         wanted = [self._field] if self._field else _CAPTION_COLUMNS
-        place = repr(table)
-        try:
-            rows = read_rows(path, lambda: io.StringIO(content()), _FILE_COLUMNS, wanted, warn)
-            for where, row in rows:
-                place = f"{table!r}, {where},"
-                name, text = _file_name(row), _caption(row, wanted)
-                if text is not None:
-                    yield self._key(folder, name), tidy(text).strip(), place[:-1]
-                place = repr(table)
-        except UsageError:
-            raise
-        except ValueError as error:
-            problem = str(error).partition(", or name the file .txt")[0]
-            raise UsageError(f"{place} {problem}.") from None
+        found: dict[str, tuple[list[str], str]] = {}
+        with naming(path):
+            rows = list(
+                read_rows(path, lambda: io.StringIO(content()), _FILE_COLUMNS, wanted) or ()
+            )
+            if not rows:
+                raise ValueError("has no rows. Fill it, remove it, or set captions=false")
+        has_column = any(find(row, wanted) for _, row in rows)
+        for where, row in rows:
+            with naming(f"{path}, {where},", _FIX):
+                if not isinstance(row, dict | ValueError):
+                    raise ValueError(f"has {row!r:.60} where a record with a file_name should be")
+                if not has_column or isinstance(row, ValueError):
+                    text_of(row, wanted)  # It says what the row has instead.
+                if texts := _captions(row, wanted):
+                    key = self._key(str(path.parent), _file_name(row))
+                    known = found.setdefault(key, ([], f"{path}, {where}"))[0]
+                    known += [text for text in texts if text not in known]
+        return [(key, *rest) for key, rest in found.items()]
 
     @staticmethod
     def _key(folder: str, name: str) -> str:
@@ -190,23 +206,27 @@ def _is_suffix(choice: str) -> bool:
 
 
 def _file_name(row: Any) -> str:
-    record = to_record("", row, _FILE_COLUMNS)
-    if record.problem or not (name := (record.text or "").strip()):
-        raise ValueError(record.problem or "has no file_name")
+    if not (find(row, _FILE_COLUMNS) and (name := (text_of(row, _FILE_COLUMNS) or "").strip())):
+        raise ValueError("has no file_name")
     return name
 
 
-def _caption(row: Any, columns: Sequence[str]) -> str | None:
-    """The row's text. Where it has several of `columns`, they must agree."""
-    if not isinstance(row, dict):
-        raise ValueError(f"has {row!r:.60} where a record with a file_name should be")
-    names = {str(key).strip().lower() for key in row}
-    present = [name for name in columns if name.strip().lower() in names]
-    records = [to_record("", row, [name]) for name in present or columns[:1]]
-    fix = "Set caption_field to the one that holds the captions"
-    for record in records:
-        if record.problem:
-            raise ValueError(f"{record.problem}. {fix}" if record.wrong_field else record.problem)
-    if len({record.text for record in records}) > 1:
-        raise ValueError(f"has different texts under {present}. {fix}")
-    return records[0].text
+def _captions(row: Any, columns: Sequence[str]) -> list[str]:
+    """The row's texts. Where it has several of `columns`, they must agree."""
+    keys = [key for name in columns if (key := find(row, [name]))]
+    texts = [_texts(row[key]) for key in keys]
+    if any(other != texts[0] for other in texts):
+        raise ValueError(f"has different texts under {keys}. {_FIX[:-1]}")
+    return texts[0] if texts else []
+
+
+def _texts(cell: Any) -> list[str]:
+    if isinstance(cell, str) and _LIST.fullmatch(cell):
+        with contextlib.suppress(ValueError, SyntaxError):
+            cell = list(map(ast.literal_eval, re.findall(_STRING, cell)))
+    items = [
+        text_of(item, _CAPTION_COLUMNS) for item in (cell if isinstance(cell, list) else [cell])
+    ]
+    texts = [tidy(text).strip() for text in items if text is not None]
+    check_size(max(map(len, texts), default=0), LONGEST_TEXT)
+    return list(filter(None, texts)) or texts[:1]

@@ -1,49 +1,103 @@
 """A corpus's files, and their documents, the same however they were saved."""
 
+import functools
+import itertools
 import os
-import unicodedata
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from gensocket.kit import UsageError
-from gensocket.producers._files.files import list_files
-from gensocket.producers._files.records import JSON_LINES, STRUCTURED, read_records, undecodable
-from gensocket.producers._files.tables import Warn, WrongField
-from gensocket.producers._files.text import OPENERS, open_text, suffix_of
+from gensocket.producers._files.files import BrokenFiles, Warn, list_files
+from gensocket.producers._files.labels import find_splits
+from gensocket.producers._files.records import JSON_LINES, REFUSED, STRUCTURED, read_rows, text_of
+from gensocket.producers._files.text import (
+    MOST_HELD,
+    OPENERS,
+    WrongField,
+    check_size,
+    naming,
+    open_text,
+    suffix_of,
+    unmarked,
+    without_nul,
+)
 
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
 _TEXT = JSON_LINES | {".txt", ".text", ".md", ".rst"}
-_ABOUT = {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state"}
+_UNREAD = (".pdf", ".docx", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xls", ".ods")
+_ABOUT = re.compile(
+    r"(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING)([._-].*)?"
+    r"|(?i:read_?me([._-].*)?|licen[cs]e\.\w+|(.*[._-])?(checksum|md5|sha\d+)(sum)?s?\.\w+"
+    r"|dataset_(infos?|dict|card)\.\w+|state\.json)"
+)
+"""The names of files that describe a dataset, and are no part of it."""
 
 Piece = tuple[str, bool]
 """Some text, and whether it ends its document."""
 
 
-def corpus_files(root: str, warn: Warn) -> list[str]:
-    """The files to read, in order. Beside text files, a .json or a table is taken as metadata."""
+def corpus_files(
+    root: str, encoding: str, field: str | None, broken: BrokenFiles, warn: Warn
+) -> list[str]:
+    """The files to read, in order: all but copies, and those that only describe the others."""
     if os.path.isfile(root):
         return [root]
     if not os.path.isdir(root):
         raise UsageError(f"There is no file or folder {root!r}. Check the path.")
-    found = [
-        Path(name) for name in list_files(root, _TEXT | STRUCTURED | OPENERS.keys(), warn=warn)
-    ]
-    unpacked = set(found)
-    single = [
-        p for p in found if p.suffix.lower() not in OPENERS or p.with_suffix("") not in unpacked
-    ]
-    texts = [path for path in single if suffix_of(path) in _TEXT]
-    others = [p for p in single if suffix_of(p) not in _TEXT and p.stem.lower() not in _ABOUT]
-    has_text = any(path.stem.lower() not in _ABOUT - {"state"} for path in texts)
-    chosen = texts if has_text else others or texts or single
-    if left := sorted(unpacked - set(chosen)):
-        warn(
-            f"{len(left)} file(s) in {root!r}, such as {str(left[0])!r}, are taken for metadata or "
-            "packed copies, and are not read. If they are the corpus, give them a folder of their "
-            "own."
+
+    def claims(found: list[str], others: list[str]) -> list[str]:
+        documents = [name for name in others if not _ABOUT.fullmatch(os.path.basename(name))]
+        broken.report_unread(root, found, documents, _UNREAD)
+        return []
+
+    kinds = _TEXT | STRUCTURED | OPENERS.keys()
+    names = list_files(root, kinds, warn, lambda name: suffix_of(Path(name)) not in REFUSED, claims)
+    found = {Path(root, name): _unpacked(Path(root, name)) for name in names}
+    files = [path for path, plain in found.items() if plain == path or plain not in found]
+    if not (files := [path for path in files if not _ABOUT.fullmatch(found[path].name)]):
+        raise UsageError(f"{root!r} holds no corpus. To read {names[0]!r}, set path to that file.")
+    largest = max(filter(Path.exists, files), key=os.path.getsize, default=Path())
+    files = [p for p in files if not _describes(p, largest, encoding, field or "text")] or files
+    stems = Counter(found[path].with_suffix("") for path in files)
+    for path in files:
+        if suffix_of(path) in STRUCTURED and stems[found[path].with_suffix("")] > 1:
+            raise UsageError(
+                f"{str(path)!r} may be a copy of the file beside it with the same stem. Move one "
+                "away, or if they hold different texts, rename one."
+            )
+    if splits := find_splits([os.path.relpath(path, root) for path in files]):
+        raise UsageError(
+            f"{splits[0]!r} and {splits[-1]!r} in {root!r} look like different splits. Set path to "
+            "a file or folder with one split, or if all are meant, link them under other names."
         )
-    return [os.path.join(root, path) for path in chosen]
+    if left := sorted(found.keys() - set(files)):
+        warn(
+            f"{len(left)} file(s) in {root!r}, such as {os.path.relpath(left[0], root)!r}, are "
+            "copies or describe the corpus, and are not read."
+        )
+    return list(map(str, files))
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in OPENERS else path
+
+
+def _describes(path: Path, largest: Path, encoding: str, field: str) -> bool:
+    """Whether it has no `field`, and is not of the largest file's kind, unless as one object."""
+    if suffix_of(path) in _TEXT and path.stem != "metadata":
+        return False
+    first = []
+    try:
+        rows = read_rows(path, lambda: _lines(path, encoding), [field])
+        for _, row in (first := list(itertools.islice(rows or (), 2)))[:1]:
+            text_of(row, [field])
+    except ValueError as error:  # Damage is reported when the file is read.
+        is_unlike = suffix_of(path) != suffix_of(largest) or (len(first) == 1 and path != largest)
+        return isinstance(error, WrongField) and is_unlike
+    return False
 
 
 def read_pieces(
@@ -59,69 +113,49 @@ def read_pieces(
     With no `field`, every file is plain text.
     """
     path = Path(name)
-
-    def lines() -> Iterator[str]:
-        # A bad byte spoils only its own record.
-        with open_text(path, encoding, "surrogateescape") as file:
-            first = _unmarked(file.readline(_PIECE))
-            if "\0" in first and suffix_of(path) not in JSON_LINES:
-                raise ValueError(undecodable("\0"))
-            if not first.endswith("\n"):
-                is_plain = suffix_of(path) not in STRUCTURED and not first.startswith(("{", "["))
-                if is_plain:  # It may be a whole corpus on one line, too large to look at.
-                    return
-                first += _unmarked(file.readline())
-            yield first
-            yield from map(_unmarked, file)
-
-    try:
-        if field is None or (records := read_records(path, lines, [field], warn)) is None:
+    with naming("it"):
+        lines = functools.partial(_lines, path, encoding)
+        if field is None or (rows := read_rows(path, lines, [field])) is None:
             with open_text(path, encoding) as file:
-                if by_line:
-                    yield from ((text, True) for line in file if (text := _clean(line).strip()))
-                else:
-                    yield from _whole(file)
+                texts = (without_nul(line).strip() for line in _each(file))
+                yield from ((text, True) for text in texts if text) if by_line else _whole(file)
             return
         nulls, field_fits = 0, False
-        for record in records:
-            field_fits = field_fits or not record.problem
-            if record.problem:
-                kind = WrongField if record.wrong_field and not field_fits else ValueError
-                bad_record(record.where.removeprefix("line "), kind(f"it {record.problem}"))
-            elif record.text is None:
-                nulls += 1
-            elif text := _clean(record.text).replace("\r\n", "\n").strip():
+        for where, row in rows:
+            try:
+                text = text_of(row, [field])
+            except ValueError as error:
+                kind = ValueError if field_fits else type(error)
+                bad_record(where.removeprefix("line "), kind(f"it {error}"))
+                continue
+            nulls, field_fits = nulls + (text is None), True
+            if text := unmarked(text or "").replace("\r\n", "\n").strip():
                 yield text, True
-        if nulls:
-            warn(f"{nulls} record(s) in {name!r} have a null {field!r}, and are left out.")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"it is not {error.encoding} text ({error.reason}). "
-            "If it is from Windows, try encoding=cp1252"
-        ) from None
-    except UsageError:
-        raise
-    except WrongField as error:
-        raise WrongField(f"it {error}") from None
-    except ValueError as error:
-        raise ValueError(f"it {error}") from None
+    if nulls:
+        warn(f"{nulls} record(s) in {name!r} have a null {field!r}, and are left out.")
 
 
-def _unmarked(text: str) -> str:
-    # Files that were joined keep their byte order marks, and old DOS tools end with Ctrl-Z.
-    return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\x1a", ""))
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding, "surrogateescape") as file:  # A bad byte spoils only its record.
+        first = unmarked(file.readline(_PIECE))
+        if not first.endswith("\n"):
+            if suffix_of(path) not in STRUCTURED and not first.startswith(("{", "[")):
+                return  # It may be a whole corpus on one line, too large to look at.
+            first += next(_each(file), "")
+        yield first if suffix_of(path) in JSON_LINES else without_nul(first)
+        yield from _each(file)
 
 
-def _clean(text: str) -> str:
-    if "\0" in text:
-        raise ValueError(undecodable("\0"))
-    return _unmarked(text)
+def _each(file: IO[str]) -> Iterator[str]:
+    while line := file.readline(MOST_HELD + 1):
+        check_size(len(line), MOST_HELD)
+        yield unmarked(line)
 
 
 def _whole(file: IO[str]) -> Iterator[Piece]:
     ready, gap = "", ""
     while chunk := file.read(_PIECE):
-        text = gap + _clean(chunk + file.readline(_PIECE))
+        text = gap + unmarked(without_nul(chunk + file.readline(_PIECE)))
         # Cutting before blank space splits no word, and leaves none at the document's end.
         body = text.rstrip()
         gap = text[len(body) :]

@@ -10,46 +10,37 @@ from gensocket.kit import UsageError, checks
 
 log = logging.getLogger(__name__)
 
+Warn = Callable[[str], None]
+
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-_MOST_FILE_WARNINGS = 10
+_MOST_WARNINGS = 10
 
 
 def list_files(
     root: str,
     extensions: Collection[str],
-    labelled: bool = False,
-    warn: Callable[[str], None] = log.warning,
+    warn: Warn,
     accepts: Callable[[str], bool] = lambda path: True,
     claims: Callable[[list[str], list[str]], Collection[str]] = lambda found, rest: (),
 ) -> list[str]:
     """Paths under `root` and relative to it, in an order that is the same on any file system.
 
-    `labelled` says that the sub-folders of `root` are classes, numbered by their order.
     `accepts` has the last word on a file with one of the extensions. `claims` says which of the
     rest belong to the files found, and so need no warning.
     """
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
-    found, dead, rest = [], [], []
+    found, rest = [], []
     for path in _walk(root, "", frozenset()):
-        extension = os.path.splitext(path)[1].lower()
-        if extension in extensions and accepts(os.path.join(root, path)):
+        extension, whole = os.path.splitext(path)[1].lower(), os.path.join(root, path)
+        if extension in extensions and accepts(whole):
             found.append(path)
-        elif not os.path.exists(os.path.join(root, path)):
-            dead.append(path)
-        else:
+        elif os.path.exists(whole):
             rest.append(path)
+        else:  # It may stand for a class, a folder of data, or a caption.
+            raise UsageError(f"The link {whole!r} leads nowhere. Mend or remove it.")
     claimed = claims(found, rest) if found else ()
     others = Counter(os.path.splitext(path)[1].lower() for path in rest if path not in claimed)
-    has_classes = labelled and any("/" in path for path in found)
-    for path in dead:
-        link = os.path.join(root, path)
-        if has_classes and "/" not in path:
-            raise UsageError(
-                f"The link {link!r} leads nowhere. If it is a class, leaving it out would change "
-                "the labels of those after it. Mend or remove it."
-            )
-        warn(f"The link {link!r} leads nowhere, and is not read.")
     ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
     if not found and others.keys() & extensions:
         raise UsageError(f"No file in {root!r} holds what this producer reads. It has {ignored}.")
@@ -95,24 +86,16 @@ def readable(name: str) -> str:
 
 
 class Warnings:
-    """Logs warnings, and keeps them for the trainers, who may never see the server's log."""
+    """Logs warnings, and keeps the first few for trainers, who may never see the server's log."""
 
     def __init__(self) -> None:
         self._texts: list[str] = []
-        self._of_files = 0
 
     def add(self, text: str) -> None:
         log.warning("%s", text)
         self._texts.append(text)
-
-    def of_file(self, text: str) -> None:
-        """There may be one for each of a million files, so only the first few are kept."""
-        log.warning("%s", text)
-        self._of_files += 1
-        if self._of_files <= _MOST_FILE_WARNINGS:
-            self._texts.append(text)
-        elif self._of_files == _MOST_FILE_WARNINGS + 1:
-            self._texts.append("The server's log has warnings about more files.")
+        if len(self._texts) > _MOST_WARNINGS:  # There may be one for each of a million files.
+            self._texts[_MOST_WARNINGS:] = ["The server's log has warnings about more files."]
 
     def info(self) -> dict[str, list[str]]:
         return {"warnings": list(self._texts)} if self._texts else {}
@@ -138,3 +121,15 @@ class BrokenFiles:
         if name not in self._seen:
             self._seen.add(name)
             log.warning("Skipping %r: %s.", name, cause)
+
+    def report_unread(
+        self, root: str, found: list[str], others: list[str], suffixes: Collection[str]
+    ) -> None:
+        """Report `others` that are samples in a format that is not read, and have no copy."""
+        stems = {os.path.splitext(path)[0] for path in found}
+        for stem, suffix in map(os.path.splitext, others):
+            if suffix.lower() in suffixes and stem not in stems:
+                fix = f"Convert it to the format of {found[0]!r}, or set on_error=skip"
+                self.report(
+                    os.path.join(root, stem + suffix), ValueError("its type is not read"), fix
+                )

@@ -15,7 +15,7 @@ import torch
 from gensocket.kit import Recycler, checks, derive_seed, opened, read_ahead, wait
 from gensocket.producer import Producer
 from gensocket.producers._files.files import BrokenFiles, Warnings, list_files
-from gensocket.producers._files.labels import Labelled, check_classes, label_by_folder
+from gensocket.producers._files.labels import Labelled, check_classes, check_layout, label_by_folder
 
 _MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
 _ROWS_PER_TASK = 16
@@ -24,6 +24,7 @@ _ROWS_PER_TASK = 16
 @dataclass
 class _Batch:
     indices: list[int]
+    epoch: int
     columns: dict[str, np.ndarray]
     errors: dict[int, Exception] = field(default_factory=dict)
     tasks: list[Future[None]] = field(default_factory=list)
@@ -37,6 +38,8 @@ class Folder(Producer):
     """A file per sample. A subclass says which files, which columns, and how to fill a row."""
 
     _extensions: ClassVar[frozenset[str]]
+    _unread: ClassVar[Collection[str]] = ()
+    """Suffixes of samples that cannot be decoded, and so must not be passed over."""
     _columns: dict[str, tuple[tuple[int, ...], type]]
     """The shape and dtype of one sample's fields."""
 
@@ -63,7 +66,7 @@ class Folder(Producer):
             None if num_workers is None else checks.whole("num_workers", num_workers, 0)
         )
         self._broken = BrokenFiles(on_error)
-        self._classes = check_classes(classes, labels)
+        self._classes = check_classes(classes)
         self._warnings = Warnings()
         self._files = Labelled([], [], [])
         self._pool: ThreadPoolExecutor | None = None
@@ -78,22 +81,24 @@ class Folder(Producer):
 
     def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
         """Which of the folder's other files belong to the samples."""
+        self._broken.report_unread(self._root, paths, others, self._unread)
         return ()
 
-    def _extras(self, indices: list[int]) -> dict[str, Any]:
+    def _extras(self, indices: list[int], epoch: int) -> dict[str, Any]:
         """Fields of these samples that are not decoded from their files."""
         return {}
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
         warn = self._warnings.add
-        by_order = self._wants_labels and self._classes is None
-        paths = list_files(
-            self._root, self._extensions, by_order, warn, self._accepts, self._claims
-        )
-        self._files = Labelled(paths, [], [])
-        if self._wants_labels:
-            self._files = label_by_folder(self._root, paths, self._classes, warn)
+        paths = list_files(self._root, self._extensions, warn, self._accepts, self._claims)
+        if self._classes:
+            files = label_by_folder(self._root, paths, self._classes, warn)
+            paths = files.paths
+        check_layout(self._root, paths, chosen=bool(self._classes))
+        if self._wants_labels and not self._classes:
+            files = label_by_folder(self._root, paths, None, warn)
+        self._files = files if self._wants_labels else Labelled(paths, [], [])
         self.size = len(self._files.paths)
         self._seed = seed
         self._buffers = Recycler(keep=4)
@@ -127,7 +132,7 @@ class Folder(Producer):
         for name, (shape, dtype) in self._columns.items():
             memory = self._buffers.take_array(count * math.prod(shape) * np.dtype(dtype).itemsize)
             columns[name] = memory.view(dtype).reshape(count, *shape)
-        batch = _Batch(indices, columns)
+        batch = _Batch(indices, epoch, columns)
         # Tasks hold the parts and not the batch: a cycle would delay the reuse of its memory.
         fill: Callable[[range], None] = partial(self._fill, indices, epoch, columns, batch.errors)
         if self._pool is None:
@@ -174,7 +179,8 @@ class Folder(Producer):
         if self._files.classes:
             labels = [self._files.labels[index] for index in indices]
             made["label"] = torch.tensor(labels, dtype=torch.int64)
-        return made | self._extras(indices) | {"index": torch.tensor(indices, dtype=torch.int64)}
+        extras = self._extras(indices, batch.epoch)
+        return made | extras | {"index": torch.tensor(indices, dtype=torch.int64)}
 
     def _path(self, index: int) -> str:
         return os.path.join(self._root, self._files.paths[index])

@@ -25,6 +25,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG200
 _TAG = ExifTags.Base
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 _EXIF_MARKER, _SCAN_MARKER = 0xE1, 0xDA
+_MOST_PIXELS = 2**28  # Phones take 200 million, over twice what Pillow allows.
 _FEWEST_ROWS = 64  # With fewer, two of libjpeg's scales can give one size, and it takes the lower.
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     2: lambda pixels: pixels[:, ::-1],
@@ -70,6 +71,9 @@ class Decoder:
         PngImagePlugin.MAX_TEXT_CHUNK = max(
             PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
         )
+        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(
+            Image.MAX_IMAGE_PIXELS, _MOST_PIXELS
+        )
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
 
@@ -94,7 +98,8 @@ class Decoder:
         if height_at is None:
             return None
         height, width, colours, _ = self._jpeg.decode_jpeg_header(data)
-        if colours in ("CMYK", "YCCK") or width * height > (Image.MAX_IMAGE_PIXELS or math.inf):
+        _check_size(width, height)
+        if colours in ("CMYK", "YCCK"):
             return None
         upright = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
         crop = choose(*upright)
@@ -125,6 +130,7 @@ class Decoder:
         except UnidentifiedImageError:
             cause = "it is not an image, or not of a kind that can be read"
             raise ValueError(cause if data else "it is empty") from None
+        _check_size(*image.size)
         image.load()
         with contextlib.suppress(SyntaxError, ValueError, struct.error):  # Damaged EXIF data.
             ImageOps.exif_transpose(image, in_place=True)
@@ -137,16 +143,18 @@ class Decoder:
         return Image.fromarray(grey)
 
     def _with_opencv(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
-        if tags[_TAG.ImageWidth] * tags[_TAG.ImageLength] > 2 * (
-            Image.MAX_IMAGE_PIXELS or math.inf
-        ):
-            raise ValueError("it has more pixels than PIL.Image.MAX_IMAGE_PIXELS allows")
+        _check_size(tags[_TAG.ImageWidth], tags[_TAG.ImageLength])
         levels = self._cv2.imdecode(np.frombuffer(data, np.uint8), self._cv2.IMREAD_UNCHANGED)
         if levels is None:
             raise ValueError("it is damaged, or a kind of TIFF that cannot be read")
         if levels.ndim == 3:
             levels = levels[..., [2, 1, 0, 3][: levels.shape[2]]]
         return Image.fromarray(_eight_bits(levels, tags))
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > (most := Image.MAX_IMAGE_PIXELS or math.inf):
+        raise ValueError(f"it is {width} x {height}, over the limit of {most:,} pixels")
 
 
 def _tiff_tags(data: bytes) -> dict[int, Any]:

@@ -1,24 +1,27 @@
-"""Numbering a folder's classes, and noticing layouts whose labels would mislead."""
+"""Numbering a folder's classes, and refusing layouts whose labels would mislead."""
 
+import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gensocket.kit import UsageError
-from gensocket.producers._files.files import entries, readable
+from gensocket.producers._files.files import Warn, entries, readable
 
 _SPLIT = re.compile(
-    r"(?<![a-z])(train|test|val|valid|validation|eval|dev)(ing)?(set|[ab])?(?![a-z])"
+    r"(?<![a-z])(train|test|val|valid|validation|eval|dev|holdout)(ing)?(set|[ab])?(?![a-z])"
 )
 _SHARD = re.compile(r"(fold|split|part|shard|batch|chunk)[\s_-]*\d+")
-_ROLE = re.compile(
-    r"(image|img|jpegimage|video|audio|wav|mask|label|annotation|trimap|depth|rgb|gt|ground_?truth"
-    r"|segmentation(class|object)?(aug)?|(left|right)img(8|16)bit|gt(fine|coarse)|disparity)s?"
+_PICTURES = re.compile(r"(image|img|photo|picture|frame|video|rgb|input)s?(?![a-z])|img\d+bit")
+_TARGETS = re.compile(
+    r"(?<![a-z])(mask|label|annotation|trimap|depth|gt|ground[ _-]?truth|target|seg|matte)s?"
+    r"(?![a-z])|segmentation|gtfine|gtcoarse|disparity"
 )
-_SHOWN = 5
+_MASK_ENDS = ("_mask", "_Mask", "_seg", "_segmentation", "_gt", "_label", "_depth")
+_SHOWN, _LISTED = 5, 1000
 
 
 @dataclass
@@ -29,11 +32,9 @@ class Labelled:
     """Empty, like `labels`, if the files have no labels."""
 
 
-def check_classes(classes: Any, labels: bool) -> list[str] | None:
+def check_classes(classes: Any) -> list[str] | None:
     if classes is None:
         return None
-    if not labels:
-        raise UsageError("classes numbers the labels, but labels is false. Leave one of them out.")
     is_list = isinstance(classes, Iterable) and not isinstance(classes, (str, Mapping, set))
     names = list(classes) if is_list else []
     # A config reads a folder named 7 as a number.
@@ -48,117 +49,131 @@ def check_classes(classes: Any, labels: bool) -> list[str] | None:
     return names
 
 
-def label_by_folder(
-    root: str, paths: list[str], classes: list[str] | None, warn: Callable[[str], None]
-) -> Labelled:
+def label_by_folder(root: str, paths: list[str], classes: list[str] | None, warn: Warn) -> Labelled:
     """Give each file the class of the sub-folder of `root` that it is in, if there are any."""
-    inside = [path for path in paths if "/" in path]
-    if not inside and classes is None:
+    tops = {path: path.partition("/")[0] for path in paths if "/" in path}
+    names = {top: readable(top) for top in dict.fromkeys(tops.values())}
+    if not names and classes is None:
         return Labelled(paths, [], [])
-    if loose := len(paths) - len(inside):
-        example = next(path for path in paths if "/" not in path)
-        problem = f"{loose} file(s) in {root!r}, such as {example!r}, are in no class sub-folder"
-        if loose >= len(inside):
-            raise UsageError(f"{problem}. Move them into one, or set labels=false.")
-        warn(f"{problem}, and are not read. Move them into one, or set labels=false.")
-    folders = [path.partition("/")[0] for path in inside]
-    names = {folder: readable(folder) for folder in dict.fromkeys(folders)}
-    if classes is None:
-        classes = list(names.values())
-        numbers = {folder: number for number, folder in enumerate(names)}
-        for doubt in _doubts(root, classes):
-            warn(doubt)
+    loose = [path for path in paths if "/" not in path]
+    if loose and (classes is None or not names):
+        raise UsageError(
+            f"{_some(loose)} in {root!r} are in no class folder. Move them into one, set "
+            f"labels=false, or to leave them out, set classes={_listed(list(names.values()))}."
+        )
+    if classes is None and len(classes := _find_classes(root, paths, list(names.values()))) == 1:
+        warn(f"The only class in {root!r} is {classes[0]!r}, so every label is 0.")
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unlisted := [name for name in names.values() if name not in numbers] + loose:
+        problem = f"classes does not list {_some(unlisted)} in {root!r}"
+        absent = sorted(numbers.keys() - _folders(root).keys())
+        if absent or numbers.keys().isdisjoint(names.values()):
+            below = (re.match(f"(.*)/{re.escape(classes[0])}/", path) for path in paths)
+            holders = sorted({found[1] for found in below if found}) or ["..."]
+            raise UsageError(
+                f"{problem}, and there are no files for {_some(absent or classes)}. Spell each "
+                "name as its folder does, and quote one such as '01'. If the classes are further "
+                f"down, set root={os.path.join(root, (find_splits(holders) or holders)[0])!r}."
+            )
+        warn(f"{problem}. What is not listed is not read.")
+    kept = {path: numbers[names[top]] for path, top in tops.items() if names[top] in numbers}
+    return Labelled(list(kept), list(kept.values()), classes)
+
+
+def check_layout(root: str, paths: list[str], chosen: bool) -> None:
+    """Refuse folders, at any depth, that keep splits apart, or pictures from their masks.
+
+    `chosen` says that the user listed those directly under `root`.
+    """
+    stems = {path.rpartition(".")[0] for path in paths}
+    masks = [s for s in stems if s.endswith(_MASK_ENDS) and s.rpartition("_")[0] in stems]
+    if 4 * len(masks) > len(stems):
+        raise UsageError(
+            f"Files such as {min(masks)!r} in {root!r} look like masks, and would be served as "
+            "samples. Move them out of it, or load the pairs with producer=dataset."
+        )
+    children: dict[str, set[str]] = {}
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        while folder:
+            folder, _, name = folder.rpartition("/")
+            children.setdefault(folder, set()).add(name)
+    for folder in sorted(children.keys() - {""} if chosen else children):
+        names, place = sorted(children[folder]), os.path.join(root, folder).rstrip("/")
+        targets = [name for name in names if _TARGETS.search(name.lower())]
+        others = [name for name in names if name not in targets]
+        pictures = [name for name in others if _PICTURES.search(name.lower())]
+        if not pictures and re.search("masks|labels|annotations|gt|truth", str(targets).lower()):
+            pictures = others[:1]  # These are nobody's classes, as "mask" may be.
+        if splits := find_splits(names):
+            kind, meant = "splits", splits[0]
+        elif targets and pictures and 2 * len(targets + pictures) >= len(names):
+            kind, meant = "parts of a dataset, such as pictures and their masks", pictures[0]
+        else:
+            continue
+        other = "link those that are meant into a new root" if folder else "list them in classes"
+        raise UsageError(
+            f"{_some(names)} in {place!r} look like {kind}, and would be served as one set. "
+            f"Set root={os.path.join(place, meant)!r}, or {other}."
+        )
+
+
+def find_splits(names: list[str]) -> list[str]:
+    """The names of splits, training first. Among many, "train" and "test tube" are things."""
+    splits = {name: split for name in names if (split := _split(name))}
+    if len(set(splits.values())) < 2 or 2 * len(splits) < len(names):
+        return []
+    return sorted(splits, key=lambda name: (splits[name] != "train", splits[name]))
+
+
+def _find_classes(root: str, paths: list[str], filled: list[str]) -> list[str]:
+    """All sub-folders, so that an empty one moves no label. `filled` are those with samples."""
+    folders = _folders(root)
+    odd = classes = list(folders)
+    keys = {name: re.sub(r"[\s_]+", " ", name.casefold()).strip() for name in classes}
+    counts = Counter(keys.values())
+    if len(classes) == 1 and len(set(map(os.path.dirname, paths))) > 1:
+        doubt = f"is the only class, and has folders. Set root={folders[odd[0]]!r} or labels=false"
+    elif others := [name for name in sorted(keys.keys() - set(filled)) if entries(folders[name])]:
+        odd, doubt = others, f"hold only files that are not read. Set classes={_listed(filled)}"
+    elif len(classes) > 1 and all(map(_SHARD.fullmatch, keys.values())):
+        doubt = "look like folds or shards. Set labels=false"
+    elif twins := [name for name in classes if counts[keys[name]] > 1]:
+        odd, doubt = twins, "differ only in case or spacing. Merge the folders"
+    elif all(map(str.isdecimal, classes)) and classes != (ordered := sorted(classes, key=int)):
+        doubt = f"are not in the order of their numbers. Set classes={_listed(ordered)}"
     else:
-        places = {name: number for number, name in enumerate(classes)}
-        numbers = {folder: places[name] for folder, name in names.items() if name in places}
-        if unlisted := [name for name in names.values() if name not in places]:
-            problem = f"classes does not list {_some(unlisted)} in {root!r}"
-            if absent := sorted(places.keys() - names.values()):
-                problem += f", and there are no files for {_some(absent)}"
-            fix = "Spell each name as its folder does, and quote one such as '01'."
-            if nested := _holder(inside, places.keys() - names.values()):
-                fix = f"If the classes are further down, set root={os.path.join(root, nested)!r}."
-            if not numbers:
-                raise UsageError(f"{problem}. {fix}")
-            warn(f"{problem}. A folder that is not listed is not read. {fix}")
-    kept = [path for path, folder in zip(inside, folders, strict=True) if folder in numbers]
-    return Labelled(kept, [numbers[folder] for folder in folders if folder in numbers], classes)
-
-
-def _holder(paths: list[str], classes: set[str]) -> str | None:
-    """A deeper folder that has one of `classes` in it: the training split's, if there is one."""
-    holders = {
-        "/".join(parts[:depth])
-        for parts in (folder.split("/") for folder in set(map(os.path.dirname, paths)))
-        for depth in range(1, len(parts))
-        if readable(parts[depth]) in classes
-    }
-    return min(holders, key=lambda name: ("train" not in name.lower(), name), default=None)
-
-
-def _doubts(root: str, classes: list[str]) -> Iterator[str]:
-    """What suggests that these sub-folders are not the classes that the user has in mind."""
-    folders = [readable(entry.name) for entry in entries(root) if os.path.isdir(entry)]
-    if empty := sorted(set(folders) - set(classes)):
-        yield (
-            f"No file is read from {_some(empty)} in {root!r}. Such a folder gets no label, so "
-            "the classes after it move down. To fix the numbering, list the classes in order: "
-            f"classes={_listed(folders)}."
-        )
-    if len(classes) == 1:
-        yield (
-            f"The only class in {root!r} is {classes[0]!r}, so every label is 0. If the classes "
-            f"are inside it, set root={os.path.join(root, classes[0])!r}. If there are none, set "
-            f"labels=false. If it is the one class, set classes={_listed(classes)}."
-        )
-    elif splits := _splits(classes):
-        split = min(splits, key=lambda name: splits[name] != "train")
-        yield (
-            f"{_some(list(splits))} in {root!r} look like splits, but are read as classes. Set "
-            f"root={os.path.join(root, split)!r}, or if they are classes, list them in classes."
-        )
-    elif all(_SHARD.fullmatch(name.lower()) for name in classes):
-        yield (
-            f"{_some(classes)} in {root!r} look like folds or shards, but are read as classes. "
-            "Set labels=false, or if they are classes, list them in classes."
-        )
-    elif 2 * sum(bool(_ROLE.fullmatch(name.lower())) for name in classes) > len(classes):
-        yield (
-            f"{_some(classes)} in {root!r} look like parts of a dataset, but are read as classes. "
-            "Set root to one of them, or if they are classes, list them in classes."
-        )
-    keys = [re.sub(r"[\s_]+", " ", name.casefold()).strip() for name in classes]
-    counts = Counter(keys)
-    if twins := [name for name, key in zip(classes, keys, strict=True) if counts[key] > 1]:
-        yield (
-            f"{_some(twins)} in {root!r} differ only in case or spacing, but get a label each. "
-            "Merge the folders, or if they are different classes, list them in classes."
-        )
-    if all(name.isdecimal() for name in classes) and classes != sorted(classes, key=int):
-        yield (
-            f"The classes in {root!r} are numbered in the order of their names as text: "
-            f"{_some(classes)}. For the order of the numbers, set "
-            f"classes={_listed(sorted(classes, key=int))}."
-        )
-
-
-def mixed_splits(root: str, paths: list[str]) -> str | None:
-    """A warning, if files that are read with no labels lie in the folders of several splits."""
-    folders = dict.fromkeys(path.partition("/")[0] for path in paths if "/" in path)
-    if not (splits := _splits([readable(folder) for folder in folders])):
-        return None
-    split = min(splits, key=lambda name: splits[name] != "train")
-    return (
-        f"{_some(list(splits))} in {root!r} look like splits, but are served as one set. To keep "
-        f"held-out samples out of training, set root={os.path.join(root, split)!r}."
+        _check_against_training(root, classes)
+        return classes
+    raise UsageError(
+        f"{_some(odd)} in {root!r} {doubt}. To take the folders as they are, set "
+        f"classes={_listed(classes)}."
     )
 
 
-def _splits(names: list[str]) -> dict[str, str]:
-    """Each folder's split, if the folders look like splits."""
-    splits = {name: found[1] for name in names if (found := _SPLIT.search(name.lower()))}
-    # Among many classes, "train" and "test tube" are things.
-    return splits if len(set(splits.values())) > 1 and 2 * len(splits) >= len(names) else {}
+def _check_against_training(root: str, classes: list[str]) -> None:
+    """Git and archives drop empty folders, so a held-out split may lack one of the classes."""
+    parent, name = os.path.split(root)
+    if _split(name) in (None, "train") or not os.access(parent, os.R_OK):
+        return
+    training = _SPLIT.sub("", name.lower())
+    for sibling, path in _folders(parent).items():
+        if _split(sibling) == "train" and _SPLIT.sub("", sibling.lower()) == training:
+            theirs = list(_folders(path))
+            if set(theirs) & set(classes) and any(map(operator.ne, theirs, classes)):
+                raise UsageError(
+                    f"{root!r} and {path!r} would number their classes apart, since only one has "
+                    f"{_some(sorted(set(theirs) ^ set(classes)))}. Give both "
+                    f"classes={_listed(list(dict.fromkeys([*theirs, *classes])))}."
+                )
+
+
+def _folders(root: str) -> dict[str, str]:
+    """Each sub-folder's path, by its name and in order."""
+    return {readable(entry.name): entry.path for entry in entries(root) if os.path.isdir(entry)}
+
+
+def _split(name: str) -> str | None:
+    return found[1] if (found := _SPLIT.search(name.lower())) else None
 
 
 def _some(names: list[str]) -> str:
@@ -167,4 +182,4 @@ def _some(names: list[str]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return f"[{','.join(map(repr, names[:12]))}{',...' if len(names) > 12 else ''}]"
+    return f"[{','.join(map(repr, names[:_LISTED]))}{',...' if len(names) > _LISTED else ''}]"

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from gensocket.kit import require
+from gensocket.producers._files.sound_damage import Inspection
 from gensocket.producers._files.waves import Wave, Waves
 
-_BARE_FRAMES = {"mp3", "aac"}  # Tags may lie between their frames, and reach the decoder.
 _MP3_DELAY = 529  # Samples of the decoder's own, which FFmpeg cuts only if a header tells it to.
 _VORBIS_BLOCK = 8192  # Samples, at most.
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
@@ -49,11 +49,14 @@ class Sounds:
             is_bare_mp3 = container.format.name == "mp3" and stream.codec.canonical_name == "mp3"
             origin = -_MP3_DELAY if is_bare_mp3 and not stream.start_time else 0
             at, due, marks = float(origin), 0.0, []
+            inspection = Inspection(path, stream)
             for packet, frames in self._decode(container):
+                inspection.see(packet, frames)
                 if frames and at >= due and packet.pts is not None:
                     marks.append((round(at), packet.pts, packet.pos or 0))
                     due = at + rate
-                at += sum(frame.samples * rate / frame.sample_rate for frame in frames)
+                at += sum(frame.samples * rate / frame.sample_rate for frame in frames or ())
+            inspection.finish(at / rate)
             if _is_ogg_vorbis(stream) and 0 < at - (stream.duration or 0) < _VORBIS_BLOCK:
                 at = stream.duration or at
         if at < 1:
@@ -86,7 +89,7 @@ class Sounds:
                     return first, []
                 packets = itertools.dropwhile(lambda p: [p[0].pts, p[0].pos or 0] != key, packets)
             at, found = float(first), []
-            for frame in (frame for _, frames in packets for frame in frames):
+            for frame in (frame for _, frames in packets for frame in frames or ()):
                 found.append(frame)
                 at += frame.samples * sound.rate / frame.sample_rate
                 if at >= stop:
@@ -98,7 +101,8 @@ class Sounds:
         options = {"max_probe_packets": "1"}
         return self._av.open(path, metadata_errors="ignore", container_options=options)
 
-    def _decode(self, container: Any) -> Iterator[tuple[Any, list[Any]]]:
+    def _decode(self, container: Any) -> Iterator[tuple[Any, list[Any] | None]]:
+        """Each packet and its frames, or None if it cannot be decoded."""
         stream = container.streams.audio[0]
         stream.codec_context.thread_count = 1  # The pool already has a thread per core.
         # FFmpeg cuts too much padding off a short Vorbis file, so `measure` does that instead.
@@ -107,9 +111,8 @@ class Sounds:
             is_cut = keeps_padding and packet.has_sidedata("skip_samples")
             try:
                 yield packet, stream.decode(self._av.Packet(bytes(packet)) if is_cut else packet)
-            except self._av.InvalidDataError:
-                if container.format.name not in _BARE_FRAMES:
-                    raise ValueError("it is damaged or cut short") from None
+            except self._av.FFmpegError:
+                yield packet, None
 
 
 def _is_ogg_vorbis(stream: Any) -> bool:

@@ -1,48 +1,58 @@
 """Unpacking and decoding a text file, however an editor or a spreadsheet saved it."""
 
 import bz2
+import contextlib
 import gzip
 import io
-import logging
+import itertools
+import json
 import lzma
-import math
 import re
+import sys
 import unicodedata
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
-from charset_normalizer.utils import identify_sig_or_bom
-
 from gensocket.kit import UsageError, require
 
-log = logging.getLogger(__name__)
+Lines = Callable[[], Iterator[str]]
+"""Reads a file from its start. A table takes several passes, and may not fit in memory."""
+
+LONGEST_TEXT = 2**20  # Characters in one prompt or caption.
+MOST_HELD = 2**29  # Characters in a file or a line that is held in memory whole.
+_CHUNK = 2**16
+NOT_DECODED = (
+    "is not UTF-8, or not in the encoding that was named. Save it as UTF-8, or name its encoding, "
+    "as in encoding=cp1252 or encoding=gbk"
+)
 
 
-def _with_arrow(codec: str) -> Callable[[Path, str], Any]:
-    return lambda path, _: require("pyarrow", "text").input_stream(str(path), compression=codec)
+class WrongField(ValueError):
+    """The file may be sound, with its texts under another column or key."""
+
+
+class Unreadable(UsageError):
+    """The input's fault, unlike a full disk, and so fit to be skipped."""
+
+
+def _open_zstd(path: Path, mode: str) -> Any:
+    zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "text")
+    return zstd.open(path, mode, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 OPENERS: dict[str, Callable[[Path, str], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _with_arrow("zstd"),
-    ".zstd": _with_arrow("zstd"),
-    ".lz4": _with_arrow("lz4"),
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+    ".lz4": lambda path, _: require("pyarrow", "text").input_stream(str(path), compression="lz4"),
 }
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-"""What a missing, damaged or truncated file raises."""
-
 _NOT_TEXT = {
-    rb"\x1f\x8b": "gzip data. Unpack it, or add .gz to its name",
-    rb"BZh\d1AY&SY": "bzip2 data. Unpack it, or add .bz2 to its name",
-    rb"\xfd7zXZ": "xz data. Unpack it, or add .xz to its name",
-    rb"\x28\xb5\x2f\xfd": "Zstandard data. Unpack it, or add .zst to its name",
-    rb"PAR1\x15": "Parquet. End its name with .parquet",
-    rb"PK\x03\x04": "a zip archive or an office file. Unpack it, or save it as CSV or text",
+    rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|PAR1\x15|PK\x03\x04": (
+        "packed data. Unpack it, or end its name with its suffix, such as .gz or .parquet"
+    ),
     rb"%PDF-\d|\{\\rtf1": "a PDF or RTF document. Save it as plain text",
     rb"version \S+git-lfs\S+\s+oid ": "a Git LFS pointer. Fetch the file with: git lfs pull",
 }
@@ -54,54 +64,72 @@ def suffix_of(path: Path) -> str:
     return (Path(path.stem) if packed else path).suffix.lower()
 
 
-def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
-    """A stream in the encoding that the file's byte-order mark names, or else in `encoding`."""
-    with _open(path) as file:
-        head = file.read(64)
-    if problem := _not_text(head):
-        raise ValueError(problem)
-    return io.TextIOWrapper(_open(path), identify_sig_or_bom(head)[0] or encoding, errors)
-
-
-def read_text(path: Path) -> str:
-    """A small file's `tidy` text. If it is not Unicode, it is Windows-1252, with a warning."""
+def check_encoding(encoding: Any) -> str:
     try:
-        with _open(path) as file:
-            data = file.read()
-    except READ_ERRORS as error:
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise UsageError(f"Cannot read {path}: {cause}.") from None
-    if problem := _not_text(data):
-        raise UsageError(f"{path} {problem}.")
-    # Odd text is still text: no reading is ruled out, or preferred, for how it looks.
-    readings = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    )
-    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    if best is None or "\0" in str(best) or str(best).startswith("ï»¿"):
-        raise UsageError(
-            f"{path} is not text in a known encoding, or holds NUL characters. "
-            "Save it as text or CSV, in UTF-8."
-        )
-    if best.encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", path)
-    return tidy(str(best))
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    return str(encoding)
+
+
+@contextlib.contextmanager
+def naming(name: object, field_fix: str = "") -> Iterator[None]:
+    """Put `name` before a reader's `ValueError`, which is worded to follow it: "has no ..."."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except MemoryError:
+        raise Unreadable(f"{name} does not fit in memory. Split it.") from None
+    except ValueError as error:
+        fix = f" {field_fix}" if field_fix and isinstance(error, WrongField) else ""
+        raise Unreadable(f"{name} {error}.{fix}") from error
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
+    """A stream in the encoding that the file's byte-order mark names, or else in `encoding`."""
+    try:
+        with io.BufferedReader(OPENERS.get(path.suffix.lower(), open)(path, "rb")) as file:
+            for start, what in _NOT_TEXT.items():
+                if re.match(start, file.peek(64)):
+                    raise ValueError(f"is not text but {what}")
+            if (marked := json.detect_encoding(file.peek(4))) in ("utf-8-sig", "utf-16", "utf-32"):
+                encoding = marked
+            yield io.TextIOWrapper(file, encoding, errors)
+    except UnicodeError:
+        raise ValueError(NOT_DECODED) from None
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # Each unpacker has errors of its own.
+        raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_text(path: Path, encoding: str = "utf-8", most: int = MOST_HELD) -> str:
+    """A whole file's `tidy` text, if it has at most `most` characters."""
+    with naming(path), open_text(path, encoding) as file:
+        chunks = iter(lambda: file.read(_CHUNK), "")  # One read would reserve `most` at once.
+        kept = list(itertools.islice(chunks, most // _CHUNK + 1))
+        check_size(sum(map(len, kept)), most)
+        return tidy(without_nul("".join(kept)))
+
+
+def check_size(size: int, most: int) -> None:
+    if size > most:
+        raise ValueError(f"is over the limit of {most:,} characters. Split or shorten it")
+
+
+def without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("is not text: it holds NUL characters. For UTF-16, try encoding=utf-16-le")
+    return text
+
+
+def unmarked(text: str) -> str:
+    """With composed accents, and no byte-order marks of joined files nor the Ctrl-Z of DOS."""
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\x1a", ""))
 
 
 def tidy(text: str) -> str:
-    """`text` with plain line ends and spaces, and composed accents."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-    # Joined files have a byte-order mark in the middle, and DOS ended files with Ctrl-Z.
-    return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a"))
-
-
-def _open(path: Path) -> Any:
-    return OPENERS.get(path.suffix.lower(), open)(path, "rb")
-
-
-def _not_text(head: bytes) -> str | None:
-    found = (what for start, what in _NOT_TEXT.items() if re.match(start, head))
-    return next((f"is not text but {what}" for what in found), None)
+    """`unmarked`, with plain line ends and spaces."""
+    return unmarked(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))

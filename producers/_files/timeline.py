@@ -126,6 +126,8 @@ def shown_at(av: Any, path: str, timeline: Timeline, times: list[float]) -> Iter
             for time in times:
                 while coming is not None and coming[0] <= time + _SLACK:
                     current, coming = coming, next(frames, None)
+                if current[1].is_corrupt:
+                    raise ValueError(f"it is damaged at {time:.1f} seconds")
                 yield stream, current[1]
             return
 

@@ -23,8 +23,6 @@ class Wave:
     path: str
     rate: int
     length: int
-    is_cut: bool
-    """The file ends before its header says."""
 
 
 class Waves:
@@ -47,11 +45,10 @@ class Waves:
             with file:
                 if magic != b"RIFX" and (not file.frames or file.subtype.startswith("MPEG")):
                     return None
-                is_cut = any(
-                    int(stated) > int(found) + 1 and not any(int(stated) in one for one in _UNKNOWN)
-                    for stated, found in _SIZES.findall(file.extra_info)
-                )
-                return Wave(path, file.samplerate, file.frames, is_cut)
+                for stated, found in _SIZES.findall(file.extra_info):
+                    if int(stated) > int(found) + 1 and not any(int(stated) in x for x in _UNKNOWN):
+                        raise ValueError(f"it is cut short, at {found} of {stated} bytes")
+                return Wave(path, file.samplerate, file.frames)
 
     def read(self, wave: Wave, start: int, count: int) -> np.ndarray:
         with open(wave.path, "rb") as raw, self._soundfile.SoundFile(raw) as file:

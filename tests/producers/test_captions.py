@@ -34,10 +34,10 @@ def folder(root, files, images=("a.png", "b.png")):
     return root
 
 
-def read(root, **options):
+def read(root, epoch=0, **options):
     with closing(ImageFolder(root=root, resolution=4, num_workers=0, **options)) as producer:
         producer.setup(torch.device("cpu"), 0)
-        batch = producer.make(list(range(producer.size)), 0)
+        batch = producer.make(list(range(producer.size)), epoch)
         return batch, " ".join(producer.info().get("warnings", ()))
 
 
@@ -50,7 +50,8 @@ def read(root, **options):
         {"Metadata.CSV": CSV.replace("\n", "\r\n").encode("utf-16")},
         {"metadata.csv": 'Captions\n\nid;Image;prompt\n1;a.png;a cat, "asleep"\n2;b.png;un café'},
         {"metadata.csv": CSV, "metadata.jsonl": JSONL, "b.txt": TEXTS[1]},
-        {"a.txt": f"\ufeff{TEXTS[0]}\r\n", "b.TXT": TEXTS[1].encode("cp1252")},
+        {"a.txt": f"\ufeff{TEXTS[0]}\r\n", "b.TXT": TEXTS[1].encode("utf-16")},
+        {"a.txt": TEXTS[0], "metadata.jsonl": lines(("b.png", [None, TEXTS[1]]), ("a.png", []))},
         {"a.caption": TEXTS[0], "b.png.txt": f"un caf{NFD}\n"},
     ],
 )
@@ -72,30 +73,83 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.txt": "a"}, "1 of 2 images .* no caption, such as 'b.png'"),
-        ({"metadata.jsonl": lines(("a.png", "a"), ("b.png", None))}, "such as 'b.png'"),
         ({"metadata.jsonl": lines(("a", "a"), ("b", "b"))}, "for no image.* with the suffix"),
         ({"metadata.jsonl": JSONL + "{oops\n"}, "line 3, is not one JSON value"),
-        ({"metadata.jsonl": JSONL + lines(("a.png", "x"))}, "two captions.*line 2.*line 3"),
-        ({"metadata.jsonl": lines(("a.png", ["x", "y"]))}, "where a text should be"),
+        ({"metadata.jsonl": JSONL, "a.txt": "x"}, "two captions.*line 2.*a.txt"),
+        ({"metadata.jsonl": lines(("a.png", "x"), ("b.jpg", "y"))}, "b.jpg.*such as 'b.png'"),
+        ({"metadata.jsonl": lines(("a.png", ["x", 3]))}, "where a text should be"),
+        ({"metadata.jsonl": lines(("a.png", "x" * 2**20 + "x"))}, "1, is over .*1,048,576"),
+        ({"metadata.csv": "file_name,text\n"}, "has no rows"),
+        ({"a.txt": b"x" * 2**21}, "a.txt is over the limit of 1,048,576"),
+        ({"a.txt": "雪の朝".encode("shift_jis")}, "a.txt is not UTF-8.*encoding="),
         ({"metadata.jsonl": '"a.png"\n"b.png"\n'}, "line 1, has 'a.png' where a record"),
-        ({"metadata.csv": "file_name,label\na.png,0\nb.png,1"}, "'label'.* Set caption_field"),
         ({"metadata.csv": "file_name,text,caption\na.png,x,y"}, "different texts.*caption_field"),
         ({"metadata.csv": "file_name,text\na.png,x, y\nb.png,z"}, "line 2, has more cells"),
-        ({"metadata.csv": "a.png,x\nb.png,y"}, "no header row with a 'file_name'"),
-        ({"a.txt": "0 0.5 0.5 0.2 0.2\n1 .1 .1 .1 .1", "b.txt": ""}, "detector's boxes"),
         ({"a.txt": "x", "a.caption": "y", "b.txt": "z"}, "two captions.*captions=.txt"),
         ({"a.txt": b"\x00\x01\x02", "b.txt": "z"}, "a.txt is not text"),
     ],
 )
-def test_doubtful_captions_are_an_error_if_asked_for_and_otherwise_a_warning(
-    tmp_path, files, message
-):
+def test_faulty_captions_are_refused_unless_none_are_wanted(tmp_path, files, message):
+    for captions in (None, True):
+        with pytest.raises(UsageError, match=message):
+            read(folder(tmp_path, files), captions=captions)
+    assert list(read(tmp_path, captions=False)[0]) == ["image", "index"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"metadata.csv": "file_name,label\na.png,0\nb.png,1"}, "'label'.* Set caption_field"),
+        ({"metadata.csv": "a.png,x\nb.png,y"}, "no header row with a 'file_name'"),
+        ({"a.txt": "0 0.5 0.5 0.2 0.2\n1 .1 .1 .1 .1", "b.txt": ""}, "detector's boxes"),
+    ],
+)
+def test_labels_and_boxes_are_not_captions(tmp_path, files, message):
     with pytest.raises(UsageError, match=message) as error:
         read(folder(tmp_path, files), captions=True)
-    batch, warnings = read(tmp_path, on_error="skip")
-    assert list(batch) == ["image", "index"] and len(batch["index"]) == 2
-    assert str(error.value) in warnings
+    batch, warnings = read(tmp_path)
+    assert list(batch) == ["image", "index"] and str(error.value) in warnings
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": "x"},
+        {"metadata.csv": "file_name,text\na.png,x"},
+        {"metadata.jsonl": lines(("a.png", "x"), ("b.png", None))},
+        {"metadata.jsonl": '{"file_name": "b.png"}\n' + lines(("a.png", "x"))},
+    ],
+)
+def test_a_missing_caption_costs_no_other(tmp_path, files):
+    batch, warnings = read(folder(tmp_path, files))
+    assert batch["caption"] == ["x", ""] and "such as 'b.png'" in warnings
+    with pytest.raises(UsageError, match=r"1 of 2 images .* such as 'b\.png'"):
+        read(tmp_path, captions=True)
+    with pytest.raises(UsageError, match="2 of 3 images"):
+        read(folder(tmp_path, {}, ["c.png"]))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.jsonl": lines(("a.png", ["x", "y", "z"]))},
+        {"metadata.jsonl": lines(("a.png", [{"caption": text} for text in "xyz"]))},
+        {"metadata.csv": "image,caption\na.png,x\na.png,y\na.png,z"},
+        {"metadata.csv": "file_name,captions\na.png,\"['x', 'y', 'z']\""},
+    ],
+)
+def test_several_captions_take_turns(tmp_path, files):
+    folder(tmp_path, files, ["a.png"])
+    for augment, expected in ((True, "xyz"), (False, "xxx")):
+        found = [read(tmp_path, epoch, augment=augment)[0]["caption"][0] for epoch in range(3)]
+        assert sorted(found) == list(expected)
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("снег", "cp1251"), ("雪天", "gbk")])
+def test_an_older_encoding_is_read_when_it_is_named(tmp_path, text, encoding):
+    table = f"file_name,text\nb.png,{text}".encode(encoding)
+    folder(tmp_path, {"a.txt": text.encode(encoding), "metadata.csv": table})
+    assert read(tmp_path, encoding=encoding)[0]["caption"] == [text, text]
 
 
 def test_choosing_among_several(tmp_path):
@@ -115,9 +169,8 @@ def test_a_table_in_each_split(tmp_path):
     files = {f"{s}/metadata.jsonl": lines((f"x\\{NFD}.png", s)) for s in ("test", "train")}
     folder(tmp_path, files, ["test/x/é.png", f"train/x/{NFD}.png"])
     assert read(tmp_path / "train")[0]["caption"] == ["train"]
-    for labels in (True, False):
-        batch, warnings = read(tmp_path, labels=labels)
-        assert batch["caption"] == ["test", "train"] and "look like splits" in warnings
+    batch, _ = read(tmp_path, labels=False, classes=["test", "train"])
+    assert batch["caption"] == ["test", "train"] and "label" not in batch
 
 
 def test_one_table_above_the_splits(tmp_path):
@@ -129,11 +182,11 @@ def test_one_table_above_the_splits(tmp_path):
     assert batch["caption"] == ["y"] and not warnings
 
 
-def test_what_is_odd_but_can_be_served_draws_a_warning(tmp_path):
+def test_a_row_for_an_image_that_is_gone_is_named(tmp_path):
     files = {"10_cat/a.txt": "", "2_dog/a.txt": "dog", "metadata.jsonl": lines(("gone.png", "x"))}
     batch, warnings = read(folder(tmp_path, files, ["10_cat/a.png", "2_dog/a.png"]))
     assert batch["caption"] == ["", "dog"] and batch["label"].tolist() == [0, 1]
-    assert all(part in warnings for part in ("empty caption", "repeat counts", "gone.png"))
+    assert "gone.png" in warnings
 
 
 def test_captions_stay_with_their_images_through_skips_and_a_stream(tmp_path):
@@ -164,7 +217,8 @@ def test_the_contract(tmp_path):
         ({"caption_field": 3}, "name of a column"),
         ({"captions": True}, "no captions in"),
         ({"captions": ".txt"}, "has a .txt file beside it"),
-        ({"captions": "nowhere.csv"}, "Cannot read .*nowhere.csv"),
+        ({"captions": "nowhere.csv"}, "nowhere.csv cannot be read"),
+        ({"encoding": "base64"}, "no encoding"),
     ],
 )
 def test_bad_options(tmp_path, options, message):

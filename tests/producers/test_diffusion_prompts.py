@@ -7,18 +7,20 @@ TEXTS = ["a dog, running; fast", 'a café "au lait"']
 TABLE = 'prompt,label\n"a dog, running; fast",dog\n"a café ""au lait""",cup\n'
 
 
-def read(tmp_path, name, content, classes=None):
+def read(tmp_path, name, content, classes=None, encoding="utf-8"):
     file = tmp_path / name
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return from_file(file, classes)
+    return from_file(file, classes, None, encoding)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n\n"])
 def test_encodings_and_line_ends(tmp_path, encoding, end):
-    assert read(tmp_path, "p.txt", end.join(TEXTS).encode(encoding)) == Prompts(TEXTS, [], [])
-    table = TABLE.replace("\n", end).encode(encoding)
-    assert read(tmp_path, "p.CSV", table) == Prompts(TEXTS, [1, 0], ["cup", "dog"])
+    lines, table = end.join(TEXTS).encode(encoding), TABLE.replace("\n", end).encode(encoding)
+    # A byte order mark overrules the named encoding.
+    named = "utf-8" if encoding == "utf-8" else "cp1252"
+    assert read(tmp_path, "p.txt", lines, None, named) == Prompts(TEXTS, [], [])
+    assert read(tmp_path, "p.CSV", table, None, named) == Prompts(TEXTS, [1, 0], ["cup", "dog"])
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         'sep=;\nlabel;notes;prompt\ndog;;"a dog, running; fast"\ncup;x;a cafe\u0301 "au lait";\n',
         'caption\tclass\na dog, running; fast\tdog\na café "au lait"\tcup',
         "Prompts\n\n" + TABLE,
+        "Prompts\nExported today\n" + TABLE.replace("t,l", "t, l"),
         f"```csv\n{TABLE}```",
         TABLE.replace('",', '" , ').replace("t,l", "t, l"),
     ],
@@ -63,6 +66,7 @@ def test_numbers_are_labels_and_classes_set_the_order(tmp_path):
         ('prompt,label\n"a,dog\nb,dog\n', "double quote"),
         ("prompt\na\n", "no 'label' column"),
         (b"PK\x03\x04\x00\x00\xff", "not text"),
+        (TABLE.encode("cp1252"), "p.csv is not UTF-8.*encoding=cp1252"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, content, message):

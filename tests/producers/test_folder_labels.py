@@ -39,7 +39,6 @@ def served(root, **options):
 @pytest.mark.parametrize(
     ("folders", "words"),
     [
-        (["ant", "bee/", "cow"], ["from 'bee'", "classes=['ant','bee','cow']"]),
         (["data/cat", "data/dog"], ["only class", "/data'", "labels=false"]),
         (["Test/cat", "Train/cat"], ["splits", "/Train'"]),
         (["train2017", "val2017", "extra"], ["splits", "/train2017'"]),
@@ -52,15 +51,40 @@ def served(root, **options):
         (["testA", "testB", "trainA", "trainB"], ["splits", "/trainA'"]),
         (["fold1", "fold2", "fold10"], ["folds", "labels=false"]),
         (["Cat", "cat ", "dog"], ["'Cat', 'cat '", "Merge"]),
-        (["1", "2", "10"], ["classes=['1','2','10']"]),
+        (["1", "2", "10"], ["Set classes=['1','2','10']"]),
+        (["masks", "scans"], ["parts of a dataset", "/scans'"]),
+        (["train_images", "train_masks"], ["parts of a dataset", "/train_images'"]),
     ],
 )
-def test_a_doubtful_layout_is_named_until_classes_settles_it(tmp_path, caplog, folders, words):
-    (warning,) = described(lay_out(tmp_path, folders))["warnings"]
-    assert all(word in warning for word in words) and caplog.messages == [warning]
-    classes = [name.partition("/")[0] for name in folders]
-    assert "warnings" not in described(tmp_path, classes=list(dict.fromkeys(classes)))
-    assert "warnings" not in described(tmp_path, labels=False)
+def test_a_misleading_layout_is_refused_until_classes_settles_it(tmp_path, folders, words):
+    with pytest.raises(UsageError) as error:
+        described(lay_out(tmp_path, folders))
+    assert all(word in str(error.value) for word in words)
+    classes = list(dict.fromkeys(name.partition("/")[0] for name in folders))
+    assert described(tmp_path, classes=classes) == {"classes": classes, "skipped": 0}
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": False}, {"classes": ["nut", "bolt"]}])
+@pytest.mark.parametrize("parts", [("train", "test"), ("images", "masks")])
+def test_splits_and_masks_are_not_mixed_in_at_any_depth(tmp_path, parts, options):
+    lay_out(tmp_path, [f"{name}/{part}" for name in ("nut", "bolt") for part in parts])
+    with pytest.raises(UsageError, match=f"Set root='{tmp_path}/bolt/{parts[0]}'"):
+        described(tmp_path, **options)
+
+
+def test_masks_beside_their_pictures_are_not_samples(tmp_path):
+    lay_out(tmp_path, ["benign", "malignant"])
+    for name in ("benign", "malignant"):
+        Image.new("L", (4, 4)).save(tmp_path / name / "a_mask.png")
+    with pytest.raises(UsageError, match=r"'benign/a_mask'.* look like masks"):
+        described(tmp_path)
+
+
+@pytest.mark.parametrize("held_out", [["ant", "cow"], ["ant", "bat"], ["cow"]])
+def test_a_split_that_lacks_a_class_folder_is_refused(tmp_path, held_out):
+    lay_out(tmp_path / "train", ["ant", "bee", "cow"])
+    with pytest.raises(UsageError, match=r"Give both classes=\['ant','bee','cow'"):
+        described(lay_out(tmp_path / "val", held_out))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +93,7 @@ def test_a_doubtful_layout_is_named_until_classes_settles_it(tmp_path, caplog, f
         ["bus", "train"],
         ["a", "b", "c", "test tube", "train"],
         ["mask", "no mask"],
+        ["face", "mask"],
         ["class1", "class2"],
         ["01", "02", "10"],
         ["a", "b", ".c/"],
@@ -90,20 +115,21 @@ def test_a_trainer_is_warned_once(tmp_path, caplog, stage):
 def test_classes_fixes_the_numbering(tmp_path):
     lay_out(tmp_path, ["7", "bee/", unicodedata.normalize("NFD", "émeu")])
     labels, info = served(tmp_path)
-    assert labels == [0, 1] and "'bee'" in info["warnings"][0]
+    assert labels == [0, 2] and info["classes"] == ["7", "bee", "émeu"]
     labels, info = served(tmp_path, classes=["émeu", "bee", "absent", 7])
     assert labels == [3, 0] and info["classes"] == ["émeu", "bee", "absent", "7"]
-    (tmp_path / "absent").symlink_to("gone")
-    labels, info = served(tmp_path, classes=["emu", "7"])
+    labels, info = served(tmp_path, classes=["bee", "7"])
     assert labels == [1] and "not list 'émeu'" in info["warnings"][-1]
-    assert "no files for 'emu'" in info["warnings"][-1]
+    with pytest.raises(UsageError, match=r"not list 'émeu'.*no files for 'emu'"):
+        described(tmp_path, classes=["emu", "7"])
 
 
 @pytest.mark.parametrize(("kind", "suffix"), [(AudioFolder, "wav"), (VideoFolder, "mp4")])
 def test_sounds_and_videos_have_the_same_classes(tmp_path, kind, suffix):
     lay_out(tmp_path, ["a", "c"], suffix)
     lay_out(tmp_path, ["b"], "txt")
-    assert "from 'b'" in described(tmp_path, kind)["warnings"][-1]
+    with pytest.raises(UsageError, match=r"'b' in .*classes=\['a','c'\].*\['a','b','c'\]"):
+        described(tmp_path, kind)
     assert described(tmp_path, kind, classes=["c", "b", "a"])["classes"] == ["c", "b", "a"]
 
 
@@ -113,7 +139,6 @@ def test_sounds_and_videos_have_the_same_classes(tmp_path, kind, suffix):
         *(({"classes": bad}, "must be a list") for bad in ("a,b", [], 2, [False], {"a": 1})),
         ({"classes": ["a", "a"]}, "more than once"),
         ({"classes": ["A"]}, "does not list 'a'.*no files for 'A'"),
-        ({"classes": ["a"], "labels": False}, "labels is false"),
     ],
 )
 def test_mistakes_are_explained(tmp_path, options, message):

@@ -202,9 +202,9 @@ def test_classes_among_litter(tmp_path, caplog):
     good = encoded(QUARTERS)
     mac = unicodedata.normalize("NFD", "été 2020")
     latin = os.fsdecode(b"z\xe9bre")
-    images = ["cat/1.jpg", "cat/deep/2.JPEG", f"{mac}/à b.jpg", f"{latin}/1.jpg", "cover.jpg"]
+    images = ["cat/1.jpg", "cat/deep/2.JPEG", f"{mac}/à b.jpg", f"{latin}/1.jpg"]
     litter = [".DS_Store", "cat/._1.jpg", "cat/Thumbs.db", ".ipynb_checkpoints/1.jpg"]
-    litter += ["cat/.ipynb_checkpoints/1.jpg", "__MACOSX/cat/1.jpg", "notes/a.txt", "cat/3.heic"]
+    litter += ["cat/.ipynb_checkpoints/1.jpg", "__MACOSX/cat/1.jpg", "README.md", "cat/1.heic"]
     write(tmp_path, dict.fromkeys(images, good) | dict.fromkeys(litter, b"junk"))
     (tmp_path / "cat/loop").symlink_to(tmp_path)
     (tmp_path / "dog").symlink_to(tmp_path / "cat/deep")
@@ -213,9 +213,9 @@ def test_classes_among_litter(tmp_path, caplog):
     assert info.pop("warnings") == caplog.messages
     assert info == {"classes": ["cat", "dog", "z\\xe9bre", "été 2020"], "skipped": 0}
     assert batch["label"].tolist() == [0, 0, 1, 2, 3]
-    assert "'.heic'" in caplog.text and "cover.jpg" in caplog.text
+    assert "'.heic'" in caplog.text
     (batch,), info = load(tmp_path, labels=False)
-    assert list(batch) == ["image", "index"] and len(batch["image"]) == 6 and "classes" not in info
+    assert list(batch) == ["image", "index"] and len(batch["image"]) == 5 and "classes" not in info
 
 
 @pytest.mark.parametrize("data", [b"", b"<html>", encoded(QUARTERS)[:-60], None])
@@ -241,7 +241,8 @@ def test_a_broken_file_is_named_or_skipped(tmp_path, caplog, data):
     [
         ([], {}, "is not a folder"),
         (["a.heic"], {}, "has no file that ends in .*1 of type '.heic'"),
-        (["a.jpg", "b.jpg", "old/c.jpg"], {}, "set labels=false"),
+        (["a.jpg", "old/b.jpg", "old/c.jpg"], {}, "'a.jpg'.*set labels=false"),
+        (["a.jpg", "b.HEIC"], {}, "b.HEIC.*Convert it"),
         (["a.jpg"], {"resolution": 0}, "resolution must be"),
         (["a.jpg"], {"min_area": 8}, "min_area must be"),
         (["a.jpg"], {"augment": "no"}, "augment must be true or false"),
@@ -265,10 +266,22 @@ def test_through_the_command_with_a_broken_file(processes, tmp_path):
     assert server.succeeds().count("4.jpg") == 1
 
 
-def test_a_dead_link_to_a_folder_is_named(tmp_path, caplog):
+def test_a_dead_link_to_a_folder_is_named(tmp_path):
     write(tmp_path, dict.fromkeys(["a/0.jpg", "c/0.jpg"], encoded(QUARTERS)))
     (tmp_path / "b").symlink_to("gone")
-    with pytest.raises(UsageError, match="/b' leads nowhere"):
-        load(tmp_path, on_error="skip")
-    (batch,), _ = load(tmp_path, labels=False)
-    assert batch["index"].tolist() == [0, 1] and "/b' leads nowhere" in caplog.text
+    for labels in (True, False):
+        with pytest.raises(UsageError, match="/b' leads nowhere"):
+            load(tmp_path, on_error="skip", labels=labels)
+
+
+def test_a_photograph_may_be_larger_than_pillow_allows(tmp_path):
+    data = bytearray(encoded(Image.new("L", (16320, 8), 90), restart_marker_rows=1))
+    height_at, rows_at = data.index(b"\xff\xc0") + 5, data.index(b"\xff\xda") + 10
+    # Its one row of blocks, over and over: encoding 200 megapixels would take seconds.
+    rows = (data[rows_at:-2] + bytes([0xFF, 0xD0 + n % 8]) for n in range(12240 // 8))
+    data[rows_at:-2] = b"".join(rows)[:-2]
+    data[height_at : height_at + 2] = (12240).to_bytes(2, "big")
+    assert np.abs(quarters(write(tmp_path, {"a.jpg": data})) - 90).max() < 1
+    data[height_at : height_at + 2] = (20000).to_bytes(2, "big")
+    with pytest.raises(UsageError, match="16320 x 20000, over the limit of 268,435,456 pixels"):
+        load(write(tmp_path, {"a.jpg": data}))

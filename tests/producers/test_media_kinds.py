@@ -85,10 +85,31 @@ def test_a_sound_is_read_to_its_end_and_from_any_place(tmp_path, name):
         assert np.abs(error).max() < 0.01
 
 
-def test_a_sound_that_ends_inside_a_frame_is_broken(tmp_path):
-    data = sound("flac", "flac")
-    (tmp_path / "a.flac").write_bytes(data[: len(data) // 2])
+@pytest.mark.parametrize("filler", [bytes, np.random.default_rng(0).bytes], ids=["zeros", "noise"])
+@pytest.mark.parametrize(
+    "name", ["bare.aac", "aac.m4a", "a.opus", "browser.weba", "piped.flac", "joined.mp3"]
+)
+def test_a_sound_with_a_hole_is_broken(tmp_path, name, filler):
+    data = bytearray(SOUNDS[name]())
+    third = len(data) // 3
+    data[third : 2 * third] = filler(third)
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UsageError, match=f"{name}.*damaged"):
+        sample(AudioFolder, tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("flac", "flac"), ("mp3", "libmp3lame")])
+def test_a_sound_that_ends_before_its_header_says_is_broken(tmp_path, kind, codec):
+    data = sound(kind, codec)
+    (tmp_path / f"a.{kind}").write_bytes(data[: len(data) // 2])
     with pytest.raises(UsageError, match="damaged or cut short"):
+        sample(AudioFolder, tmp_path)
+
+
+def test_a_recording_named_as_a_video_is_not_passed_over(tmp_path):
+    for name in ("a.mp3", "a.mp4", "b.webm"):
+        (tmp_path / name).write_bytes(mp3(1))
+    with pytest.raises(UsageError, match=r"b\.webm.*Convert it"):
         sample(AudioFolder, tmp_path)
 
 
@@ -322,3 +343,14 @@ def test_an_empty_packet_does_not_end_a_video(tmp_path):
         frames = list(_decoded(iter([*packets[:5], empty, *packets[5:]])))
     grays = [frame.to_ndarray(format="gray", threads=1) for frame in frames]
     assert [gray.mean(1).argmax() for gray in grays] == list(range(20))
+
+
+def test_a_picture_that_the_decoder_had_to_patch_makes_a_video_broken(tmp_path):
+    video(path := tmp_path / "a.avi", bars(range(50)), "mpeg4")
+    with av.open(str(path)) as container:
+        packet = list(container.demux())[24]
+    data = bytearray(path.read_bytes())
+    data[packet.pos + packet.size // 2 : packet.pos + packet.size] = bytes(-(-packet.size // 2))
+    path.write_bytes(data)
+    with pytest.raises(UsageError, match=r"a\.avi.*damaged at 1\.0 seconds"):
+        numbers_shown(tmp_path, 50)

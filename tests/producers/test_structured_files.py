@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import random
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -131,9 +132,10 @@ def test_what_a_csv_writer_wrote_comes_back(save, delimiter):
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
         ("a.tar.gz", gzip.compress(b"text"), "an archive"),
         ("a.yaml", "- one\n- two\n", "markup"),
-        ("a.jsonl", gzip.compress(LINES.encode()), "gzip data"),
+        ("a.jsonl", gzip.compress(LINES.encode()), "packed data.*[.]gz"),
         ("a.txt", "{\\rtf1 one}", "RTF"),
         ("a.txt", "version https://git-lfs.example/spec/v1\noid sha256:0\n", "git lfs pull"),
+        ("a.txt", '{"body": "one"}\n{"body": "two"}', "no field.*'body'"),
         ("a.parquet", "one", "cannot be opened as .parquet"),
         ("a.json", '[\n"one",\n]', "not valid JSON.*line [23]"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"\['train', 'test'\]"),
@@ -165,9 +167,31 @@ def test_no_prompt_or_label_goes_missing(save, second, message):
 
 @pytest.mark.parametrize("text", ["", "é", "¤§¶†‡ ÃÂ ©®™ ±±±", "猫🙂\x1b[0m ÀàÈ"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_unicode_is_never_guessed_at(save, caplog, text, encoding):
+def test_unicode_is_never_guessed_at(save, text, encoding):
     assert read_text(save("a.txt", text.encode(encoding))) == text
-    assert "1252" not in caplog.text
+
+
+def test_zstd_frames_with_the_longest_window(save):
+    zstd = pytest.importorskip(
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    )
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    frames = [packer.compress(line.encode()) + packer.flush() for line in LINES.splitlines(True)]
+    path = save("a.jsonl.zst", b"".join(frames))
+    assert from_file(path, None).texts == documents(path) == TEXTS
+    with pytest.raises(ValueError, match="cannot be read"):
+        documents(save("a.jsonl.zst", b"".join(frames)[:-5]))
+
+
+def test_what_is_too_large_is_refused_with_the_limit(save, monkeypatch):
+    with pytest.raises(UsageError, match=r"a\.txt, line 2, is over the limit of 1,048,576"):
+        from_file(save("a.txt", "short\n" + "long " * 2**18), None)
+    path = save("a.jsonl.gz", gzip.compress(json.dumps({"text": "long " * 2**15}).encode()))
+    with pytest.raises(UsageError, match=r"a\.jsonl\.gz is over the limit of 1,000 characters"):
+        read_text(path, most=1000)
+    monkeypatch.setattr("gensocket.producers._files.documents.MOST_HELD", 1000)
+    with pytest.raises(ValueError, match="over the limit of 1,000 characters"):
+        documents(path)
 
 
 @pytest.mark.parametrize("producer", [TextToImage, LanguageModel])
@@ -181,6 +205,9 @@ def test_the_prompt_keys(save, producer):
     with pytest.raises(UsageError, match="no field 'body'"):
         producer(prompt_file=path, prompt_field="body").setup(torch.device("cpu"), 0)
     assert from_file(path, None, "label").texts == LABELS
+    older = save("older.csv", "рыжий кот\nспит".encode("cp1251"))
+    with pytest.raises(UsageError, match="starts with 'рыжий кот'"):
+        producer(prompt_file=older, encoding="cp1251").setup(torch.device("cpu"), 0)
 
 
 def test_an_empty_table_is_empty(save):

@@ -184,7 +184,7 @@ def test_no_field_keeps_the_syntax(load):
 @pytest.mark.parametrize(
     ("files", "left_out"),
     [
-        ({"a.txt": "One", "b.txt.gz": gzip.compress(b"Two"), "a.csv": "text\nno"}, "a.csv"),
+        ({"a.txt": "One", "b.txt.gz": gzip.compress(b"Two"), "a.csv": "id\nno"}, "a.csv"),
         ({"a.txt": "One", "a.txt.gz": gzip.compress(b"One"), "b.md": "Two"}, "a.txt.gz"),
         ({"README.md": "no", "a.json": '["One"]', "b.csv": "text\nTwo"}, "README.md"),
     ],
@@ -203,9 +203,9 @@ def test_a_truncated_archive_is_a_broken_file(load):
 
 def test_trainers_get_the_warnings_but_not_one_for_every_file(load):
     files = {f"{n}.jsonl": '{"text": "One"}\n{"text": null}' for n in range(1, 15)}
-    warnings = load(files | {"0.txt": "text,id\na,1\n", "a.csv": "text\nno"})[2]["warnings"]
-    assert "'a.csv'" in warnings[0] and "as a table" in warnings[1] and "null" in warnings[2]
-    assert len(warnings) == 12 and "more files" in warnings[-1]
+    warnings = load(files | {"a.csv": "id\nno"})[2]["warnings"]
+    assert "'a.csv'" in warnings[0] and "null" in warnings[1]
+    assert len(warnings) == 11 and "more files" in warnings[-1]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 import soundfile
 import torch
 
+from gensocket.kit import UsageError
 from gensocket.producers.audio_folder import AudioFolder
 
 WAVE = 0.4 * np.sin(np.arange(24000) ** 1.3 / 100)
@@ -32,12 +33,11 @@ def test_every_depth_and_byte_order(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
-def test_a_file_that_is_cut_short_draws_one_warning(tmp_path, kind):
+def test_a_file_that_is_cut_short_is_broken(tmp_path, kind):
     soundfile.write(path := tmp_path / "a.wav", WAVE, 8000, "PCM_16", format=kind)
     path.write_bytes(path.read_bytes()[:-16000])
-    found, (warning,) = middle(tmp_path)
-    assert "a.wav' ends before its header says, after 2.000 seconds" in warning
-    assert np.abs(found - WAVE[4000:12000]).max() < 1e-4
+    with pytest.raises(UsageError, match=r"a\.wav.*cut short.*on_error=skip"):
+        middle(tmp_path)
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFFF000, 0x80000000, 0xFFFFFFFF])
