@@ -55,7 +55,9 @@ def _column(cells: list[Any], stated: str) -> Any:
         return torch.from_numpy(np.array(cells, np.float64))  # None becomes NaN.
     if filled and kind != "list":
         return collate(cells)
-    rows = [[] if cell is None and kind in ("list", "ragged") else cell for cell in cells]
+    rows: list[Any] = [
+        [] if cell is None and kind in ("list", "ragged") else cell for cell in cells
+    ]
     starts = leaves([row[:1] for row in filled])
     if any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in starts):
         return default_collate(cells)  # A sample's views, each of which is stacked.

@@ -83,6 +83,7 @@ def read_prompts(
 
     fields = _PROMPT_COLUMNS if field is None else [field]
     prompts: list[tuple[str, str, Any]] = []
+    row: Any
     with naming(path, f"{_NAME_FIELD} Name a plain list of prompts .txt."):
         if (rows := read_rows(path, lambda: io.StringIO(content()), fields)) is None:
             if field is not None:

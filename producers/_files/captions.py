@@ -163,23 +163,19 @@ class CaptionFiles:
         content = functools.cache(lambda: read_text(path, self._encoding))
         wanted = [self._field] if self._field else _CAPTION_COLUMNS
         found: dict[str, tuple[list[str], str]] = {}
-        with naming(path):
-            rows = list(
-                read_rows(path, lambda: io.StringIO(content()), _FILE_COLUMNS, wanted) or ()
-            )
-            if not rows:
-                raise ValueError("has no rows. Fill it, remove it, or set captions=false")
-        has_column = any(find(row, wanted) for _, row in rows)
-        for where, row in rows:
-            with naming(f"{path}, {where},", _FIX):
-                if not isinstance(row, dict | ValueError):
-                    raise ValueError(f"has {row!r:.60} where a record with a file_name should be")
-                if not has_column or isinstance(row, ValueError):
-                    text_of(row, wanted)  # It says what the row has instead.
-                if texts := _captions(row, wanted):
-                    key = self._key(str(path.parent), _file_name(row))
-                    known = found.setdefault(key, ([], f"{path}, {where}"))[0]
-                    known += [text for text in texts if text not in known]
+        with naming(path, _FIX):
+            rows, row = read_rows(path, lambda: io.StringIO(content()), _FILE_COLUMNS, wanted), None
+            for where, row in rows or ():
+                try:
+                    if texts := _captions(row, wanted):
+                        key = self._key(str(path.parent), _file_name(row))
+                        known = found.setdefault(key, ([], f"{path}, {where}"))[0]
+                        known += [text for text in texts if text not in known]
+                except ValueError as error:  # Never a `WrongField`, which would drop every row.
+                    raise UsageError(f"{path}, {where}, {error}.") from None
+            if not found:
+                text_of(row, wanted)  # It raises if the table is one of labels, and has no column.
+                raise ValueError("holds no captions. Fill it, remove it, or set captions=false")
         return [(key, *rest) for key, rest in found.items()]
 
     @staticmethod
@@ -213,6 +209,8 @@ def _file_name(row: Any) -> str:
 
 def _captions(row: Any, columns: Sequence[str]) -> list[str]:
     """The row's texts. Where it has several of `columns`, they must agree."""
+    if not isinstance(row, dict):
+        raise ValueError(row if isinstance(row, ValueError) else f"has {row!r:.60}, not a record")
     keys = [key for name in columns if (key := find(row, [name]))]
     texts = [_texts(row[key]) for key in keys]
     if any(other != texts[0] for other in texts):
@@ -224,9 +222,7 @@ def _texts(cell: Any) -> list[str]:
     if isinstance(cell, str) and _LIST.fullmatch(cell):
         with contextlib.suppress(ValueError, SyntaxError):
             cell = list(map(ast.literal_eval, re.findall(_STRING, cell)))
-    items = [
-        text_of(item, _CAPTION_COLUMNS) for item in (cell if isinstance(cell, list) else [cell])
-    ]
+    items = (text_of(x, _CAPTION_COLUMNS) for x in (cell if isinstance(cell, list) else [cell]))
     texts = [tidy(text).strip() for text in items if text is not None]
     check_size(max(map(len, texts), default=0), LONGEST_TEXT)
     return list(filter(None, texts)) or texts[:1]

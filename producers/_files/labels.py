@@ -61,8 +61,10 @@ def label_by_folder(root: str, paths: list[str], classes: list[str] | None, warn
             f"{_some(loose)} in {root!r} are in no class folder. Move them into one, set "
             f"labels=false, or to leave them out, set classes={_listed(list(names.values()))}."
         )
-    if classes is None and len(classes := _find_classes(root, paths, list(names.values()))) == 1:
-        warn(f"The only class in {root!r} is {classes[0]!r}, so every label is 0.")
+    if classes is None:
+        classes = _find_classes(root, paths, list(names.values()))
+        if len(classes) == 1:
+            warn(f"The only class in {root!r} is {classes[0]!r}, so every label is 0.")
     numbers = {name: number for number, name in enumerate(classes)}
     if unlisted := [name for name in names.values() if name not in numbers] + loose:
         problem = f"classes does not list {_some(unlisted)} in {root!r}"
