@@ -3,7 +3,6 @@
 A fork copies each lock as it is, so a child could never seed a generator that was in use.
 """
 
-import contextlib
 import gc
 import multiprocessing.context
 import os
@@ -36,18 +35,21 @@ class CarefulProcess(TiedProcess, multiprocessing.context.ForkProcess):
         for attempt in range(_ATTEMPTS):
             ready, process._ready = multiprocessing.Pipe(duplex=False)
             process._lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
-            with ready, contextlib.ExitStack() as undo:
+            with ready:
                 with process._ready, process._lock:
                     _forking.now = True
                     try:
                         child = multiprocessing.context.ForkProcess._Popen(process)
                     finally:
                         _forking.now = False
-                undo.callback(child.wait)
-                undo.callback(child.kill)
-                if ready.poll(1 + attempt // 2):
-                    undo.pop_all()
-                    return child
+                is_ready = False
+                try:
+                    if is_ready := ready.poll(1 + attempt // 2):
+                        return child
+                finally:
+                    if not is_ready:  # A signal may land anywhere, so wait only after the kill.
+                        child.kill()
+                        child.wait()
         raise GensocketError(
             "Workers hang as they start, on a lock that another thread of this process holds. "
             "Serve the data from a process of its own."

@@ -5,8 +5,10 @@ import functools
 import logging  # noqa: F401  (Its fork hooks must be registered before ours.)
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 _DEFAULTS: dict[int, Any] = {
@@ -34,15 +36,19 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
     Python discards an exception that lands in a finalizer. So the handler calls `also`, which
     must end the block without taking a lock, and the exception is raised again after it.
     One that lands in a fork's hooks would also leave their locks taken, so there it is put off.
+    So is one that lands as a `with` takes or frees a lock.
     """
     pid, caught = os.getpid(), []
 
-    def handle(number: int, frame: object) -> None:
+    def handle(number: int, frame: FrameType | None) -> None:
         if os.getpid() == pid:
             caught.append(number)
             also()
             if getattr(_fork, "under_way", False):
                 _put_off.append(number)
+                return
+            if len(caught) == 1 and _turns_a_lock(frame):  # A second also ends a wait for the lock.
+                sys.setprofile(functools.partial(_raise_at_next_call, number))
                 return
         elif number == signal.SIGTERM:  # A forked worker has inherited this handler.
             os._exit(128 + number)
@@ -60,6 +66,24 @@ def signals_raise(also: Callable[[], None] = lambda: None) -> Iterator[None]:
                 _put_off.clear()
     if caught:
         _raise(caught[0])
+
+
+def _turns_a_lock(frame: FrameType | None) -> bool:
+    """These wrap a lock in Python, so an exception in them leaves it taken.
+
+    A DataLoader's clean-up would then wait for ever for its own queue.
+    """
+    return (
+        frame is not None
+        and frame.f_code.co_name in ("__enter__", "__exit__")
+        and frame.f_globals.get("__name__") in ("threading", "multiprocessing.synchronize")
+    )
+
+
+def _raise_at_next_call(number: int, frame: FrameType, event: str, _: object) -> None:
+    """A profile function, which Python removes once it has raised."""
+    if event in ("call", "c_call") and not _turns_a_lock(frame):
+        _raise(number)
 
 
 def raise_put_off() -> None:

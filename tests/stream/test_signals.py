@@ -1,7 +1,10 @@
 """Ctrl-C and SIGTERM stop a server, wherever they land."""
 
+import itertools
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -12,7 +15,10 @@ from sources import Numbers, in_thread, status
 
 import gensocket
 from gensocket import Consumer, Server
+from gensocket._base.careful_fork import CarefulProcess
+from gensocket._base.signals import Terminated, signals_raise
 from gensocket._server.stream import Options, Stream
+from gensocket.kit import fork_worker
 from gensocket.producers.replay import Replay
 from gensocket.status import streams
 
@@ -53,6 +59,72 @@ def serve_with_a_signal_in_a_finalizer(number):
 )
 def test_a_signal_that_lands_in_a_finalizer_still_stops_it(processes, number, outcome):
     assert processes.call(serve_with_a_signal_in_a_finalizer, number).receive() == outcome
+
+
+def terminate_at_each_step(work, is_near=lambda frame: True):
+    """Call `work` once for each place where Python could run the handler of a signal."""
+
+    def step(frame, event, _):
+        if os.getpid() == pid and event in ("call", "c_return") and is_near(frame) and next(due):
+            sys.setprofile(None)
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
+
+    pid = os.getpid()
+    for place in itertools.count():
+        due = map(place.__eq__, itertools.count())
+        try:
+            with signals_raise():
+                sys.setprofile(step)
+                work()
+                sys.setprofile(None)
+        except Terminated:
+            yield
+        else:
+            return
+
+
+def free_after_each_interruption(make):
+    condition, finished = make(), []
+
+    def work():
+        with condition:
+            os.getpid()
+        finished.append(True)
+
+    free = [
+        condition.acquire(False) and not condition.release() for _ in terminate_at_each_step(work)
+    ]
+    return free, len(finished)
+
+
+def thread_condition():
+    return threading.Condition(threading.Lock())
+
+
+def process_condition():
+    return multiprocessing.Condition(multiprocessing.Lock())
+
+
+@pytest.mark.parametrize("make", [thread_condition, process_condition])
+def test_a_signal_leaves_no_lock_taken(processes, make):
+    free, finished = processes.call(free_after_each_interruption, make).receive()
+    assert len(free) > 5 and all(free)
+    assert finished == 2  # Only a signal after the last step, or none, lets the work finish.
+
+
+def interrupt_each_step_of_a_fork():
+    def work():
+        fork_worker(signal.pause).kill()
+
+    def is_near(frame):
+        return CarefulProcess._Popen.__code__ in (frame.f_code, frame.f_back.f_code)
+
+    work()
+    return len(list(terminate_at_each_step(work, is_near)))
+
+
+def test_a_signal_never_leaves_a_fork_waiting_for_its_child(processes):
+    assert processes.call(interrupt_each_step_of_a_fork).receive(60) > 5
 
 
 class Stuck(Numbers):
