@@ -58,7 +58,7 @@ class Store:
             raise self._unreadable(error) from None
 
     def _open(self, file: Path | str) -> None:
-        self._db = db = sqlite3.connect(file, _LOCK_SECONDS, check_same_thread=False)
+        self._db = db = sqlite3.connect(file, timeout=_LOCK_SECONDS, check_same_thread=False)
         try:
             [[version]] = db.execute("PRAGMA user_version")
             if version > VERSION:
@@ -205,7 +205,9 @@ def other_facts(own: Path, version: int | None = None) -> dict[Path, dict[str, s
     for file in sorted(set(dict(_files(own.parent))) - {own}):
         with (
             contextlib.suppress(sqlite3.Error, ValueError, TypeError),
-            contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 0, uri=True)) as db,
+            contextlib.closing(
+                sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=0, uri=True)
+            ) as db,
         ):
             if version in (None, *db.execute("PRAGMA user_version").fetchone()):
                 [[data]] = db.execute("SELECT CAST(value AS BLOB) FROM notes WHERE name = 'facts'")
