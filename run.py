@@ -62,8 +62,8 @@ def set_up(extra: str) -> str:
 
 
 def main() -> int:
-    if sys.platform != "linux" or sys.version_info[:2] < (3, 10):
-        sys.exit("gensocket needs Linux (WSL 2 will do) and Python 3.10 or newer.")
+    if sys.platform != "linux" or not (3, 10) <= sys.version_info[:2] <= (3, 14):
+        sys.exit("gensocket needs Linux (WSL 2 will do) and Python 3.10 to 3.14.")
     if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
         sys.exit(__doc__)
     extra, commands = JOBS[sys.argv[1]]
