@@ -14,7 +14,7 @@ from gensocket._batch.splitter import Splitter
 from gensocket._batch.tree import check_nesting, copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._memory.shm import available_bytes
-from gensocket._source.adapters import as_producer
+from gensocket._source.adapters import as_producer, check_whole
 from gensocket._source.composable import Composable
 from gensocket._source.describe import Description, describe
 from gensocket._source.epochs import set_epoch
@@ -37,6 +37,7 @@ __all__ = [
     "available_bytes",
     "check_nesting",
     "check_sendable",
+    "check_whole",
     "checks",
     "copy_batch",
     "derive_seed",

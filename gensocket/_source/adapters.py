@@ -45,7 +45,7 @@ def as_producer(source: Any, name: str | None = None) -> Producer:
                 raise UsageError(str(error)) from None
         return source
     check_iterable(source, name)
-    _check_whole(source)
+    check_whole(source)
     if _is_plain_loader(source):
         return IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
     return Batches(source)
@@ -69,7 +69,7 @@ def check_iterable(source: Any, name: str | None = None) -> None:
     )
 
 
-def _check_whole(source: Any) -> None:
+def check_whole(source: Any) -> None:
     """Refuse a sampler, loader or iterable dataset that gives one rank's part as an epoch."""
     for part in wrapped_parts(source, set()):
         held = getattr(part, "__dict__", {}) if isinstance(part, Iterable) else {}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import Dataset, IterableDataset
 
-from gensocket.kit import UsageError, leaves, set_epoch
+from gensocket.kit import UsageError, check_whole, leaves, set_epoch
 from gensocket.producers._dataset.collating import collate, column_kinds
 from gensocket.producers._dataset.seeding import seed_globals
 
@@ -119,6 +119,8 @@ class Loading:
         )
         if not indexed and not isinstance(dataset, Iterable):
             raise UsageError(f"The dataset ({kind}) needs __getitem__ and __len__, or __iter__.")
+        if not indexed:
+            check_whole(dataset)
         if size == 0:
             raise UsageError(f"The dataset ({kind}) is empty. Check its path and split.")
         self.features = {} if self.transform else column_kinds(dataset)

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 import gensocket
 from gensocket import Consumer, ConsumerDropped, Server
+from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.shuffle import Shuffle
 
 
@@ -150,13 +151,15 @@ def sampled(ranks):
             range(8), batch_sampler=BatchSampler(sampled(ranks).sampler, 2, False)
         ),
         lambda ranks: DataLoader(Strided(0, ranks), 2),
+        lambda ranks: DatasetProducer(dataset=Strided(0, ranks), num_workers=0),
         lambda ranks: Wrapper(sampled(ranks)),
         lambda ranks: Shuffle(source=sampled(ranks)),
     ],
 )
 def test_one_ranks_share_is_not_served_as_an_epoch(source):
-    with pytest.raises(gensocket.GensocketError, match=r"one rank's share of 2.*shard='auto'"):
-        Server(source(2))
+    refused = pytest.raises(gensocket.GensocketError, match=r"one rank's share of 2.*shard='auto'")
+    with refused, Server(source(2)), Consumer() as loader:
+        list(loader)
     with Server(source(1)), Consumer() as loader:
         assert sorted(index for batch in loader for index in batch.tolist()) == list(range(8))
 
