@@ -49,6 +49,7 @@ class ClassDiffusion(DiffusionBase):
         split: str = "train",
         variant: str | None = None,
         pixels: str = "float32",
+        graphs: bool = True,
     ) -> None:
         super().__init__(
             model=model,
@@ -62,6 +63,7 @@ class ClassDiffusion(DiffusionBase):
             split=split,
             variant=variant,
             pixels=pixels,
+            graphs=graphs,
         )
         check_weights(class_weights)
         self._classes = check_names(classes) or []

@@ -11,8 +11,9 @@ latents: false  # serve `latent` in place of `image`, with no decoding
 batch_size: null  # null: suits the device and the image size (32x32: 8 on a CPU, 256 on a GPU)
 steps: null  # null: the scheduler's usual number (auto: 10 for images up to 32x32, or else 20)
 scheduler: auto  # auto (a few-step solver), unipc, dpmpp, euler, ddim, ddpm, checkpoint (its own), or a file from gensocket.tune
-dtype: auto  # auto (float16 on a GPU, float32 on a CPU), float32, float16 or bfloat16
+dtype: auto  # auto (float16 on a GPU; on a CPU float32, or bfloat16 where a fitted solver allows), float32, float16 or bfloat16
 compile: false  # torch.compile the network: faster steps after a slow start
+graphs: true  # on a GPU, replay the network from CUDA graphs
 pixels: float32  # float32 in [0, 1], or uint8 in 0 to 255, which is a quarter of the bytes
 size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
 split: train  # any name; splits share no sample, so use another for validation

@@ -13,11 +13,10 @@ from gensocket._base.errors import UsageError
 from gensocket._cli import hydra_app
 from gensocket._memory import runtime
 from gensocket._memory.devices import gpu_index
-from gensocket.producers._diffusion.table import MOST_STEPS, VERSION, Fitted, write_fitted
+from gensocket.producers._diffusion.solver_file import VERSION, Fitted, write_fitted
+from gensocket.producers._diffusion.table import MOST_STEPS
 from gensocket.producers._diffusion.tuning import Tuned, tune
 
-_MOST_DDIM_ERROR = 0.05
-"""Its clipping can lead it astray, above all on a briefly trained model."""
 _TARGETS = (
     "gensocket.producers.diffusion.Diffusion",
     "gensocket.producers.class_diffusion.ClassDiffusion",
@@ -39,29 +38,30 @@ def tune_config(config: dict[str, Any]) -> None:
     if not counts:
         raise UsageError("tables is empty. List the numbers of steps to fit, as in tables=[6,8].")
     samples = [whole(key, config[key]) for key in ("samples", "test_samples")]
+    rounds = whole("rounds", config["rounds"], least=0)
     seed, device = whole("seed", config["seed"], least=None), _device(config["device"])
 
     # A split of its own, so that no stream serves the noise that its solver was fitted to.
-    producer = hydra_app.build({**node, "steps": fine, "split": "tune"}, "producer")
+    keys = {"steps": fine, "split": "tune", "graphs": False}
+    producer = hydra_app.build(node | keys, "producer")
     producer.setup(device, seed)
-    tuned = tune(producer, sorted(counts), fine, *samples)
-    enough = [count for count, error in tuned.errors.items() if error.within(tuned.ddim)]
-    strays = tuned.ddim.median > _MOST_DDIM_ERROR
+    tuned = tune(producer, sorted(counts), chosen, fine, rounds, *samples)
     fitted = Fitted(
         version=VERSION,
         model=str(node["model"]),
         mark=tuned.mark,
         guidance=tuned.guidance,
         command=shlex.join(["python", "-m", "gensocket.tune", *sys.argv[1:]]),
-        steps=chosen or min([] if strays else enough, default=max(counts)),
+        steps=chosen or min(tuned.enough, default=max(counts)),
+        levels=tuned.levels,
         tables=list(tuned.tables.values()),
     )
     write_fitted(out, fitted)
     print(f"RMS pixel error against {fine} steps, on {samples[1]} images that were not fitted:\n")
     print(_rows(tuned, fitted.steps))
-    if strays:
+    if tuned.ddim_strays:
         print("\nDDIM ends at other images on this model, so it is no guide to how many steps do.")
-    elif fitted.steps not in enough:
+    elif fitted.steps not in tuned.enough:
         print(f"\n{fitted.steps} steps are less exact than DDIM. Try more, with tables=[...].")
     print(printable(f"\nWrote {out}. Serve with: {_override(str(config['out']))}"))
 

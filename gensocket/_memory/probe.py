@@ -70,7 +70,7 @@ def _has_driver() -> bool:
 @functools.cache
 def _ask_a_child(version: str, visible: str | None) -> int:
     """The child inherits `visible`, which is an argument so that each value has its own answer."""
-    builds = torch._C._cuda_getArchFlags()  # `get_arch_list` would start CUDA.
+    builds = torch._C._cuda_getArchFlags() or ""  # `get_arch_list` would start CUDA.
     command = [sys.executable, "-I", "-S", "-c", _SCRIPT, version.partition(".")[0], builds]
     try:
         child = subprocess.run(

@@ -30,7 +30,7 @@ _LIBRARIES = "gensocket torch numpy diffusers transformers timm pillow av soundf
 _SPEED = {
     *("num_workers", "prefetch_factor", "persistent_workers", "timeout"),
     *("pin_memory", "pin_memory_device", "DataLoader__multiprocessing_context", "iterator"),
-    *("compile", "cache_gb", "cache_folder", "cache_bytes"),
+    *("compile", "graphs", "cache_gb", "cache_folder", "cache_bytes"),
 }
 _ORDER = {"batch_size", "shuffle", "drop_last"}
 _OWN_ORDER = {"wants_shuffle", "sampler", "batch_sampler", "generator"}

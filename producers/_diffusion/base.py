@@ -12,10 +12,14 @@ from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._diffusion.loading import load_pipeline
 from gensocket.producers._diffusion.noise import sample_generators
-from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
+from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, use_channels_last
 from gensocket.producers._diffusion.sampler import Sampler
-from gensocket.producers._diffusion.schedulers import build_scheduler, check_scheduler, fitted_table
-from gensocket.producers._diffusion.table import SHIPPED
+from gensocket.producers._diffusion.schedulers import (
+    build_scheduler,
+    check_fittable,
+    check_scheduler,
+)
+from gensocket.producers._diffusion.solver_file import SHIPPED, fitted_table
 from gensocket.producers._models.checkpoint import check_dtype
 from gensocket.producers._pixel_option import as_pixels, check_pixels, pixels_info
 from gensocket.producers._tensors import upload
@@ -23,9 +27,10 @@ from gensocket.producers._tensors import upload
 log = logging.getLogger(__name__)
 
 
-def memory_format(device: torch.device) -> torch.memory_format:
-    """The convolutions' layout. `python -m benchmarks.gpu` times it against the other."""
-    return torch.channels_last
+def has_bfloat16() -> bool:
+    """Whether the CPU has it in hardware. Otherwise it is slower than float32."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags)
 
 
 def check_guidance(value: float | None) -> float | None:
@@ -50,6 +55,7 @@ class DiffusionBase(Producer):
         split: str = "train",
         variant: str | None = None,
         pixels: str = "float32",
+        graphs: bool = True,
     ) -> None:
         if not isinstance(model, (str, os.PathLike)) or not str(model):
             raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
@@ -65,6 +71,7 @@ class DiffusionBase(Producer):
         self._scheduler = check_scheduler(scheduler)
         self._dtype = check_dtype(dtype)
         self._compile = checks.flag("compile", compile)
+        self._graphs = checks.flag("graphs", graphs)
         self._split = str(split)
         self._variant = None if variant is None else str(variant)
         self._pixels = check_pixels(pixels)
@@ -108,25 +115,28 @@ class DiffusionBase(Producer):
             scheduler = SHIPPED.get(self._model, scheduler)
         if isinstance(scheduler, Path):
             pipeline.scheduler, _ = build_scheduler("auto", pipeline, None)
+            check_fittable(pipeline.scheduler)
             table = fitted_table(scheduler, pipeline, self._model, guidance, self._steps)
             steps = len(table.timesteps)
             log.info("Sampling with %d steps of the fitted solver %s.", steps, scheduler.name)
             self._place(pipeline)
         else:
             steps = self._prepare(pipeline, scheduler)
+        on_cpu = self._device.type == "cpu"
+        if self._dtype == "auto" and on_cpu and table and table.bfloat16 and has_bfloat16():
+            denoiser_of(pipeline).bfloat16()
         sampler = Sampler(
             pipeline, steps, table, compile=self._compile, guidance=guidance, null_label=null_label
         )
-        sampler.warm_up(self.batch_size, labelled)
+        if self._graphs and self._device.type == "cuda":
+            sampler.capture(self.batch_size, labelled)
         return sampler
 
     def _place(self, pipeline: Any) -> None:
         pipeline.to(self._device)
-        layout = memory_format(self._device)
         for part in (denoiser_of(pipeline), decoder_of(pipeline)):
-            for module in part.modules() if part is not None else ():
-                if isinstance(module, torch.nn.Conv2d):
-                    module.to(memory_format=layout)  # type: ignore[call-overload]
+            if part is not None and self._device.type == "cpu":
+                use_channels_last(part)
         self.batch_size = self.batch_size or _batch_size_for(pipeline, self._device)
 
     def _generators(self, indices: list[int]) -> list[torch.Generator]:

@@ -1,80 +1,91 @@
 """Fitting a solver's table to finely solved trajectories, by least squares and no gradients."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from gensocket.producers._diffusion.table import Guesser, Table, mixed
+from gensocket.producers._diffusion.bands import Bands, edges_for
+from gensocket.producers._diffusion.solver import Network, Solver, mixed
 
-# Neighbouring guesses are nearly equal. Without this, large opposite weights would fit their
-# differences, and magnify a half-precision network's rounding.
+# Neighbouring guesses are nearly equal, and large opposite weights would fit their differences.
+# So each output counts as uncertain by bfloat16's rounding, which such weights would magnify.
+_ROUNDING = 2**-8
 _RIDGE = 1e-7
 
 
 class Teacher:
-    """A fine table, and the terms that it gave for some noise: the noise, and then each guess."""
+    """A fine table without bands, and the trajectories that it gave for some noise."""
 
-    def __init__(self, table: Table, terms: torch.Tensor) -> None:
-        self._table, self._terms = table, terms
-        self._gram = _products(terms, terms)
-        self._weights = np.zeros_like(self._gram)
-        for row, weights in zip(self._weights, table.weights, strict=True):
-            row[: len(weights)] = weights
+    def __init__(self, fine: Solver, trajectory: torch.Tensor) -> None:
+        self.noise, self.samples = trajectory[0].clone(), fine.state(-1, trajectory)
+        shape = self.noise.shape[1:]
+        self._fine = fine
+        self._bands = bands = Bands(shape, edges_for(shape), self.noise.device)
+        self._terms = torch.stack([torch.ones_like(self.noise), *map(bands.split, trajectory)])
+        self._gram = bands.products(self._terms)
+        self._sizes = bands.index.flatten().bincount().cpu()
+        self._sigmas = fine.sigmas.tolist()
+        # Row k makes the fine state for call k from the terms.
+        self._rows = torch.zeros(len(fine.weights), len(self._terms), dtype=torch.float64)
+        for row, weights in zip(self._rows, fine.weights, strict=True):
+            row[1 : len(weights) + 1] = weights
+        self._miss = functools.cache(self._measure_miss)
 
-    def fit(self, steps: int, network: Callable[..., torch.Tensor], guess: Guesser) -> Table:
-        """A table of `steps` calls whose states come closest to the teacher's.
+    def fit(self, steps: int, network: Network) -> tuple[Solver, list[torch.Tensor]]:
+        """A solver of `steps` calls whose states come closest to the teacher's, and its leeway.
 
         Each row is fitted to the guesses that the rows before it really lead to, so it makes up
-        for their errors too.
+        for their errors too. The first has only the noise, and so stands for a call that is free.
+        A row's leeway is, for each band, a matrix whose columns each change the row so that its
+        state moves by what it still misses, in a direction of its own.
         """
-        calls = self._choose_calls(steps)
-        times = [self._table.timesteps[call] for call in calls]
-        sigmas = [self._table.sigmas[call] for call in calls]
-        terms = self._terms[: steps + 1].clone()  # The noise and the first guess are the same.
-        rows = [self._table.weights[0]]
-        for step, call in enumerate([*calls[1:], -1], 1):
-            target = mixed(terms.new_tensor(self._table.weights[call]), self._terms)
-            known = terms[: step + 1]
-            rows.append(_solve(_products(known, known), _products(known, target[None])[:, 0]))
+        calls, fine, device = self._choose_calls(steps), self._fine, self.noise.device
+        solver = Solver(fine.times[calls], fine.sigmas[calls], [], fine.guess, self._bands)
+        terms, leeway = solver.start(self.noise), []
+        for step, call in enumerate([*calls, -1]):
+            target = mixed(self._rows[call].to(terms).view(-1, 1, 1, 1), self._terms)
+            products = self._bands.products(torch.cat([terms, target[None]]))
+            gram, reach = products[:, :-1, :-1] + self._ridge(calls[:step]), products[:, :-1, -1]
+            weights = torch.linalg.solve(gram, reach)
+            solver.weights.append(weights.T.to(device, torch.float32))
+            missed = (products[:, -1, -1] - (weights * reach).sum(1)).clamp(min=0).sqrt()
+            directions = torch.linalg.inv(torch.linalg.cholesky(gram)).mT
+            leeway.append((directions * missed.view(-1, 1, 1)).to(device, torch.float32))
             if step < steps:
-                state = mixed(terms.new_tensor(rows[-1]), terms)
-                time = torch.full((len(state),), times[step], device=state.device)
-                terms[step + 1] = guess(state, network(state, time), sigmas[step])
-        return Table(times, sigmas, rows)
+                terms = solver.advance(step, network, terms)
+        return solver, leeway
+
+    def _ridge(self, calls: Sequence[int]) -> torch.Tensor:
+        errors = [0, 0, *(_ROUNDING * self._fine.guess.gain(self._sigmas[call]) for call in calls)]
+        return torch.diag(torch.tensor(errors, dtype=torch.float64) ** 2 + _RIDGE)
 
     def _choose_calls(self, steps: int) -> list[int]:
         """Which of the teacher's calls to keep: move one at a time while that lowers `_loss`."""
-        count = len(self._table.timesteps)
-        calls = [step * count // steps for step in range(steps)]
+        count = len(self._sigmas)
+        calls = [(step + 1) * count // (steps + 1) for step in range(steps)]
         while True:
-            moves = itertools.product(calls[1:], set(range(count)) - set(calls))
-            others = [sorted({*calls, new} - {old}) for old, new in moves]
+            others = [
+                sorted({*calls, old + shift} - {old})
+                for old, shift in itertools.product(calls, (-2, -1, 1, 2))
+                if 0 <= old + shift < count and old + shift not in calls
+            ]
             best = min([calls, *others], key=self._loss)
             if best == calls:
                 return calls
             calls = best
 
     def _loss(self, calls: list[int]) -> float:
-        """What the states would miss by if the guesses at `calls` were exact. It runs no model."""
-        loss = 0.0
-        for step, call in enumerate([*calls[1:], -1], 1):
-            known, target = [0, *(call + 1 for call in calls[:step])], self._weights[call]
-            reach = self._gram[known] @ target
-            weights = _solve(self._gram[np.ix_(known, known)], reach)
-            # An early miss grows, but less than the signal does. This power of it measured best.
-            growth = 1 if call < 0 else math.hypot(1, self._table.sigmas[call])
-            loss += growth * (target @ self._gram @ target - reach @ weights)
-        return loss
+        return sum(self._miss(tuple(calls[:step]), call) for step, call in enumerate([*calls, -1]))
 
-
-def _products(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
-    """The mean product of each of `left` with each of `right`."""
-    rows, columns = left.flatten(1).double(), right.flatten(1).double()
-    return (rows @ columns.T / rows.shape[1]).cpu().numpy()
-
-
-def _solve(gram: np.ndarray, reach: np.ndarray) -> list[float]:
-    return np.linalg.solve(gram + _RIDGE * np.eye(len(gram)), reach).tolist()
+    def _measure_miss(self, earlier: tuple[int, ...], call: int) -> float:
+        """What a state would miss by if the guesses before it were exact. It runs no model."""
+        known, row = [0, 1, *(one + 2 for one in earlier)], self._rows[call]
+        reach = self._gram @ row
+        gram = self._gram[:, known][:, :, known] + self._ridge(earlier)
+        explained = (torch.linalg.solve(gram, reach[:, known]) * reach[:, known]).sum(1)
+        # An early miss grows, but less than the signal does. This power of it measured best.
+        growth = 1 if call < 0 else math.hypot(1, self._sigmas[call])
+        return growth * float(((reach @ row - explained) * self._sizes).sum())

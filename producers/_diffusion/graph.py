@@ -1,15 +1,13 @@
 """Replaying a function's kernels from CUDA graphs."""
 
 import bisect
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-log = logging.getLogger(__name__)
-
-Network = Callable[..., torch.Tensor]
+from gensocket.kit import UsageError
+from gensocket.producers._diffusion.solver import Network
 
 
 def graphed(function: Network, examples: Sequence[torch.Tensor]) -> Network:
@@ -23,8 +21,9 @@ def graphed(function: Network, examples: Sequence[torch.Tensor]) -> Network:
     try:
         graphs = _capture(function, [[buffer[:size] for buffer in buffers] for size in sizes])
     except RuntimeError as error:
-        log.warning("Running without CUDA graphs, as capturing one failed: %s", error)
-        return function
+        # Going on would leak: torch's allocator may still believe that it is capturing.
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"Capturing a CUDA graph failed ({reason}). Set graphs=false.") from error
 
     def replay(*values: torch.Tensor) -> torch.Tensor:
         rows = len(values[0])

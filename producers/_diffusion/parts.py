@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from gensocket.kit import UsageError
 
 
@@ -27,3 +29,9 @@ def sample_shape(pipeline: Any) -> tuple[int, ...]:
     if size is None:
         raise UsageError("The model does not say its image size. Set sample_size in its config.")
     return (config.in_channels, *((size, size) if isinstance(size, int) else size))
+
+
+def use_channels_last(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from gensocket.producers._diffusion.graph import Network, graphed
+from gensocket.producers._diffusion.graph import graphed
 from gensocket.producers._diffusion.noise import draw_noise
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, sample_shape
-from gensocket.producers._diffusion.table import Guesser, Table, TableSolver, tabulate
+from gensocket.producers._diffusion.solver import Guesser, Network, Solver
+from gensocket.producers._diffusion.table import Table, tabulate
 from gensocket.producers._diffusion.winograd import use_winograd
 from gensocket.producers._tensors import upload
 
@@ -38,37 +39,41 @@ class Sampler:
         self.scheduler = pipeline.scheduler
         self.model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
-        self._steps = steps
+        self._steps, self._compiles = steps, compile
         self.guidance = guidance
         self._null_label = null_label
-        self._device, self._dtype = self.model.device, self.model.dtype
+        self._device, self._weight = self.model.device, next(self.model.parameters())
         self._shape = sample_shape(pipeline)
         # DDPM's scheduler uses a learned variance; the others take only the noise channels.
         variance = self.scheduler.config.get("variance_type") or ""
         is_ddpm = type(self.scheduler).__name__.startswith("DDPM")
         self._keeps_variance = is_ddpm and variance.startswith("learned")
-        if (self._device.type, self._dtype) == ("cpu", torch.float32) and not compile:
+        if (self._device.type, self._weight.dtype) == ("cpu", torch.float32) and not compile:
             use_winograd(self.model)
-        self.network: Network = torch.compile(self._predict) if compile else self._predict
-        """From states, their timesteps and any labels to the model's guided output."""
+        self.network: Network = _compiled(self.predict) if compile else self.predict
         table = table or tabulate(self.scheduler, steps)
         self._solver = None
         if table is not None:
-            self._solver = TableSolver(table, Guesser(self.scheduler.config), self._device)
+            self._solver = Solver.of(
+                table, Guesser(self.scheduler.config), self._shape, self._device
+            )
         self._replay: Network | None = None
 
     @torch.inference_mode()
-    def warm_up(self, batch_size: int, labelled: bool) -> None:
-        """On a GPU, capture CUDA graphs: of a whole trajectory, or else of one network call."""
-        if self._device.type != "cuda":
-            return
+    def capture(self, batch_size: int, labelled: bool) -> None:
+        """Capture CUDA graphs: of a whole trajectory, or else of one network call."""
+        from gensocket.producers._diffusion.group_norm import keep_channels_last
+
+        if not self._compiles:
+            keep_channels_last(self.model)
         states = torch.zeros(batch_size, *self._shape, device=self._device)
         labels = [states.new_zeros(batch_size, dtype=torch.int64)] * labelled
-        if self._solver and self._solver.steps <= _MOST_STEPS_IN_A_GRAPH:
+        if self._solver and len(self._solver.times) <= _MOST_STEPS_IN_A_GRAPH:
             self._replay = graphed(self._solve, [states, *labels])
         else:
             self.scheduler.set_timesteps(self._steps)
-            times = self.scheduler.timesteps[0].to(self._device).expand(batch_size)
+            first = (self._solver.times if self._solver else self.scheduler.timesteps)[0]
+            times = first.to(self._device).expand(batch_size)
             self.network = graphed(self.network, [states, times, *labels])
 
     def noise(self, generators: Sequence[torch.Generator]) -> torch.Tensor:
@@ -93,25 +98,42 @@ class Sampler:
 
     def _solve(self, noise: torch.Tensor, *labels: torch.Tensor) -> torch.Tensor:
         assert self._solver is not None
-        return self._solver.state(-1, self._solver.trajectory(self._given(labels), noise))
+        return self._solver(self._given(labels), noise)
 
     def _given(self, labels: Sequence[torch.Tensor]) -> Network:
         return lambda states, times: self.network(states, times, *labels)
 
-    def _predict(
+    def predict(
         self, sample: torch.Tensor, times: torch.Tensor, labels: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """From states, their timesteps and any labels to the model's guided output."""
         guided = labels is not None and self.guidance != 1
         if labels is not None and guided:
             sample, times = torch.cat([sample, sample]), torch.cat([times, times])
             labels = torch.cat([labels, torch.full_like(labels, self._null_label)])
-        output = self.model(sample.to(self._dtype), times, class_labels=labels).sample.float()
+        if self.model.config.get("time_embedding_type") == "learned":  # It looks times up.
+            times = times.round().long()
+        sample = sample.to(self._weight.dtype)
+        output = self.model(sample, times, class_labels=labels).sample.float()
         channels = self._shape[0]
         if guided:
             output, free = output.chunk(2)
             noise = torch.lerp(free[:, :channels], output[:, :channels], self.guidance)
             output = torch.cat([noise, output[:, channels:]], dim=1)
         return (output if self._keeps_variance else output[:, :channels]).contiguous()
+
+
+def _compiled(network: Network) -> Network:
+    compiled = torch.compile(network)
+
+    def call(*columns: torch.Tensor) -> torch.Tensor:
+        columns = tuple(column.contiguous() for column in columns)
+        for column in columns:
+            if column.is_cuda:  # One compilation then serves every size of graph.
+                torch._dynamo.maybe_mark_dynamic(column, 0)
+        return compiled(*columns)
+
+    return call
 
 
 def step_through(
@@ -125,11 +147,12 @@ def step_through(
     scheduler.set_timesteps(steps)
     is_stochastic = "generator" in inspect.signature(scheduler.step).parameters
     options = {"generator": list(generators) or None} if is_stochastic else {}
-    sample = noise * scheduler.init_noise_sigma
+    # Flow matching starts from plain noise and scales nothing, so its schedulers have neither.
+    sample = noise * getattr(scheduler, "init_noise_sigma", 1)
+    scale = getattr(scheduler, "scale_model_input", lambda sample, time: sample)
     # The scheduler gets its times on the CPU, so that reading one does not wait for the GPU.
     times = scheduler.timesteps
     for time, device_time in zip(times, upload(times, noise.device), strict=True):
-        scaled = scheduler.scale_model_input(sample, time)
-        prediction = network(scaled, device_time.expand(len(sample)))
+        prediction = network(scale(sample, time), device_time.expand(len(sample)))
         sample = scheduler.step(prediction, time, sample, **options, return_dict=False)[0]
     return sample

@@ -2,24 +2,13 @@
 
 import difflib
 import inspect
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gensocket.kit import UsageError
-from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, sample_shape
-from gensocket.producers._diffusion.table import (
-    Table,
-    can_guess,
-    mark_of,
-    noise_levels,
-    read_fitted,
-)
-
-log = logging.getLogger(__name__)
+from gensocket.producers._diffusion.parts import decoder_of, sample_shape
+from gensocket.producers._diffusion.table import can_guess
 
 # name: (class in diffusers, usual number of steps)
 _NAMED = {
@@ -63,38 +52,6 @@ def check_fittable(scheduler: Any) -> None:
             "A fitted solver cannot run a model with dynamic thresholding. "
             "Serve it with scheduler=auto."
         )
-
-
-def fitted_table(
-    path: Path, pipeline: Any, model: str, guidance: float, steps: int | None
-) -> Table:
-    """The file's table for `steps`, if it suits the pipeline, whose scheduler is `auto`'s."""
-    fitted, scheduler = read_fitted(path), pipeline.scheduler
-    check_fittable(scheduler)
-    tables = {len(table.timesteps): table for table in fitted.tables}
-    if (table := tables.get(steps or fitted.steps)) is None:
-        raise UsageError(
-            f"{path} has tables for {sorted(tables)} steps, and none for {steps or fitted.steps}. "
-            "Set steps to one of those."
-        )
-    levels = noise_levels(scheduler)
-    if max(table.timesteps) >= len(levels) or not np.allclose(
-        levels[table.timesteps], table.sigmas, rtol=1e-3
-    ):
-        raise UsageError(
-            f"{path} was fitted to {fitted.model!r}, whose noise schedule is not that of "
-            f"{model!r}. Fit a solver to this model with: python -m gensocket.tune"
-        )
-    mark = mark_of(denoiser_of(pipeline))
-    is_same = len(mark) == len(fitted.mark) and np.allclose(mark, fitted.mark, 0.01, 1e-6)
-    if not is_same or fitted.guidance != guidance:
-        log.warning(
-            "%s was fitted to %s, so its error here is unknown. "
-            "Fit a solver to this model with: python -m gensocket.tune",
-            path,
-            f"guidance {fitted.guidance:g}" if is_same else f"other weights ({fitted.model!r})",
-        )
-    return table
 
 
 def build_scheduler(name: str, pipeline: Any, steps: int | None) -> tuple[Any, int]:

@@ -44,7 +44,8 @@ class WinogradConv(nn.Conv2d):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         count, _, height, width = images.shape
         tiles = (height // _TILE) * (width // _TILE)
-        if height % _TILE or width % _TILE or count * tiles < _MIN_TILES:
+        is_plain = images.dtype == torch.float32 and not images.requires_grad
+        if height % _TILE or width % _TILE or count * tiles < _MIN_TILES or not is_plain:
             return super().forward(images)
         output = images.new_empty(count, height, width, self.out_channels)
         step = max(1, _CHUNK_TILES // tiles)

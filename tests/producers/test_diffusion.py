@@ -231,16 +231,20 @@ def test_hub_failures_are_one_line(monkeypatch, status, message):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("scheduler", "compile", "launches"),
-    [("auto", False, 1), ("ddim", False, 5), ("auto", True, 1)],
+    ("options", "launches"),
+    [
+        ({}, 1),
+        ({"scheduler": "ddim"}, 5),
+        ({"steps": 33}, 33),
+        ({"graphs": False}, 0),
+        pytest.param({"compile": True}, 1, marks=pytest.mark.compiles),
+    ],
 )
-def test_the_gpu_replays_a_graph_and_agrees_with_the_cpu(
-    model, monkeypatch, scheduler, compile, launches
-):
+def test_the_gpu_replays_a_graph_and_agrees_with_the_cpu(model, monkeypatch, options, launches):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
-    cpu = ready(Diffusion(model=model, scheduler=scheduler, steps=5))
-    gpu = Diffusion(model=model, scheduler=scheduler, steps=5, batch_size=4, compile=compile)
+    options = {"model": model, "steps": 5, "batch_size": 4} | options
+    cpu, gpu = ready(Diffusion(**options | {"compile": False})), Diffusion(**options)
     ready(gpu, device=torch.device("cuda"))
     for indices in ([0, 1, 2, 3], [8, 9], [4, 5, 6, 7]):
         image = gpu.make(indices, 0)["image"]

@@ -204,7 +204,7 @@ def test_a_checker_that_blanks_everything_gives_empty_batches_and_then_an_error(
         (TextToImage, "sd", {"classes": ["cat"], "template": "a photo"}, "has no {}"),
         (TextToImage, "sd", {"prompts": "a", "class_weights": [1]}, "needs classes"),
         (TextToImage, "sd", {"prompts": "a", "resolution": 20}, "multiple of 8"),
-        (TextToImage, "sd", {"prompt_file": "absent.txt"}, "Cannot read"),
+        (TextToImage, "sd", {"prompt_file": "absent.txt"}, "cannot be read"),
     ],
 )
 def test_bad_options_are_explained(models, cls, model, options, message):

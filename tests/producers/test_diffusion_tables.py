@@ -15,20 +15,18 @@ from tiny_pipelines import ready
 
 from gensocket._base.errors import UsageError
 from gensocket._cli.tune import tune_config
-from gensocket.producers._diffusion import graph
+from gensocket.producers._diffusion import base, graph, group_norm
 from gensocket.producers._diffusion.few_step import FewStepScheduler
 from gensocket.producers._diffusion.sampler import step_through
-from gensocket.producers._diffusion.table import (
-    SHIPPED,
-    Guesser,
-    TableSolver,
-    read_fitted,
-    tabulate,
-)
+from gensocket.producers._diffusion.solver import Guesser, Solver
+from gensocket.producers._diffusion.solver_file import SHIPPED, read_fitted, write_fitted
+from gensocket.producers._diffusion.table import tabulate
 from gensocket.producers.class_diffusion import ClassDiffusion
 from gensocket.producers.diffusion import Diffusion
 
 REAL = "google/ddpm-cifar10-32"
+RELEASED = [0.0, 0.667, 0.0257, 0.6069, 0.033, 0.505]
+"""Some pixels of the default stream's first sample, as b11e8e0 made it."""
 
 
 def save_smooth(folder, **options):
@@ -41,7 +39,7 @@ def save_smooth(folder, **options):
 def tune(model, out, producer="diffusion", keys=None, **changes):
     config = OmegaConf.to_container(OmegaConf.load(ROOT / "conf/tune.yaml"), resolve=False)
     node = OmegaConf.to_container(OmegaConf.load(ROOT / f"conf/producer/{producer}.yaml"))
-    small = {"tables": [2, 4], "samples": 4, "test_samples": 4, "fine_steps": 16, "device": "cpu"}
+    small = {"tables": [2, 4], "test_samples": 4, "fine_steps": 16, "rounds": 0, "device": "cpu"}
     node = {**node, "model": str(model), **(keys or {})}
     tune_config({**config, **small, "producer": node, "out": str(out), **changes})
     return out
@@ -78,9 +76,9 @@ def test_a_table_gives_what_its_scheduler_does(cls, options, prediction, steps):
 
     scheduler = cls(prediction_type=prediction, **options)
     noise = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-    solver = TableSolver(tabulate(scheduler, steps), Guesser(scheduler.config), tiny.CPU)
+    solver = Solver.of(tabulate(scheduler, steps), Guesser(scheduler.config), (3, 4, 4), tiny.CPU)
     expected = step_through(scheduler, steps, network, noise)
-    ours = solver.state(-1, solver.trajectory(network, noise))
+    ours = solver(network, noise)
     torch.testing.assert_close(ours, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 
@@ -124,13 +122,13 @@ def test_any_number_of_rows_replays_from_a_graph(monkeypatch):
         assert torch.equal(result, function(*case))
 
 
-def test_a_failed_capture_is_reported_and_the_function_still_runs(monkeypatch, caplog):
+def test_a_failed_capture_is_an_error_that_names_the_way_out(monkeypatch):
     def fail(function, inputs):
         raise RuntimeError("not permitted while capturing")
 
     monkeypatch.setattr(graph, "_capture", fail)
-    assert graph.graphed(torch.neg, [torch.zeros(4)])(torch.ones(2)).tolist() == [-1, -1]
-    assert "not permitted while capturing" in caplog.text
+    with pytest.raises(UsageError, match=r"not permitted while capturing.*graphs=false"):
+        graph.graphed(torch.neg, [torch.zeros(4)])
 
 
 def test_a_fitted_solver_beats_the_plain_one_on_other_noise(model, solver):
@@ -142,10 +140,66 @@ def test_a_fitted_solver_beats_the_plain_one_on_other_noise(model, solver):
     assert fitted < 0.7 * plain
 
 
+def test_gradients_lower_the_error_on_other_noise(model, tmp_path):
+    expected, errors = images(Diffusion(model=model, steps=16)), []
+    for rounds in (0, 30):
+        solver = tune(model, tmp_path / f"{rounds}.json", tables=[2], rounds=rounds)
+        made = images(Diffusion(model=model, scheduler=solver, dtype="float32"))
+        errors.append((made - expected).flatten(1).norm(dim=1).mean())
+    assert errors[1] < 0.97 * errors[0]
+
+
+@pytest.mark.parametrize(("hardware", "allowed"), [(True, True), (True, False), (False, True)])
+def test_auto_takes_bfloat16_where_the_cpu_and_the_table_allow(
+    model, solver, tmp_path, monkeypatch, hardware, allowed
+):
+    monkeypatch.setattr(base, "has_bfloat16", lambda: hardware)
+    fitted = read_fitted(solver)
+    for table in fitted.tables:
+        table.bfloat16 = allowed
+    write_fitted(tmp_path / "solver.json", fitted)
+    auto, named = (
+        images(Diffusion(model=model, scheduler=tmp_path / "solver.json", dtype=dtype))
+        for dtype in ("auto", "bfloat16" if hardware and allowed else "float32")
+    )
+    assert torch.equal(auto, named)
+
+
+def test_a_file_of_version_1_gives_the_samples_that_it_gave():
+    released = SHIPPED[REAL].with_name("ddpm-cifar10-32.json")
+    assert json.loads(released.read_text())["version"] == 1
+    image = ready(Diffusion(scheduler=released)).make([0], 0)["image"]
+    assert image[0, :, ::16, 5].flatten().tolist() == pytest.approx(RELEASED, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["default", "scale_shift"])
+def test_the_stand_ins_for_channels_last_give_the_models_result(kind):
+    model = tiny.unet(resnet_time_scale_shift=kind)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, 0.05, 0.2)
+    states, times = torch.randn(3, 3, 8, 8), torch.tensor([1, 400, 900])
+    expected = model(states, times).sample
+    group_norm.keep_channels_last(model)
+    assert torch.nn.GroupNorm not in map(type, model.modules())
+    torch.testing.assert_close(model(states, times).sample, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_flow_matching_unet_follows_its_velocity(tmp_path):
+    unet = tiny.unet()
+    torch.nn.init.zeros_(unet.conv_out.weight)
+    torch.nn.init.constant_(unet.conv_out.bias, 0.25)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained(tmp_path)
+    producer = ready(Diffusion(model=tmp_path, steps=3))
+    noise = producer._sampler.noise(producer._generators([0]))
+    expected = ((noise - 0.25) / 2 + 0.5).clamp(0, 1)
+    torch.testing.assert_close(producer.make([0], 0)["image"], expected)
+
+
 def test_the_command_reports_each_table_and_says_how_to_serve_it(processes, model, tmp_path):
     out = tmp_path / "my solver.json"
     keys = [f"producer.model={model}", "producer.steps=3", "tables=[2]", f'out="{out}"']
-    small = ["samples=2", "test_samples=2", "fine_steps=8"]
+    small = ["samples=2", "test_samples=2", "fine_steps=8", "rounds=2"]
     output = processes.command("-m", "gensocket.tune", *keys, *small).succeeds()
     rows = re.findall(r"^(fitted|ddim) +(\d+) +0\.\d+ +0\.\d+(.*)$", output, re.M)
     assert rows == [("fitted", "2", ""), ("fitted", "3", "  <- the default"), ("ddim", "50", "")]
@@ -156,27 +210,25 @@ def test_the_command_reports_each_table_and_says_how_to_serve_it(processes, mode
     assert torch.equal(images(by_default), images(by_number))
 
 
-def test_a_labelled_model_is_fitted_at_its_guidance(tmp_path, caplog):
+def test_a_labelled_model_is_fitted_at_its_guidance(tmp_path):
     model = save_smooth(tmp_path / "labelled", num_class_embeds=4)
     keys = {"null_label": 3, "guidance": 2}
     solver = tune(model, tmp_path / "solver.json", "class_diffusion", keys)
     expected = images(ClassDiffusion(model=model, steps=40, **keys))
     fitted = images(ClassDiffusion(model=model, scheduler=solver, steps=4, **keys))
     assert (fitted - expected).square().mean().sqrt() < 0.15 * expected.std()
-    assert "unknown" not in caplog.text
-    ready(ClassDiffusion(model=model, scheduler=solver, null_label=3))
-    assert "guidance 2, so its error" in caplog.text
+    with pytest.raises(UsageError, match="Set guidance=2"):
+        ready(ClassDiffusion(model=model, scheduler=solver, null_label=3))
 
 
-def test_a_solver_knows_its_model_by_its_weights_and_not_its_name(model, solver, tmp_path, caplog):
+def test_a_solver_knows_its_model_by_its_weights_and_not_its_name(model, solver, tmp_path):
     pipeline = diffusers.DDPMPipeline.from_pretrained(model)
     pipeline.save_pretrained(tmp_path / "renamed")
     ready(Diffusion(model=tmp_path / "renamed", scheduler=solver, dtype="bfloat16"))
-    assert "unknown" not in caplog.text
     torch.nn.init.normal_(pipeline.unet.conv_in.weight)
     pipeline.save_pretrained(tmp_path / model.name)
-    ready(Diffusion(model=tmp_path / model.name, scheduler=solver))
-    assert "other weights" in caplog.text
+    with pytest.raises(UsageError, match="other weights"):
+        ready(Diffusion(model=tmp_path / model.name, scheduler=solver))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -188,24 +240,24 @@ def test_an_editor_may_save_the_file_in_its_own_way(solver, tmp_path, encoding):
 def test_auto_takes_the_shipped_table_only_for_the_default_model_and_steps(model, caplog):
     caplog.set_level(logging.INFO, "gensocket")
     for options, said in (
-        ({}, "7 steps of the fitted solver"),
+        ({}, "5 steps of the fitted solver"),
         ({"steps": 10}, "10 steps of FewStepScheduler"),
         ({"model": model}, "10 steps of FewStepScheduler"),
     ):
         caplog.clear()
         ready(Diffusion(**options))
-        assert said in caplog.text and "unknown" not in caplog.text
+        assert said in caplog.text
     assert read_fitted(SHIPPED[REAL]).command in (ROOT / "docs/diffusion.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda data: data.update(version=2), "Upgrade gensocket"),
+        (lambda data: data.update(version=3), "Upgrade gensocket"),
         (lambda data: data.update(steps=9), r"tables for \[2, 4\] steps"),
         (lambda data: data.pop("tables"), "is not a fitted solver"),
         (lambda data: data["tables"][0]["weights"].pop(), "do not match in number"),
-        (lambda data: [table["sigmas"].reverse() for table in data["tables"]], "noise schedule"),
+        (lambda data: data.update(levels=[[500, 1.0]]), "noise schedule"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused(model, solver, tmp_path, edit, message):
