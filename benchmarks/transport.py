@@ -99,9 +99,11 @@ def serve(shape: Shape, trainers: int, device: str = "cpu") -> None:
     gensocket.serve(iter(Ready(shape, device)), NAME, min_consumers=trainers)
 
 
-def ours(shape: Shape, trainers: int, device: str = "cpu", seconds: float = SECONDS) -> float:
+def ours(
+    shape: Shape, trainers: int, device: str = "cpu", seconds: float = SECONDS, copy: bool = True
+) -> float:
     with started(serve, shape, trainers, device):
-        return race(partial(gensocket.Consumer, NAME), trainers, seconds).rate
+        return race(partial(gensocket.Consumer, NAME, copy=copy), trainers, seconds).rate
 
 
 def _own_loader(shape: Shape) -> DataLoader:

@@ -26,7 +26,8 @@ def broadcast(bench: Bench) -> Iterator[Row]:
     work, unit = f"{shape_name(shape)} made on the GPU, 4 trainers", "batches/s each"
     # Ours is reported first, since the peer may be missing, or hang.
     ours = transport.ours(shape, 4, bench.device, seconds)
-    yield Row(work, unit, {"gensocket": [ours]})
+    borrowed = transport.ours(shape, 4, bench.device, seconds, copy=False)
+    yield Row(work, unit, {"gensocket": [ours], "gensocket, `copy=False`": [borrowed]})
     row = Row(f"{work}, beside {PEER}", unit, against=PEER, at_least=2)
     if not (peer := transport.peer(shape, bench.device)):
         row.note = f"{PEER} is not installed"

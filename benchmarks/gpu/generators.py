@@ -2,13 +2,13 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from unittest import mock
 
 import torch
 
 from benchmarks.gpu import models
-from benchmarks.gpu.parts import FAILED, Bench, Verdict
+from benchmarks.gpu.parts import Bench
 from benchmarks.harness import Row, alternate
 
 OURS, STOCK, STOCK_HALF = "gensocket", "stock pipeline", "stock pipeline, float16"
@@ -35,37 +35,22 @@ def diffusion(bench: Bench) -> Iterator[Row]:
         yield Row(work, "images/s", {OURS: rates[OURS], peer: rates[peer]}, peer, target, note=note)
 
 
-def tuning(bench: Bench) -> Iterator[Row | Verdict]:
+def tuning(bench: Bench) -> Iterator[Row]:
     """The default diffusion producer, with one of its choices made each way."""
     from benchmarks.diffusion import ours
-    from gensocket.producers._diffusion import base, sampler
+    from gensocket.producers._diffusion import group_norm
 
     device, repeats = torch.device(bench.device), bench.repeats(5)
     options = {"model": models.ddpm(bench), **models.diffusion_options(bench)}
-    layouts = {}
-    for name, layout in (("channels_last", torch.channels_last), ("NCHW", torch.contiguous_format)):
-        with mock.patch.object(base, "memory_format", return_value=layout) as asked:
-            layouts[name] = ours(device, **options)
-        asked.assert_called()
-    chosen = "channels_last" if base.memory_format(device) == torch.channels_last else "NCHW"
-    rates = alternate(layouts, repeats)
-    yield Row("The UNet's memory layout", "images/s", rates, "NCHW", note=f"{chosen} is in use")
+    with mock.patch.object(group_norm, "keep_channels_last"):
+        plain = ours(device, **options)
+    rates = alternate({"channels_last": ours(device, **options), "NCHW": plain}, repeats)
+    note = "In channels_last with our GroupNorm, and in NCHW with torch's"
+    yield Row("The UNet's memory layout", "images/s", rates, "NCHW", note=note)
 
-    with mock.patch.object(sampler, "graphed", side_effect=lambda run, *_, **__: run):
-        eager = ours(device, **options)
-    # A failed capture is only a warning, and would leave two eager contenders.
-    if not bench.rehearsal and (_replays(eager) or not _replays(layouts[chosen])):
-        yield Verdict(FAILED, "CUDA graphs were not on in one contender and off in the other")
-        return
-    rates = alternate({"with": layouts[chosen], "without": eager}, repeats)
-    yield Row("Diffusion's CUDA graphs", "images/s", rates, "without")
-
-
-def _replays(contender: Callable[[], float]) -> bool:
-    graph = torch.cuda.CUDAGraph
-    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
-        contender()
-    return replay.called
+    eager = ours(device, graphs=False, **options)
+    rates = alternate({"with": plain, "without": eager}, repeats)
+    yield Row("Diffusion's CUDA graphs", "images/s", rates, "without", note="Both in NCHW")
 
 
 def language_model(bench: Bench) -> Iterator[Row]:

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import processes
 from benchmarks.gpu.parts import Bench
+from gensocket.producers._diffusion.solver_file import SHIPPED, mark_of, read_fitted, write_fitted
 
 DDPM = "google/ddpm-cifar10-32"
 
@@ -50,6 +51,9 @@ def _ddpm(folder: Path, tiny: bool) -> None:
         freq_shift=1,
     )
     DDPMPipeline(unet, DDPMScheduler(variance_type="fixed_large")).save_pretrained(folder)
+    fitted = read_fitted(SHIPPED[DDPM])
+    fitted.mark = mark_of(unet)
+    write_fitted(folder / "solver.json", fitted)
 
 
 def _dinov2(folder: Path, tiny: bool) -> None:
@@ -97,7 +101,7 @@ gpt2 = partial(_saved, name="distilbert/distilgpt2", save=_gpt2)
 
 def diffusion_options(bench: Bench) -> dict[str, str | int]:
     """What gives the stand-in the default model's solver, which `auto` picks by the hub name."""
-    from gensocket.producers._diffusion.table import SHIPPED
-
-    options: dict[str, str | int] = {"scheduler": str(SHIPPED[DDPM])}
+    options: dict[str, str | int] = {
+        "scheduler": str(bench.scratch / "models" / DDPM / "solver.json")
+    }
     return options | ({"batch_size": 1} if bench.rehearsal else {})

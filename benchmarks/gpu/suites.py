@@ -19,18 +19,23 @@ def doctor(bench: Bench) -> Iterator[Verdict]:
 
 
 def first_tests(bench: Bench) -> Iterator[Verdict]:
-    # Collecting the other files would import every framework first.
-    files = [path for path in sorted(ROOT.glob("tests/*/test_*.py")) if _has_first(path)]
     markers = "first and not cuda" if bench.rehearsal else "first and cuda"
-    yield pytest_verdict(bench, markers, files, seconds_each=45)
+    yield pytest_verdict(bench, markers, _files_with(b"mark.first"), seconds_each=45)
 
 
 def other_tests(bench: Bench) -> Iterator[Verdict]:
-    yield pytest_verdict(bench, "cuda and not first", [ROOT / "tests"], seconds_each=90)
+    markers = "cuda and not first and not compiles"
+    yield pytest_verdict(bench, markers, _files_with(b"cuda", b"machine"), seconds_each=45)
 
 
-def _has_first(path: Path) -> bool:
-    return b"mark.first" in path.read_bytes()
+def compile_tests(bench: Bench) -> Iterator[Verdict]:
+    yield pytest_verdict(bench, "compiles", _files_with(b"mark.compiles"), seconds_each=120)
+
+
+def _files_with(*words: bytes) -> list[Path]:
+    """Collecting the other files would import every framework first."""
+    files = sorted(ROOT.glob("tests/*/test_*.py"))
+    return [path for path in files if any(word in path.read_bytes() for word in words)]
 
 
 def pytest_verdict(bench: Bench, markers: str, paths: list[Path], seconds_each: int) -> Verdict:

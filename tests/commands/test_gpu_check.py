@@ -33,7 +33,7 @@ def test_the_rehearsal_reaches_its_end_with_no_model_and_no_network(processes, t
     assert code == 0 and list(found) == [part.name for part in gpu.PARTS], report
     assert found.pop("broadcast") in ("passed", "partly run")  # As tensorsocket is there or not.
     need_a_gpu = {name for name, status in found.items() if status != "passed"}
-    assert need_a_gpu == {"host_copies", "other_tests", "sweep_mps"}, report
+    assert need_a_gpu == {"host_copies", "other_tests", "sweep_mps", "compile_tests"}, report
     for contender in ("stock pipeline, float16", "NCHW", "without", "uint8", "an encoder each"):
         assert re.search(rf"{contender}: \d", report), contender
     assert "A rehearsal" in report and "≥" not in report
