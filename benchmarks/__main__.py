@@ -19,7 +19,7 @@ _MINUTES = {
     "own_pace": 2,
     "share": 12,
     "image_folder": 3,
-    "diffusion": 6,
+    "diffusion": 3,
     "encode": 2,
     "teacher": 15,
     "replay": 4,

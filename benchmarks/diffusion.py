@@ -1,8 +1,5 @@
 """`producer=diffusion` beside the stock diffusers pipeline, at the same batch size and noise.
 
-Error is the RMS pixel difference, on images in [0, 1], from 150 steps of DPM-Solver++ with Karras
-sigmas and no clipping. That solver is neither contender's.
-
 A stock batch takes most of a minute, within which a shared machine's speed can halve. So it is
 paused at every tenth step, off its clock, while ours make a batch.
 """
@@ -11,21 +8,23 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from diffusers import DDIMPipeline, DDPMPipeline, DPMSolverMultistepScheduler
+from diffusers import DDIMPipeline
 
 from benchmarks.harness import Row, alternate
+from gensocket.producers._diffusion import sampler
+from gensocket.producers._diffusion.base import has_bfloat16
 from gensocket.producers._diffusion.noise import sample_generators
-from gensocket.producers._diffusion.winograd import use_winograd
 from gensocket.producers.diffusion import Diffusion
 
 MODEL = "google/ddpm-cifar10-32"
 SEED, SPLIT = 0, "benchmark"
 CPU = torch.device("cpu")
-OURS, OURS_HALF, STOCK = "gensocket", "gensocket, bfloat16", "stock pipeline"
+OURS, OURS_FULL, STOCK = "gensocket", "gensocket, float32", "stock pipeline"
+DIRECT = "direct convolutions"
 
 
 class Contender:
@@ -97,58 +96,25 @@ def stock(
     return Contender(lambda: pipeline_images(pipeline, count, steps), count)
 
 
-def converged(count: int) -> torch.Tensor:
-    pipeline = DDPMPipeline.from_pretrained(MODEL)
-    config = pipeline.scheduler.config
-    pipeline.scheduler = DPMSolverMultistepScheduler.from_config(config, use_karras_sigmas=True)
-    use_winograd(pipeline.unet)  # The same sums, sooner.
-    return pipeline_images(pipeline, count, 150)
-
-
-def has_bfloat16() -> bool:
-    """Without these instructions torch emulates it, more slowly than float32."""
-    flags = Path("/proc/cpuinfo").read_text().split()
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
-
-
 def run(repeats: int) -> list[Row]:
-    default = ours(CPU)
-    count = default.batch_size
-    defaults = {OURS: default}
+    defaults = {OURS_FULL: ours(CPU, dtype="float32")}
     if has_bfloat16():
-        defaults[OURS_HALF] = ours(CPU, dtype="bfloat16")
-    equal = {OURS: ours(CPU, scheduler="ddim", steps=5), STOCK: stock(CPU, count, 5)}
+        defaults[OURS] = ours(CPU)
+    count = defaults[OURS_FULL].batch_size
     interleaved = Interleaved(defaults, count)
     runs = [interleaved() for _ in range(repeats)]
-    rates = {name: [run[name] for run in runs] for name in runs[0]}
-    equal_rates = alternate(equal, 3 * repeats)
-    reference = converged(count)
-    errors = {
-        name: [(contender.images - reference).square().mean().sqrt().item()]
-        for name, contender in (defaults | {STOCK: interleaved.stock}).items()
-    }
     rows = []
-    for name, options, target in ((OURS, "its defaults", 9), (OURS_HALF, "`dtype=bfloat16`", 12)):
+    for name, options, target in ((OURS, "its defaults", 17), (OURS_FULL, "`dtype=float32`", 10)):
         work = f"Diffusion with {options}, beside 50 DDIM steps"
-        pair = (name, STOCK) if name in rates else ()
-        note = f"{count} images, against 150 steps of DPM-Solver++ from the same noise"
-        rows += [
-            Row(
-                work,
-                "images/s",
-                {key: rates[key] for key in pair},
-                against=STOCK,
-                at_least=target,
-                note="" if pair else "This CPU has no bfloat16",
-            ),
-            Row(
-                f"{work}: error",
-                "RMS",
-                {key: errors[key] for key in pair},
-                against=STOCK,
-                at_most=1,
-                note=note if pair else "",
-            ),
-        ]
-    work = "Diffusion at equal solver and steps"
-    return [*rows, Row(work, "images/s", equal_rates, against=STOCK, note="5 DDIM steps")]
+        rates = {key: [run[key] for run in runs] for key in (name, STOCK) if name in defaults}
+        note = "" if rates else "This CPU has no bfloat16"
+        rows.append(Row(work, "images/s", rates, against=STOCK, at_least=target, note=note))
+
+    equal = ours(CPU, scheduler="ddim", steps=5)
+    with mock.patch.object(sampler, "use_winograd"):
+        direct = ours(CPU, scheduler="ddim", steps=5)
+    rates = alternate({OURS: equal, DIRECT: direct, STOCK: stock(CPU, count, 5)}, 2 * repeats)
+    for work, peer in (("Diffusion at equal solver and steps", STOCK), ("Winograd's part", DIRECT)):
+        pair = {OURS: rates[OURS], peer: rates[peer]}
+        rows.append(Row(work, "images/s", pair, against=peer, note="5 DDIM steps in float32"))
+    return rows

@@ -99,7 +99,7 @@ def tune(
         solver = fitted.solver(reference)
         teacher = Teacher(solver, solver.trajectory(fitted.network, fitted.noise))
         images = tested.by_table(reference)
-        baseline = _error(tested.by_scheduler(ddim, ddim_steps), images)
+        baseline = error_of(tested.by_scheduler(ddim, ddim_steps), images)
         tuned = Tuned(mark, sampler.guidance, some, {}, {}, baseline, ddim_steps)
         for count in counts:
             solver, leeway = teacher.fit(count, fitted.network)
@@ -108,11 +108,11 @@ def tune(
                 batches = fitted.batches(teacher.samples, in_a_round)
                 solver = refine(solver, leeway, levels, batches, rounds)
             tuned.tables[count] = solver.table()
-            tuned.errors[count] = _error(tested.by_table(tuned.tables[count]), images)
+            tuned.errors[count] = error_of(tested.by_table(tuned.tables[count]), images)
         if tries_half:
             model.bfloat16()
             for count, table in tuned.tables.items():
-                half, own = _error(tested.by_table(table), images), tuned.errors[count]
+                half, own = error_of(tested.by_table(table), images), tuned.errors[count]
                 table.bfloat16 = half.within(own, _BFLOAT16_MARGIN)
                 if table.bfloat16:
                     tuned.errors[count] = Error(*map(max, astuple(half), astuple(own)))
@@ -168,6 +168,6 @@ class _Samples:
         return torch.cat([self._sampler.decode(batch) for batch in batches]).clamp(0, 1)
 
 
-def _error(images: torch.Tensor, reference: torch.Tensor) -> Error:
+def error_of(images: torch.Tensor, reference: torch.Tensor) -> Error:
     squares = (images - reference).square().flatten(1).mean(1)
     return Error(squares.mean().sqrt().item(), squares.sqrt().quantile(0.5).item())
