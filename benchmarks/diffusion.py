@@ -9,13 +9,11 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from diffusers import DDIMPipeline
 
 from benchmarks.harness import Row, alternate
-from gensocket.producers._diffusion import sampler
 from gensocket.producers._diffusion.base import has_bfloat16
 from gensocket.producers._diffusion.noise import sample_generators
 from gensocket.producers.diffusion import Diffusion
@@ -24,7 +22,6 @@ MODEL = "google/ddpm-cifar10-32"
 SEED, SPLIT = 0, "benchmark"
 CPU = torch.device("cpu")
 OURS, OURS_FULL, STOCK = "gensocket", "gensocket, float32", "stock pipeline"
-DIRECT = "direct convolutions"
 
 
 class Contender:
@@ -110,11 +107,7 @@ def run(repeats: int) -> list[Row]:
         note = "" if rates else "This CPU has no bfloat16"
         rows.append(Row(work, "images/s", rates, against=STOCK, at_least=target, note=note))
 
-    equal = ours(CPU, scheduler="ddim", steps=5)
-    with mock.patch.object(sampler, "use_winograd"):
-        direct = ours(CPU, scheduler="ddim", steps=5)
-    rates = alternate({OURS: equal, DIRECT: direct, STOCK: stock(CPU, count, 5)}, 2 * repeats)
-    for work, peer in (("Diffusion at equal solver and steps", STOCK), ("Winograd's part", DIRECT)):
-        pair = {OURS: rates[OURS], peer: rates[peer]}
-        rows.append(Row(work, "images/s", pair, against=peer, note="5 DDIM steps in float32"))
+    contenders = {OURS: ours(CPU, scheduler="ddim", steps=5), STOCK: stock(CPU, count, 5)}
+    rates, note = alternate(contenders, 2 * repeats), "5 DDIM steps in float32"
+    rows.append(Row("Diffusion at equal solver and steps", "images/s", rates, STOCK, note=note))
     return rows

@@ -48,7 +48,9 @@ class Sampler:
         variance = self.scheduler.config.get("variance_type") or ""
         is_ddpm = type(self.scheduler).__name__.startswith("DDPM")
         self._keeps_variance = is_ddpm and variance.startswith("learned")
-        if (self._device.type, self._weight.dtype) == ("cpu", torch.float32) and not compile:
+        is_plain = (self._device.type, self._weight.dtype) == ("cpu", torch.float32) and not compile
+        # With AVX-512, direct convolutions measured faster.
+        if is_plain and torch.backends.cpu.get_cpu_capability() == "AVX2":
             use_winograd(self.model)
         self.network: Network = _compiled(self.predict) if compile else self.predict
         table = table or tabulate(self.scheduler, steps)
