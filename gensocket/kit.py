@@ -67,7 +67,9 @@ class checks:
     """Each takes an option's name and value, and returns the value or raises `UsageError`."""
 
     flag = staticmethod(_checks.flag)
+    function = staticmethod(_checks.function)
     location = staticmethod(_checks.location)
+    names = staticmethod(_checks.names)
     number = staticmethod(_checks.number)
     one_of = staticmethod(_checks.one_of)
     whole = staticmethod(_checks.whole)

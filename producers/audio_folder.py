@@ -1,9 +1,7 @@
 """A folder of sound files."""
 
 import math
-import os
 import random
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ class AudioFolder(Folder):
 
     Each sub-folder of `root` is a class. A sample is `seconds` of a file, from a random place
     with `augment` and otherwise from its middle. A shorter file is padded with zeros, and
-    `length` counts the samples before them.
+    `length` counts the samples before them. `folder` is `root` and the other options of `Folder`.
     """
 
     _extensions = frozenset(
@@ -34,32 +32,8 @@ class AudioFolder(Folder):
     )
     _unread = (".mp4", ".webm", ".mkv", ".mov", ".3gp")
 
-    def __init__(
-        self,
-        *,
-        root: str | os.PathLike[str],
-        sample_rate: int = 16000,
-        seconds: float = 1.0,
-        augment: bool = True,
-        labels: bool = True,
-        classes: Sequence[str | int] | None = None,
-        batch_size: int = 64,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        num_workers: int | None = None,
-        on_error: str = "raise",
-    ) -> None:
-        super().__init__(
-            root=root,
-            labels=labels,
-            classes=classes,
-            augment=augment,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            num_workers=num_workers,
-            on_error=on_error,
-        )
+    def __init__(self, *, sample_rate: int = 16000, seconds: float = 1.0, **folder: Any) -> None:
+        super().__init__(**folder)
         self._rate = checks.whole("sample_rate", sample_rate)
         self._samples = max(1, round(checks.number("seconds", seconds, above=0) * sample_rate))
         self._columns = {"audio": ((self._samples,), np.float32), "length": ((), np.int64)}

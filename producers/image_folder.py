@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache, partial
 from typing import Any
 
@@ -30,6 +30,7 @@ class ImageFolder(Folder):
     `cache_gb` keeps that many gigabytes of decoded images for later epochs, and changes no sample.
     `caption` is a list of strings, from a metadata table or a text file beside each image. An image
     with none has "", unless `captions=True` insists; `False` reads none. Several take turns.
+    `folder` is `root` and the other options of `Folder`.
     """
 
     _extensions = frozenset(
@@ -41,34 +42,16 @@ class ImageFolder(Folder):
     def __init__(
         self,
         *,
-        root: str | os.PathLike[str],
         resolution: int = 224,
-        augment: bool = True,
         min_area: float = 0.08,
-        labels: bool = True,
-        classes: Sequence[str | int] | None = None,
-        batch_size: int = 64,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        num_workers: int | None = None,
-        on_error: str = "raise",
         pixels: str = "float32",
         cache_gb: float = 0,
         captions: bool | str | os.PathLike[str] | None = None,
         caption_field: str | None = None,
         encoding: str = "utf-8",
+        **folder: Any,
     ) -> None:
-        super().__init__(
-            root=root,
-            labels=labels,
-            classes=classes,
-            augment=augment,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            num_workers=num_workers,
-            on_error=on_error,
-        )
+        super().__init__(**folder)
         self._resolution = checks.whole("resolution", resolution)
         self._min_area = checks.number("min_area", min_area, above=0, most=1)
         self._pixels = check_pixels(pixels)

@@ -1,6 +1,7 @@
 """A folder of captioned images, as a latent diffusion model's inputs."""
 
 import os
+from typing import Any
 
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
@@ -14,51 +15,40 @@ class Latents(Encode):
     """Batches of `latent`, `hidden`, `attention_mask`, `caption` and `index`.
 
     It is an `ImageFolder` of `root` under two `Encode` stages, for the text encoder and the VAE of
-    the diffusers pipeline `model`. `conf/producer/latents.yaml` describes the other arguments.
+    the diffusers pipeline `model`. `folder` is `root` and any other option of that folder.
+    `conf/producer/latents.yaml` describes the rest.
     """
 
     def __init__(
         self,
         *,
-        root: str | os.PathLike[str],
         model: str | os.PathLike[str],
         revision: str | None = None,
         resolution: int = 512,
         augment: bool = False,
         min_area: float = 0.8,
         captions: bool | str | os.PathLike[str] = True,
-        caption_field: str | None = None,
         text_encoder: str | None = None,
-        encoding: str = "utf-8",
         max_length: int | None = None,
         labels: bool = False,
         keep_image: bool = False,
         dtype: str = "auto",
         store_dtype: str = "float32",
         batch_size: int = 8,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        num_workers: int | None = None,
-        on_error: str = "raise",
+        **folder: Any,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UsageError(f"model must be a pipeline's hub name or folder, not {model!r}.")
         if captions is None:
             raise UsageError("captions cannot be null here. Set true, or false for latents alone.")
         source: Producer = ImageFolder(
-            root=root,
             resolution=resolution,
             augment=augment,
             min_area=min_area,
             labels=labels,
             captions=captions,
-            caption_field=caption_field,
-            encoding=encoding,
             batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            num_workers=num_workers,
-            on_error=on_error,
+            **folder,
         )
         if captions:
             source = Encode(

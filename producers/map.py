@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Stage, UsageError, leaves
+from gensocket.kit import Stage, UsageError, checks, leaves
 
 __all__ = ["Map"]
 
@@ -27,17 +27,12 @@ class Map(Stage):
         batch_size: int | None = None,
     ) -> None:
         super().__init__(source, batch_size)
-        if not callable(function) and (function is not None or names is None):
-            raise UsageError(
-                f"function must be callable, not {function!r}. In a config, name one as "
-                "{_target_: my_module.my_function, _partial_: true}. To only name a tuple's "
-                "items, give names alone."
-            )
-        if names is not None and not _are_names(names):
-            raise UsageError(
-                f"names must be different strings, as in [image,label], not {names!r}."
-            )
-        self._function, self._names = function, None if names is None else list(names)
+        self._function = checks.function("function", function)
+        self._names = None if names is None else checks.names("names", names)
+        if function is None and names is None:
+            raise UsageError("function must be callable. To only name a tuple's items, give names.")
+        if self._names and len(set(self._names)) < len(self._names):
+            raise UsageError(f"names must be different from each other, not {names!r}.")
 
     def transform(self, batch: Any) -> Any:
         if self._names is not None:
@@ -47,11 +42,6 @@ class Map(Stage):
         # Through deepcopy's memo: it would copy the whole storage behind a view.
         tensors = (leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
         return self._function(copy.deepcopy(batch, {id(one): one.clone() for one in tensors}))
-
-
-def _are_names(names: Any) -> bool:
-    is_list = isinstance(names, Sequence) and not isinstance(names, str)
-    return is_list and 0 < len({name for name in names if isinstance(name, str)}) == len(names)
 
 
 def _named(batch: Any, names: list[str]) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """A folder of videos."""
 
-import os
 import random
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +24,7 @@ class VideoFolder(Folder):
     seconds apart whatever the file's own rate; a file that is too short repeats its last one.
     `augment` picks a random start, and one crop and flip for the whole clip. Without it a sample
     is the central square of the middle of the file. `pixels="uint8"` serves 0 to 255.
+    `folder` is `root` and the other options of `Folder`.
     """
 
     _extensions = frozenset(
@@ -37,32 +36,15 @@ class VideoFolder(Folder):
     def __init__(
         self,
         *,
-        root: str | os.PathLike[str],
         frames: int = 16,
         fps: float = 8.0,
         resolution: int = 112,
-        augment: bool = True,
         min_area: float = 0.3,
-        labels: bool = True,
-        classes: Sequence[str | int] | None = None,
         batch_size: int = 8,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        num_workers: int | None = None,
-        on_error: str = "raise",
         pixels: str = "float32",
+        **folder: Any,
     ) -> None:
-        super().__init__(
-            root=root,
-            labels=labels,
-            classes=classes,
-            augment=augment,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            num_workers=num_workers,
-            on_error=on_error,
-        )
+        super().__init__(batch_size=batch_size, **folder)
         self._frames = checks.whole("frames", frames)
         self._fps = checks.number("fps", fps, above=0)
         self._min_area = checks.number("min_area", min_area, above=0, most=1)

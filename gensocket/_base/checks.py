@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gensocket._base.errors import UsageError
@@ -71,6 +72,29 @@ def location(name: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)) or value == "":
         raise UsageError(f"{name} must be a path, as in producer.{name}=data, not {value!r}.")
     return os.path.abspath(os.path.expanduser(str(value)))
+
+
+def names(name: str, value: Any, *, least: int = 1) -> list[Any]:
+    """`value` as a list of at least so many texts or whole numbers, such as a batch's fields."""
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping | set):
+        items = list(value)
+        are_names = (isinstance(x, str | numbers.Integral) and type(x) is not bool for x in items)
+        if len(items) >= least and all(are_names):
+            return items
+    raise UsageError(
+        f"{name} must be a list of names, as in [a,b], not {value!r}. "
+        "Quote a name such as 'no' or '1.5'."
+    )
+
+
+def function(name: str, value: Any) -> Any:
+    """`value`, if it can be called or is `None`."""
+    if value is None or callable(value):
+        return value
+    raise UsageError(
+        f"{name} must be callable, not {value!r}. In a config, name a function as "
+        "{_target_: my_module.my_function, _partial_: true}."
+    )
 
 
 def printable(text: object) -> str:

@@ -1,14 +1,14 @@
 """Taking a model's inputs out of a batch."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from gensocket.kit import UsageError
+from gensocket.kit import checks
 from gensocket.producers._encode.request import Inputs
 from gensocket.producers._stages.common import field_of, like
 from gensocket.producers._tensors import upload
@@ -24,17 +24,8 @@ _BESIDE_IDS = (
 def check_field(field: Any) -> Field:
     """`field` in plain types, as Hydra's are not."""
     if isinstance(field, Mapping):
-        field = dict(field)
-    elif isinstance(field, Sequence) and not isinstance(field, str):
-        field = list(field)
-    names = list(field.values()) if isinstance(field, dict) else field
-    names = names if isinstance(names, list) else [names]
-    if not names or not all(isinstance(name, str | int | np.integer) for name in names):
-        raise UsageError(
-            "field must be a key, a position, a list of them, or a mapping from the model's "
-            f"arguments to them, not {field!r}."
-        )
-    return field
+        return dict(zip(field, checks.names("field", field.values()), strict=True))
+    return field if isinstance(field, str | int | np.integer) else checks.names("field", field)
 
 
 def arguments(field: Field) -> dict[Any, str | int]:

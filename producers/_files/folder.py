@@ -47,14 +47,14 @@ class Folder(Producer):
         self,
         *,
         root: str | os.PathLike[str],
-        labels: bool,
-        classes: Sequence[str | int] | None,
-        augment: bool,
-        batch_size: int,
-        shuffle: bool,
-        drop_last: bool,
-        num_workers: int | None,
-        on_error: str,
+        augment: bool = True,
+        labels: bool = True,
+        classes: Sequence[str | int] | None = None,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        on_error: str = "raise",
     ) -> None:
         self.batch_size = checks.whole("batch_size", batch_size)
         self.shuffle = checks.flag("shuffle", shuffle)
@@ -106,9 +106,6 @@ class Folder(Producer):
         self._threads = cores if self._num_workers is None else self._num_workers
         if self._threads:
             self._pool = ThreadPoolExecutor(self._threads, "gensocket-decode")
-
-    def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        return self._finish(self._begin(indices, epoch))
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[dict[str, Any]]:
         # Enough to keep every thread busy while the caller handles a batch.

@@ -4,11 +4,10 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gensocket.kit import UsageError
+from gensocket.kit import UsageError, checks
 from gensocket.producers._files.files import Warn, entries, readable
 
 _SPLIT = re.compile(
@@ -35,15 +34,8 @@ class Labelled:
 def check_classes(classes: Any) -> list[str] | None:
     if classes is None:
         return None
-    is_list = isinstance(classes, Iterable) and not isinstance(classes, (str, Mapping, set))
-    names = list(classes) if is_list else []
     # A config reads a folder named 7 as a number.
-    if not names or not all(isinstance(name, str) or type(name) is int for name in names):
-        raise UsageError(
-            f"classes must be a list of folder names, as in [cat,dog], not {classes!r}. "
-            "Quote a name such as 'no' or '1.5'."
-        )
-    names = [readable(str(name)) for name in names]
+    names = [readable(str(name)) for name in checks.names("classes", classes)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UsageError(f"classes lists {_some(repeated)} more than once. Name each class once.")
     return names

@@ -350,7 +350,7 @@ def test_producers_import_nothing_private():
                     )
 
 
-def test_the_kit_documents_each_name_and_shows_five_checks():
+def test_the_kit_documents_each_name_and_shows_its_checks():
     assert all(getattr(kit, name).__doc__ for name in kit.__all__)
     public = [name for name in dir(kit.checks) if not name.startswith("_")]
-    assert public == ["flag", "location", "number", "one_of", "whole"]
+    assert public == ["flag", "function", "location", "names", "number", "one_of", "whole"]
