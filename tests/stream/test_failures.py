@@ -160,6 +160,8 @@ def count_after_kill():
 def serve_and_fork():
     with Server(Numbers(1000), slots=4):
         parent().receive()
+        # A fork in the middle of a write would keep that one slot.
+        eventually(lambda: status()["trainers"][0]["lag"] == 4)
         if os.fork() == 0:  # As a DataLoader worker would, it outlives its parent for a while.
             parent().send(os.getpid())
             signal.pause()
