@@ -9,7 +9,9 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import weakref
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 
 from gensocket._base.forks import close_in_children
 from gensocket._base.signals import raise_put_off
@@ -19,6 +21,7 @@ class TiedProcess(BaseProcess):
     """A base for any start method. If `start` raises, as for a signal, no child is left."""
 
     def start(self) -> None:
+        Finalize(self, _terminate, (weakref.ref(self),), exitpriority=0)
         self._line, held = multiprocessing.Pipe(duplex=False)
         with self._line:
             try:
@@ -46,3 +49,9 @@ class TiedProcess(BaseProcess):
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
         if self._line.poll():  # It closed before the kernel was asked.
             os._exit(1)
+
+
+def _terminate(reference: "weakref.ref[TiedProcess]") -> None:
+    """At exit, multiprocessing sends a bare SIGTERM and waits. This calls the class's own way."""
+    if (process := reference()) is not None and process in multiprocessing.active_children():
+        process.terminate()

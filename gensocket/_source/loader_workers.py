@@ -28,7 +28,7 @@ class _Worker(TiedProcess):
         super().run()
 
     def terminate(self) -> None:
-        """At exit, multiprocessing calls this and then waits, but a dataset may catch SIGTERM."""
+        """A dataset may catch SIGTERM."""
         super().terminate()
         self.join(_PATIENCE)
         self.kill()

@@ -127,6 +127,16 @@ def test_a_signal_never_leaves_a_fork_waiting_for_its_child(processes):
     assert processes.call(interrupt_each_step_of_a_fork).receive(60) > 5
 
 
+def forget_a_worker():
+    ready, say = multiprocessing.Pipe(duplex=False)
+    fork_worker(lambda: (say.send(None), signal.pause()))
+    ready.recv()
+
+
+def test_a_worker_that_no_one_got_to_stop_does_not_hold_up_the_exit(processes):
+    assert processes.call(forget_a_worker).wait() == 0
+
+
 class Stuck(Numbers):
     """Never finishes its set-up, or its first batch, before it is told to."""
 
