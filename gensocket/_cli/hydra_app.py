@@ -1,6 +1,5 @@
 """Running a Hydra app so that a mistake gives a short message with the fix."""
 
-import argparse
 import contextlib
 import difflib
 import json
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, InstantiationException, MissingConfigException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
@@ -29,6 +29,7 @@ from gensocket._base import startup
 from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError, UsageError
 from gensocket._base.signals import Terminated
+from gensocket._cli.config_folders import InstalledConfigs, config_dirs, installed_dirs
 from gensocket._server.produce import explain
 
 _MISTAKES = (GensocketError, HydraException, OmegaConfBaseException, yaml.YAMLError)
@@ -48,6 +49,7 @@ def run(app: Callable[[], object], *, interrupted: str | None = None) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, rather than printing and exiting.
     try:
         startup.finish()
+        Plugins.instance().register(InstalledConfigs)
         with short_errors(), _readable_config_dir():
             app()
     except (KeyboardInterrupt, Terminated):
@@ -94,15 +96,6 @@ def _unicode(path: Path) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is in an older encoding. Save it as UTF-8.") from None
-
-
-def config_dirs() -> list[Path]:
-    """The folder given as --config-dir, if any."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flags in (("--config-dir", "-cd"), ("--cfg", "-c")):
-        parser.add_argument(*flags)
-    folder = parser.parse_known_args()[0].config_dir
-    return [Path(folder).absolute()] if folder else []
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -194,12 +187,13 @@ def _suggest(typed: str, choices: list[str]) -> str:
 
 
 def _list_producers() -> str:
-    return "\n".join(f"  {name:<18}{summary}".rstrip() for name, summary in sorted(_producers()))
+    found = dict(reversed(list(_producers())))  # Of two with one name, Hydra takes the first.
+    return "\n".join(f"  {name:<18}{summary}".rstrip() for name, summary in sorted(found.items()))
 
 
 def _producers() -> Iterator[tuple[str, str]]:
     """Each producer's name, and the comment that opens its file."""
-    for folder in (resources.files("gensocket.conf"), *config_dirs()):
+    for folder in (resources.files("gensocket.conf"), *config_dirs(), *installed_dirs()):
         group = folder / "producer"
         for file in group.iterdir() if group.is_dir() else ():
             if file.name.endswith(".yaml") and not file.name.startswith((".", "_")):
