@@ -23,6 +23,7 @@ _MINUTES = {
     "encode": 2,
     "teacher": 15,
     "replay": 4,
+    "selection": 1,
     "sweep": 10,
     "costs": 1,
     "cluster": 2,

@@ -142,6 +142,11 @@ class Reporter:
                 for name, one in sources
                 if _has_numbers(one, "reuse_reached")
             ],
+            "selections": [
+                {"source": name, "share_kept": one["share_kept"]}
+                for name, one in sources
+                if _has_numbers(one, "share_kept")
+            ],
             "cluster": cluster or None,
         }
 

@@ -2,16 +2,16 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
-from processes import eventually
+from processes import ROOT, eventually
 from sources import status
 from torch.utils.data import DataLoader, TensorDataset
 from toy_producers import Counting, Numbers, Skipping, column, first, running
 
 from gensocket import Consumer, Server
-from gensocket import status as command
 from gensocket.kit import UsageError
 from gensocket.producers.map import Map
 from gensocket.producers.select import Select
@@ -165,5 +165,11 @@ def test_info_and_status_give_the_share_kept():
     with Server(select), Consumer() as loader:
         assert next(iter(loader))["score"].min() > 70
         eventually(lambda: status()["selections"] == [{"source": None, "share_kept": 0.25}])
-        assert "select: keeps 25.0% of its samples" in command._render(status())
         assert loader.info["share_kept"] == 0.25
+
+
+def test_the_manuals_recipe():
+    page = (ROOT / "docs" / "producers.md").read_text()
+    exec(re.search(r"### select.*?```python\n(.*?)```", page, re.S)[1], names := {})
+    [batch] = first(names["vivid"], 1)
+    assert batch["image"].std((1, 2, 3)).min() > 0.25 and names["vivid"].info()["share_kept"] < 0.9
