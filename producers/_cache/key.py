@@ -30,7 +30,7 @@ _LIBRARIES = "gensocket torch numpy diffusers transformers timm pillow av soundf
 _SPEED = {
     *("num_workers", "prefetch_factor", "persistent_workers", "timeout"),
     *("pin_memory", "pin_memory_device", "DataLoader__multiprocessing_context", "iterator"),
-    *("compile", "graphs", "cache_gb", "cache_folder", "cache_bytes"),
+    *("compile", "graphs", "cache_gb", "cache_folder", "cache_bytes", "parallel"),
 }
 _ORDER = {"batch_size", "shuffle", "drop_last"}
 _OWN_ORDER = {"wants_shuffle", "sampler", "batch_sampler", "generator"}
@@ -146,6 +146,8 @@ def _shared(facts: dict[str, str], other: dict[str, str]) -> dict[str, str]:
 def _is_all_ours(part: Producer) -> bool:
     if built_in(part) in ("Encode", "Latents"):
         return isinstance(vars(part)["_model"], str | os.PathLike)
+    if built_in(part) == "Chat":  # What a server runs can change unseen.
+        return vars(part)["_url"] is None
     return built_in(part) in STEADY | {"Mix", "Cache"}
 
 

@@ -73,16 +73,20 @@ def check_file(prompts: Any, file: Any, field: Any) -> Path | None:
 
 
 def read_prompts(
-    path: Path, field: str | None = None, encoding: str = "utf-8"
-) -> list[tuple[str, str, Any]]:
-    """Each prompt's place in the file, text and label: one for each record, or else each line."""
+    path: Path, field: str | None = None, encoding: str = "utf-8", chats: bool = False
+) -> list[tuple[str, Any, Any]]:
+    """Each prompt's place in the file, text and label: one for each record, or else each line.
+
+    With `chats`, a list may stand in place of a text.
+    """
 
     @functools.cache
     def content() -> str:
         return re.sub(r"(?m)^```\w*$", "", read_text(path, encoding))  # As pasted from Markdown.
 
-    fields = _PROMPT_COLUMNS if field is None else [field]
-    prompts: list[tuple[str, str, Any]] = []
+    usual = ("messages", *_PROMPT_COLUMNS) if chats else _PROMPT_COLUMNS
+    fields = usual if field is None else [field]
+    prompts: list[tuple[str, Any, Any]] = []
     row: Any
     with naming(path, f"{_NAME_FIELD} Name a plain list of prompts .txt."):
         if (rows := read_rows(path, lambda: io.StringIO(content()), fields)) is None:
@@ -90,6 +94,9 @@ def read_prompts(
                 raise ValueError(f"is plain text, with no field {field!r}. Leave prompt_field out")
             rows = ((f"line {n}", x) for n, x in enumerate(content().split("\n"), 1) if x.strip())
         for where, row in rows:
+            if chats and isinstance(held := row[k] if (k := find(row, fields)) else row, list):
+                prompts.append((where, held, None))
+                continue
             with naming(f"{path}, {where},", "" if prompts else _NAME_FIELD):
                 if not (prompt := tidy((text := text_of(row, fields)) or "").strip()):
                     raise ValueError(f"has no prompt: it is {'null' if text is None else 'empty'}")

@@ -137,7 +137,7 @@ def _unwrap(value: Any, fields: Sequence[str]) -> list[Any]:
         if isinstance(texts, dict) and all(map(str.isdecimal, texts)):  # pandas' default form.
             columns = {name: one for name, one in value.items() if isinstance(one, dict)}
             return [{name: one.get(row) for name, one in columns.items()} for row in texts]
-        if not isinstance(texts, list):
+        if not isinstance(texts, list) or any(_is_message(item, fields) for item in texts):
             return [value]
         if labels is None or any(isinstance(item, dict) for item in texts):
             return texts
@@ -150,6 +150,11 @@ def _unwrap(value: Any, fields: Sequence[str]) -> list[Any]:
     if len(lists) > 1:
         raise ValueError(f"has records under each of {lists}. Save the one that you mean")
     return value[lists[0]] if lists else [value]
+
+
+def _is_message(item: Any, fields: Sequence[str]) -> bool:
+    """A turn of a chat, which is part of a record."""
+    return isinstance(item, dict) and "role" in item and not find(item, fields)
 
 
 def _columns(path: Path, wanted: Sequence[str], more: Sequence[str]) -> Rows:

@@ -151,7 +151,7 @@ def test_half_precision_keeps_the_rotary_frequencies(tmp_path):
     exact = save_with_words(llama(), tmp_path).model.rotary_emb.inv_freq
     producer = LanguageModel(model=tmp_path, length=4, dtype="bfloat16")
     producer.setup(torch.device("cpu"), 0)
-    body = producer._model.model
+    body = producer._decoder.model.model
     assert body.embed_tokens.weight.dtype == torch.bfloat16
     assert body.rotary_emb.inv_freq.equal(exact) and not exact.bfloat16().float().equal(exact)
     assert producer.make([0], 0)["input_ids"].min() >= 0

@@ -1,0 +1,1 @@
+"""What `chat` and `language_model` are made of."""
