@@ -8,7 +8,7 @@ defaults:
 out: solver.json  # The file to write. Serve with producer.scheduler set to it.
 overwrite: false  # Replace that file if it exists.
 tables: [5, 6, 7, 8, 10]  # Fit a table for each of these numbers of steps, and for producer.steps.
-samples: 32  # How many trajectories to fit.
+samples: null  # How many trajectories to fit. null: four batches, and at least 32.
 rounds: 100  # Steps of gradient descent for producer.steps, or else for each table until one is as exact as DDIM.
 test_samples: 32  # How many others to measure the error on.
 fine_steps: 40  # Steps of the solution that the tables are fitted to and measured against.

@@ -37,7 +37,8 @@ def tune_config(config: dict[str, Any]) -> None:
         counts.add(whole("producer.steps", chosen, most=fine - 1))
     if not counts:
         raise UsageError("tables is empty. List the numbers of steps to fit, as in tables=[6,8].")
-    samples = [whole(key, config[key]) for key in ("samples", "test_samples")]
+    samples = None if config["samples"] is None else whole("samples", config["samples"])
+    test_samples = whole("test_samples", config["test_samples"])
     rounds = whole("rounds", config["rounds"], least=0)
     seed, device = whole("seed", config["seed"], least=None), _device(config["device"])
 
@@ -45,7 +46,8 @@ def tune_config(config: dict[str, Any]) -> None:
     keys = {"steps": fine, "split": "tune", "graphs": False}
     producer = hydra_app.build(node | keys, "producer")
     producer.setup(device, seed)
-    tuned = tune(producer, sorted(counts), chosen, fine, rounds, *samples)
+    samples = samples or max(32, 4 * producer.batch_size)
+    tuned = tune(producer, sorted(counts), chosen, fine, rounds, samples, test_samples)
     fitted = Fitted(
         version=VERSION,
         model=str(node["model"]),
@@ -57,7 +59,7 @@ def tune_config(config: dict[str, Any]) -> None:
         tables=list(tuned.tables.values()),
     )
     write_fitted(out, fitted)
-    print(f"RMS pixel error against {fine} steps, on {samples[1]} images that were not fitted:\n")
+    print(f"RMS pixel error against {fine} steps, on {test_samples} images that were not fitted:\n")
     print(_rows(tuned, fitted.steps))
     if tuned.ddim_strays:
         print("\nDDIM ends at other images on this model, so it is no guide to how many steps do.")

@@ -40,7 +40,7 @@ def tune(model, out, producer="diffusion", keys=None, **changes):
     config = OmegaConf.to_container(OmegaConf.load(ROOT / "conf/tune.yaml"), resolve=False)
     node = OmegaConf.to_container(OmegaConf.load(ROOT / f"conf/producer/{producer}.yaml"))
     small = {"tables": [2, 4], "test_samples": 4, "fine_steps": 16, "rounds": 0, "device": "cpu"}
-    node = {**node, "model": str(model), **(keys or {})}
+    node = {**node, "model": str(model), "batch_size": 8, **(keys or {})}
     tune_config({**config, **small, "producer": node, "out": str(out), **changes})
     return out
 
