@@ -29,8 +29,8 @@ _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text 
 _TEXT = JSON_LINES | {".txt", ".text", ".md", ".rst"}
 _UNREAD = (".pdf", ".docx", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xls", ".ods")
 _ABOUT = re.compile(
-    r"(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING)([._-].*)?"
-    r"|(?i:read_?me([._-].*)?|licen[cs]e\.\w+|(.*[._-])?(checksum|md5|sha\d+)(sum)?s?\.\w+"
+    r"(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING|AUTHORS|Makefile)([._-].*)?"
+    r"|(?i:read_?me([._-].*)?|licen[cs]e\.\w+|(.*[._-])?(checksum|md5|sha\d+)(sum)?s?(\.\w+)?"
     r"|dataset_(infos?|dict|card)\.\w+|state\.json)"
 )
 """The names of files that describe a dataset, and are no part of it."""
@@ -50,7 +50,7 @@ def corpus_files(
 
     def claims(found: list[str], others: list[str]) -> list[str]:
         documents = [name for name in others if not _ABOUT.fullmatch(os.path.basename(name))]
-        broken.report_unread(root, found, documents, _UNREAD)
+        broken.report_unread(root, found, documents, _UNREAD, are_texts=True)
         return []
 
     kinds = _TEXT | STRUCTURED | OPENERS.keys()

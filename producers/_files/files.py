@@ -1,7 +1,9 @@
 """Finding a folder's files, and dealing with the files that are broken."""
 
+import contextlib
 import logging
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +16,12 @@ Warn = Callable[[str], None]
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 _MOST_WARNINGS = 10
+_KNOWN = re.compile(
+    r"\.(jpe?g|png|gif|webp|wav|mp3|flac|mid|mp4|avi|mov|pdf|docx?|xlsx?|parquet|arrow|txt|csv|json"
+    r"|np[yz]|mat|h5|pkl|pickle|pth?|safetensors|bin|idx|db|cache|zip|tar|t?gz|bz2|xz|zst|7z|rar"
+    r"|py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|md5|sha\d+)"
+)
+"""What datasets ship beside their samples: other media, arrays, archives, code and settings."""
 
 
 def list_files(
@@ -47,7 +55,7 @@ def list_files(
     if not found:
         raise UsageError(
             f"{root!r} has no file that ends in {', '.join(sorted(extensions))}."
-            + (f" Its files are: {ignored}." if ignored else "")
+            + (f" Its files are: {ignored}. Rename or convert them." if ignored else "")
         )
     if ignored:
         warn(f"Files in {root!r} that are not read: {ignored}.")
@@ -123,13 +131,32 @@ class BrokenFiles:
             log.warning("Skipping %r: %s.", name, cause)
 
     def report_unread(
-        self, root: str, found: list[str], others: list[str], suffixes: Collection[str]
+        self,
+        root: str,
+        found: list[str],
+        others: list[str],
+        suffixes: Collection[str],
+        are_texts: bool = False,
     ) -> None:
-        """Report `others` that are samples in a format that is not read, and have no copy."""
+        """Report `others` that may be samples, and share their stem with none of those `found`.
+
+        Such a file has one of `suffixes`, or an unknown one and is text just if the samples are.
+        """
         stems = {os.path.splitext(path)[0] for path in found}
+        fix = (
+            f"Convert it to the format and suffix of {found[0]!r}, remove it, or set on_error=skip"
+        )
         for stem, suffix in map(os.path.splitext, others):
-            if suffix.lower() in suffixes and stem not in stems:
-                fix = f"Convert it to the format of {found[0]!r}, or set on_error=skip"
-                self.report(
-                    os.path.join(root, stem + suffix), ValueError("its type is not read"), fix
-                )
+            path, kind = os.path.join(root, stem + suffix), suffix.lower()
+            if stem not in stems and (
+                kind in suffixes or (not _KNOWN.fullmatch(kind) and _is_text(path) == are_texts)
+            ):
+                self.report(path, ValueError("its type is not read"), fix)
+
+
+def _is_text(path: str) -> bool | None:
+    """By Git's test, which is for a NUL. `None` if there is nothing to read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if start := file.read(8000):
+            return b"\0" not in start or start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return None

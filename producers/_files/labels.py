@@ -127,6 +127,8 @@ def _find_classes(root: str, paths: list[str], filled: list[str]) -> list[str]:
     counts = Counter(keys.values())
     if len(classes) == 1 and len(set(map(os.path.dirname, paths))) > 1:
         doubt = f"is the only class, and has folders. Set root={folders[odd[0]]!r} or labels=false"
+    elif len(classes) == 1 and (_PICTURES.match(keys[odd[0]]) or _split(odd[0])):
+        doubt = "is the only folder, and names no class. Set labels=false"
     elif others := [name for name in sorted(keys.keys() - set(filled)) if entries(folders[name])]:
         odd, doubt = others, f"hold only files that are not read. Set classes={_listed(filled)}"
     elif len(classes) > 1 and all(map(_SHARD.fullmatch, keys.values())):

@@ -67,3 +67,11 @@ def test_a_large_table_with_other_columns_is_kept_for_its_error(tmp_path):
 def test_an_unclear_folder_is_refused(tmp_path, files, message):
     with pytest.raises(UsageError, match=message):
         chosen(tmp_path, files)
+
+
+@pytest.mark.parametrize("name", ["wiki_00", "wiki.train.tokens"])
+def test_a_text_with_an_unknown_suffix_is_not_passed_over(tmp_path, name):
+    beside = {"LICENSE": "Free", "SHA256SUMS": "00", "get.sh": "wget", "a.ann": "T1", "x.y": "\0"}
+    assert chosen(tmp_path, {"a.txt": "A note"} | beside)[0] == ["a.txt"]
+    with pytest.raises(UsageError, match=f"{name}.*suffix of 'a.txt'"):
+        chosen(tmp_path, {name: "A story"})

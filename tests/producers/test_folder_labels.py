@@ -40,6 +40,8 @@ def served(root, **options):
     ("folders", "words"),
     [
         (["data/cat", "data/dog"], ["only class", "/data'", "labels=false"]),
+        (["Images"], ["names no class", "labels=false"]),
+        (["val2017"], ["names no class"]),
         (["Test/cat", "Train/cat"], ["splits", "/Train'"]),
         (["train2017", "val2017", "extra"], ["splits", "/train2017'"]),
         (["seg_pred", "seg_test", "seg_train"], ["splits", "/seg_train'"]),
@@ -105,11 +107,11 @@ def test_ordinary_classes_draw_no_warning(tmp_path, folders):
 
 @pytest.mark.parametrize("stage", [lambda one: one, lambda one: Mix(sources={"a": one})])
 def test_a_trainer_is_warned_once(tmp_path, caplog, stage):
-    with Server(stage(ImageFolder(root=lay_out(tmp_path, ["images"])))), Consumer() as loader:
+    with Server(stage(ImageFolder(root=lay_out(tmp_path, ["faces"])))), Consumer() as loader:
         for _ in range(2):
             next(iter(loader))
     (warning,) = [text for text in caplog.messages if text.startswith("Stream 'default'")]
-    assert "'images', so every label is 0" in warning
+    assert "'faces', so every label is 0" in warning
 
 
 def test_classes_fixes_the_numbering(tmp_path):
@@ -151,3 +153,16 @@ def test_classes_that_lie_deeper_suggest_their_root(tmp_path, above):
     lay_out(tmp_path, [f"{above}{split}/cat" for split in ("test", "train")])
     with pytest.raises(UsageError, match=f"set root='{tmp_path}/{above}train'"):
         described(tmp_path, classes=["cat", "dog"])
+
+
+@pytest.mark.parametrize("name", ["b.jpg_large", "download", "a.png.1"])
+def test_a_picture_with_an_unknown_suffix_is_not_passed_over(tmp_path, name):
+    lay_out(tmp_path, ["cat", "dog"])
+    beside = {"LICENSE": b"Free", "cat/boxes.pts": b"1 2", "cat/a.flo": b"\0", "mean.npy": b"\0"}
+    for other, content in beside.items():
+        (tmp_path / other).write_bytes(content)
+    assert described(tmp_path)["skipped"] == 0
+    Image.new("RGB", (4, 4)).save(tmp_path / "cat" / name, "JPEG")
+    with pytest.raises(UsageError, match=f"{name}.*on_error=skip"):
+        described(tmp_path)
+    assert described(tmp_path, on_error="skip")["skipped"] == 1
