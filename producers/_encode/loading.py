@@ -8,7 +8,7 @@ import torch
 
 from gensocket.kit import UsageError, require
 from gensocket.producers._encode.function import Function
-from gensocket.producers._encode.request import FROM_LOGITS, Request, Runner
+from gensocket.producers._encode.request import FROM_LOGITS, SOFTMAXED, Request, Runner
 from gensocket.producers._encode.sequence import SequenceModel
 from gensocket.producers._encode.sound import Sound
 from gensocket.producers._encode.tokens import Tokens
@@ -149,6 +149,12 @@ def _transformers(
     else:
         reads_text = getattr(kind, "main_input_name", None) != "pixel_values"
     scores = request.output in FROM_LOGITS
+    problem = getattr(config, "problem_type", None) or "single_label_classification"
+    if request.output in SOFTMAXED and not problem.startswith("single_label"):
+        raise UsageError(
+            f"output={request.output} is a softmax over classes, which a model for {problem} was "
+            "not trained with. Set output=logits."
+        )
     if not reads_text:
         body = saved if saved.endswith("WithProjection") else "AutoModel"
         saved = "AutoModelForImageClassification" if scores else body

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
-from gensocket.producers._encode.request import MAIN, SPARSE, Fields, Inputs, Request
+from gensocket.producers._encode.request import MAIN, SOFTMAXED, SPARSE, Fields, Inputs, Request
 from gensocket.producers._tensors import upload
 
 _PIECE = 2**25  # Logits at a time: 128 MiB of float32.
@@ -29,6 +29,11 @@ def draws_for(rows: int, request: Request) -> Tensor | None:
 def from_logits(
     logits: Tensor, request: Request, draws: Tensor | None, positions: Tensor | None = None
 ) -> Fields:
+    if request.output in SOFTMAXED and (logits.ndim < 2 or logits.shape[-1] == 1):
+        raise UsageError(
+            f"output={request.output} is a softmax over classes, and the model gives lone scores, "
+            f"of shape {tuple(logits.shape)}. Set output=logits."
+        )
     if request.output in SPARSE:
         return sparse(logits, lambda piece: piece, logits.shape[-1], request, draws, positions)
     if request.output == "soft_label":
@@ -45,10 +50,6 @@ def sparse(
     positions: Tensor | None,
 ) -> Fields:
     """`top_ids` and `top_logprobs` of the logits that `head` gives for rows of `states`."""
-    if states.ndim < 2:
-        raise UsageError(
-            f"output={request.output} needs classes last, not shape {tuple(states.shape)}."
-        )
     flat, count = states.flatten(0, -2), min(request.top_k, vocabulary)
     if draws is not None:
         if positions is None or positions.shape != states.shape[:-1]:

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 SPARSE = ("top_logits", "sampled_logits")
-FROM_LOGITS = ("logits", "soft_label", *SPARSE)
+SOFTMAXED = ("soft_label", *SPARSE)
+FROM_LOGITS = ("logits", *SOFTMAXED)
 OUTPUTS = ("features", *FROM_LOGITS, "latent", "hidden")
 MAIN = ""
 """In `Fields`, the name of the one tensor that is the `output`."""

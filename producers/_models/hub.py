@@ -124,5 +124,6 @@ def _failure(name: str, revision: str | None, error: Exception) -> str:
         )
     return (
         f"No model {name!r}: it is not a folder or wholly in the cache, and the hub cannot be "
-        f"reached ({first_line(error)}). Check the name, and connect once to download it."
+        f"reached ({first_line(error)}). Check the name, and connect once to download it, or "
+        "name a folder that holds it."
     )

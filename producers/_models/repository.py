@@ -44,7 +44,9 @@ class Repository:
             weights = _weights(self._files(part), part)
             shards = re.search(r"-of-(\d+)", "".join(weights))
             has_weights = len(weights) >= (int(shards[1]) if shards else 1)
-            return has_weights and config.is_file() and all(map(self._files, beside))
+            has_rest = config.is_file() and all(map(self._files, beside))
+            # Only the hub knows whether a cached variant is all that there is.
+            return has_weights and has_rest and not self.variant(part)
 
         config = self._folder / part / "config.json"
         if self.commit:

@@ -189,6 +189,12 @@ def test_only_the_part_is_downloaded_and_only_once(saved, tmp_path, monkeypatch)
     assert {file.split("/")[0] for file in fetched} == parts and len(set(fetched)) == len(fetched)
     assert both.info()["encoders"]["hidden"]["revision"] == commit
 
+    plain = snapshot / "vae/diffusion_pytorch_model.safetensors"
+    plain.rename(plain.with_suffix(".fp16.safetensors"))
+    monkeypatch.setattr(hub, "list_files", lambda *_: files, raising=False)
+    latents("some/pipeline")
+    assert plain.is_file(), "a cached variant stood in for the plain weights"
+
 
 def test_a_batch_waits_only_a_few_times(saved):
     folder = saved("sd")[0]

@@ -311,3 +311,15 @@ def test_a_batch_waits_only_a_few_times(saved, name, output, monkeypatch):
 def test_bad_input(saved, columns, options, message):
     with pytest.raises(UsageError, match=message):
         encoded(saved("gpt2")[0], columns, **options)
+
+
+@pytest.mark.parametrize("output", ["soft_label", "top_logits"])
+@pytest.mark.parametrize(
+    "head", [{"num_labels": 1}, {"problem_type": "multi_label_classification"}]
+)
+def test_scores_that_are_not_of_rival_classes_get_no_softmax(tmp_path, head, output):
+    model = t.BertForSequenceClassification(t.BertConfig(**SIZES, **head)).eval()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="Set output=logits"):
+        encoded(tmp_path, padded(), output=output)
+    close(encoded(tmp_path, padded(), output="logits")["logits"], model(**padded()).logits)
