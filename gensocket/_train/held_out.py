@@ -44,7 +44,12 @@ def _derived(producer: Config, changes: Config, on_outputs: bool) -> Config:
         derived = {key: _derived(one, own.get(key, {}), on_outputs) for key, one in sources.items()}
         return _merged(producer, changes) | {"sources": own | derived}
     augments = "augment" in producer or (overlap.is_ours(producer) and target.endswith("Folder"))
-    config = _merged(producer | ({"augment": False} if augments else {}), changes)
+    fair: Config = {"augment": False} if augments else {}
+    if overlap.is_ours(producer):
+        # Only the first batches are scored, and in a set's own order they may be of one class.
+        order = {"shuffle": None if "dataset" in producer else True, "drop_last": False}
+        fair |= {key: value for key, value in order.items() if key in producer}
+    config = _merged(producer | fair, changes)
     needs_split = "split" in config and "split" not in changes
     if needs_split and overlap.shared(config, producer, by_place=True):
         config["split"] = "test"

@@ -1,5 +1,6 @@
 """Whether the configs of two sources are known to give some of the same samples."""
 
+import filecmp
 import os
 import re
 from typing import Any
@@ -9,6 +10,7 @@ from hydra.utils import to_absolute_path
 from gensocket.producers._cache.key import files_named
 
 Config = dict[str, Any]
+_Files = dict[str, os.stat_result]
 
 _PLACE = re.compile(r"(root|dir|directory|folder|path|file)s?$")
 _NEUTRAL = re.compile(
@@ -18,6 +20,7 @@ _NEUTRAL = re.compile(
 """Options that change how samples are served, or how many from the first on, and not which."""
 _SLICE = re.compile(r"(.*)\[(-?\d+%?)?:(-?\d+%?)?\]")
 _ROWS = 10**12
+_MOST_COMPARED = 500
 
 
 def is_ours(config: Config) -> bool:
@@ -35,10 +38,9 @@ def shared(one: Config, other: Config, by_place: bool = False) -> str | None:
         if value != theirs[key]:
             if not _PLACE.search(key):
                 return None
-            files = _files(value)
-            if not (both := [files[inode] for inode in _files(theirs[key]) if inode in files]):
+            if not (both := _in_both(_files(value), _files(theirs[key]))):
                 return None
-            found = f"{len(both):,} of the held-out files, such as {both[0]!r}"
+            found = f"at least {len(both):,} of the held-out files, such as {both[0]!r}"
     return found
 
 
@@ -59,12 +61,31 @@ def _choices(config: Config, by_place: bool) -> Config:
     return {key: choices[key] for key in keys if not _NEUTRAL.search(key)}
 
 
-def _files(names: Any) -> dict[tuple[int, int], str]:
-    """By inode, so that a link counts as its file."""
+def _in_both(ours: _Files, theirs: _Files) -> list[str]:
+    """Our files that are also theirs, through a link or as copies under the same name."""
+    inodes, others = ({(s.st_dev, s.st_ino): f for f, s in one.items()} for one in (ours, theirs))
+    if same := [inodes[inode] for inode in others if inode in inodes]:
+        return same
+    alike: dict[tuple[str, int], list[str]] = {}
+    for file, status in theirs.items():
+        alike.setdefault((os.path.basename(file), status.st_size), []).append(file)
+    tried = {file: ours[file].st_size for file in list(ours)[:: 1 + len(ours) // _MOST_COMPARED]}
+    copies = {
+        file: size
+        for file, size in tried.items()
+        for other in alike.get((os.path.basename(file), size), ())
+        if filecmp.cmp(file, other, shallow=False)
+    }
+    # Published splits share a licence, and a few duplicates.
+    is_leak = 100 * sum(copies.values()) > sum(tried.values())
+    return sorted(copies, key=copies.__getitem__, reverse=True) if is_leak else []
+
+
+def _files(names: Any) -> _Files:
     names = names.values() if isinstance(names, dict) else names
     paths = [names] if isinstance(names, str | int | None) else names
     found = (files_named(to_absolute_path(os.path.expanduser(str(path)))) for path in paths)
-    return {(status.st_dev, status.st_ino): file for files in found for file, status in files}
+    return {file: status for files in found for file, status in files}
 
 
 def _splits_meet(one: Any, other: Any) -> bool:

@@ -48,6 +48,10 @@ class Task:
                 f"Stream {stream!r} has labels but does not list its classes. "
                 "Say how many there are with model.num_classes=..."
             )
+        if count == 1:
+            raise UsageError(
+                f"Stream {stream!r} has one class, so every answer is right. Use task=rotation."
+            )
         return cls(name, image, label, count, shape[1], min(shape[2:]))
 
     @property
