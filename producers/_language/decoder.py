@@ -60,6 +60,13 @@ class Sampling(NamedTuple):
         return (place if candidates is None else candidates.gather(1, place))[:, 0]
 
 
+class _OneDnnLinear(torch.nn.Linear):
+    """A step multiplies few rows. On an AMD EPYC, oneDNN does that twice as fast as MKL."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.contiguous().to_mkldnn()).to_dense()
+
+
 class Decoder:
     """Keeps nothing between batches, so the weights of `model` may change there."""
 
@@ -75,7 +82,10 @@ class Decoder:
         self.model = model.to(device)
         run_in_float32(model.get_output_embeddings(), device)
         leave_out_cudnn_attention(device)
+        is_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
         for module in model.modules():
+            if is_onednn and dtype == torch.float32 and type(module) is torch.nn.Linear:
+                module.__class__ = _OneDnnLinear
             # Padding always has a mask, and looking for it makes the host wait at each token.
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
