@@ -78,16 +78,44 @@ def _dinov2(folder: Path, tiny: bool) -> None:
 
 
 def _gpt2(folder: Path, tiny: bool) -> None:
-    from tokenizers import Tokenizer
-    from tokenizers.models import WordLevel
-    from tokenizers.pre_tokenizers import WhitespaceSplit
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     size, width, layers = (100, 12, 1) if tiny else (50257, 768, 6)
     config = GPT2Config(
         vocab_size=size, n_embd=width, n_layer=layers, bos_token_id=0, eos_token_id=0
     )
     GPT2LMHeadModel(config).save_pretrained(folder)
+    _words(folder, size)
+
+
+def _smollm(folder: Path, tiny: bool) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    size, width, layers = (100, 18, 1) if tiny else (49152, 576, 30)
+    config = LlamaConfig(
+        vocab_size=size,
+        hidden_size=width,
+        intermediate_size=width * 8 // 3,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        initializer_range=0.1,
+        pad_token_id=0,
+    )
+    model = LlamaForCausalLM(config)
+    model.generation_config.eos_token_id = list(range(0, size, 16))  # Answers of many lengths.
+    model.save_pretrained(folder)
+    _words(folder, size)
+    (folder / "chat_template.jinja").write_text("w2 w3 w4 {{ messages[0].content }} w5")
+
+
+def _words(folder: Path, size: int) -> None:
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+    from tokenizers.pre_tokenizers import WhitespaceSplit
+    from transformers import PreTrainedTokenizerFast
+
     words = Tokenizer(WordLevel({f"w{number}": number for number in range(size)}, unk_token="w1"))
     words.pre_tokenizer = WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0", eos_token="w0")
@@ -97,6 +125,7 @@ def _gpt2(folder: Path, tiny: bool) -> None:
 ddpm = partial(_saved, name=DDPM, save=_ddpm)
 dinov2 = partial(_saved, name="facebook/dinov2-small", save=_dinov2)
 gpt2 = partial(_saved, name="distilbert/distilgpt2", save=_gpt2)
+smollm = partial(_saved, name="HuggingFaceTB/SmolLM2-135M-Instruct", save=_smollm)
 
 
 def diffusion_options(bench: Bench) -> dict[str, str | int]:
