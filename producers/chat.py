@@ -102,9 +102,8 @@ class Chat(Producer):
         else:
             self._client, ends = Client(self._url, self._parallel), config.eos_token_id
             self._remote = Remote(self._client, str(self._name), self._sampling, config.vocab_size)
-        ends = [self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        ends = [token for token in ends if token is not None]
-        self._answer = partial(Answer, self._tokenizer, ends, self._stop, self._most)
+        ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._answer = partial(Answer, self._tokenizer, ends - {None}, self._stop, self._most)
         self._info = token_info(self._name, checkpoint, self._tokenizer, config.vocab_size)
 
     def _check_room(self, places: list[str], limit: int | None) -> int:

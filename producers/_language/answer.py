@@ -9,7 +9,7 @@ class Answer:
     """It keeps the token that ends it: an end token, or the one that completes a stop string."""
 
     tokenizer: Any
-    ends: list[int]
+    ends: set[int]
     stop: list[str]
     most: int
     tokens: list[int] = field(default_factory=list)

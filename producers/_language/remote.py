@@ -63,7 +63,7 @@ class Remote:
                 continue
             # The likeliest tokens are listed beside a whole one, so an end token is forced.
             again = {"prompt": body["prompt"] + tokens[:at], "max_tokens": 1, "n_probs": self._top}
-            again["logit_bias"] = [[answer.ends[0], 1000]]
+            again["logit_bias"] = [[min(answer.ends), 1000]]
             [step] = self._client.ask("/completion", again)["completion_probabilities"]
             logprobs.append({one["id"]: one["logprob"] for one in step["top_logprobs"]}[token])
         return tokens, logprobs, reply["content"], reply["stop_type"] in ("eos", "word")

@@ -12,6 +12,7 @@ from gensocket.producers.encode import Encode
 from gensocket.producers.mix import Mix
 from gensocket.producers.playback import Playback
 from gensocket.producers.record import Record
+from gensocket.producers.select import Select
 from gensocket.testing import check_producer
 
 
@@ -202,6 +203,17 @@ def test_it_is_cached_recorded_and_mixed(chat, tmp_path):
     sources = {"long": chat(length=24), "short": chat(length=24, prompts=["a"])}
     [batch] = first(Mix(sources=sources, batch_size=8), 1)
     assert batch["labels"].shape == (8, 24) and batch["source"].sum() == 4
+
+
+def test_select_keeps_the_finished_answers(chat):
+    def is_finished(batch):
+        return batch["finished"].float()
+
+    made = first(chat(answers=4, batch_size=4))
+    kept = first(Select(source=chat(answers=4, batch_size=4), score=is_finished, threshold=0.5))
+    answers = [answer for batch in made for _, answer in parts(batch) if answer.endswith("<end>")]
+    assert 4 < len(answers) < 24
+    assert [answer for batch in kept for _, answer in parts(batch)] == answers
 
 
 @pytest.mark.cuda
