@@ -15,6 +15,7 @@ start_timeout: 60  # ...or until this many seconds after the first did.
 slots: 8  # Batches in the pool: how far the fastest trainer can lead the slowest.
 late_join: true  # Let trainers join a shuffled source mid-epoch.
 max_stall: null  # Drop a trainer that makes others wait this many seconds inside a pass.
+rows_are_samples: null  # May batches be cut and joined? null: yes, unless a collate_fn makes them.
 
 hydra:
   # A server writes no files of its own.

@@ -15,7 +15,7 @@ from gensocket._batch.tree import check_nesting, copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._memory.shm import available_bytes
 from gensocket._source.adapters import as_producer, check_whole
-from gensocket._source.composable import Composable
+from gensocket._source.chain import chain
 from gensocket._source.describe import Description, describe
 from gensocket._source.epochs import set_epoch
 from gensocket._source.generators import OwnGenerators
@@ -24,7 +24,6 @@ from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
 from gensocket._source.stage import Stage, splitter_for, stated_batch_size
 
 __all__ = [
-    "Composable",
     "Description",
     "OwnGenerators",
     "Recycler",
@@ -35,6 +34,7 @@ __all__ = [
     "UsageError",
     "as_producer",
     "available_bytes",
+    "chain",
     "check_nesting",
     "check_sendable",
     "check_whole",

@@ -38,6 +38,12 @@ class Producer:
     endless: bool = False
     """Sequential: `batches` never ends, so a late trainer need not wait for the next epoch."""
 
+    rows_are_samples: bool = True
+    """Each field has one row per sample, so batches may be cut and joined."""
+
+    not_replicable: str | None = None
+    """Why copies cannot share its work under `cluster=ray`, as a sentence for the error."""
+
     def setup(self, device: torch.device, seed: int) -> None:
         """Get ready to make batches on `device`. Derive all randomness from `seed`."""
 
@@ -71,6 +77,18 @@ class Producer:
 
     def close(self) -> None:
         """Free what `setup` took. Also called when `setup` raised."""
+
+    def wrapped(self) -> Iterable[Producer]:
+        """The producers that this one runs. By default, its `source` or its `sources`."""
+        source, sources = vars(self).get("source"), vars(self).get("sources")
+        found = (source, *(sources.values() if isinstance(sources, dict) else ()))
+        return [one for one in found if isinstance(one, Producer)]
+
+    def set_config(self, config: dict[str, Any] | None) -> None:
+        """Called before `setup` with the command's resolved config, or `None` without Hydra."""
+
+    def epoch_order(self, epoch: int) -> Any:
+        """Indexed and shuffled: an array of every index once, or `None` for the server's order."""
 
     @property
     def indexed(self) -> bool:

@@ -26,6 +26,7 @@ def serve(
     slots: int = Options.slots,
     late_join: bool = True,
     max_stall: float | None = None,
+    rows_are_samples: bool | None = None,
 ) -> None:
     """Broadcast `source` under `name`, until its epochs are served or the process is stopped.
 
@@ -41,6 +42,8 @@ def serve(
         late_join: Let trainers join a shuffled source mid-epoch. If `False`, the order depends
             on the seed and the epoch alone.
         max_stall: Drop a trainer that makes others wait this many seconds inside a pass.
+        rows_are_samples: Whether batches may be cut and joined along their first axis. `None`
+            leaves it to the source: they may, unless a `collate_fn` of yours makes them.
 
     Raises:
         ProducerError: The source raised. Attached trainers have been told.
@@ -55,6 +58,7 @@ def serve(
         slots=slots,
         late_join=late_join,
         max_stall=max_stall,
+        rows_are_samples=rows_are_samples,
     )
     Engine(source, options, background=False).run()
 
@@ -79,6 +83,7 @@ class Server:
         slots: int = Options.slots,
         late_join: bool = True,
         max_stall: float | None = None,
+        rows_are_samples: bool | None = None,
     ) -> None:
         options = Options(
             name=name,
@@ -90,6 +95,7 @@ class Server:
             slots=slots,
             late_join=late_join,
             max_stall=max_stall,
+            rows_are_samples=rows_are_samples,
         )
         self.name = name
         self._engine = Engine(source, options, background=True)

@@ -8,9 +8,9 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ import torch
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import check_sendable, difference
 from gensocket._batch.tree import copy_batch, key_name, leaves
-from gensocket._source.composable import chain
+from gensocket._source.chain import chain, may_cut
 from gensocket._source.iterators import opened
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
 from gensocket._source.stage import Stage, is_one_shot, splitter_for, stated_batch_size
@@ -73,10 +73,9 @@ def check_producer(
             f"close() must work when setup() did not finish, but raised {error!r}"
         ) from error
 
-    for part in chain(first):
-        if isinstance(part, Stage):
-            vars(part)["_call_transform"] = partial(_watched_transform, part)
-    with _running(first, device, seed):
+    with _running(first, device, seed), contextlib.ExitStack() as stack:
+        for kind in {type(part) for part in chain(first) if isinstance(part, Stage)}:
+            stack.enter_context(mock.patch.object(kind, "transform", _watched(kind.transform)))
         _check_attributes(first)
         expected = [_start(first, seed, epoch, batches) for epoch in _epochs(first)]
 
@@ -110,17 +109,20 @@ def _running(producer: Producer, device: str | torch.device, seed: int) -> Itera
             ) from error
 
 
-def _watched_transform(stage: Stage, batch: Any) -> Any:
-    held = {path: leaf for path, leaf in leaves(batch) if _is_dense(leaf)}
-    before = copy_batch(held)
-    result = Stage._call_transform(stage, batch)
-    for path, leaf in held.items():
-        _need(
-            not difference(before[path], leaf),
-            f"a stage must leave its source's tensors alone, but {type(stage).__name__} changed "
-            f"{key_name(path)} in place. Write x = x * 2 for x.mul_(2), or clone it first",
-        )
-    return result
+def _watched(transform: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def watched(stage: Stage, batch: Any) -> Any:
+        held = {path: leaf for path, leaf in leaves(batch) if _is_dense(leaf)}
+        before = copy_batch(held)
+        result = transform(stage, batch)
+        for path, leaf in held.items():
+            _need(
+                not difference(before[path], leaf),
+                f"a stage must leave its source's tensors alone, but {type(stage).__name__} "
+                f"changed {key_name(path)} in place. Write x = x * 2 for x.mul_(2), or clone it",
+            )
+        return result
+
+    return watched
 
 
 def _is_dense(value: Any) -> bool:
@@ -200,6 +202,8 @@ def _check_indices(producer: Producer, seed: int, tolerance: float, per_batch: b
     def samples(requests: list[list[int]]) -> list[Any]:
         made = _take(producer.make_many(iter(requests), 0), len(requests) + 1)
         _need(len(made) == len(requests), "make_many must yield one batch per request")
+        if not splitter.rows_are_samples:
+            return made
         rows = []
         for request, batch in zip(requests, made, strict=True):
             try:
@@ -219,7 +223,7 @@ def _check_indices(producer: Producer, seed: int, tolerance: float, per_batch: b
     if producer.size is not None and producer.size - 1 not in indices:
         indices[-1] = producer.size - 1
     whole = samples([indices])
-    if per_batch:
+    if per_batch or not splitter.rows_are_samples:
         again = samples([indices])
         _need_same(whole, again, tolerance, "the same indices must give the same batch")
         return
@@ -235,7 +239,7 @@ def _check_indices(producer: Producer, seed: int, tolerance: float, per_batch: b
 
 def _check_size(producer: Producer, seed: int, max_samples: int) -> None:
     size = epoch_size(producer)
-    if size is None:
+    if size is None or not may_cut(producer):
         return
     if size > max_samples:
         warnings.warn(f"size={size} was not counted: raise max_samples to do so.", stacklevel=3)

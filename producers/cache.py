@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gensocket.kit import Description, Stage, UsageError, checks, opened, tee
-from gensocket.producers._cache.key import Key, built_in, file_for, parts_of
+from gensocket.kit import Description, Stage, UsageError, chain, checks, opened, tee
+from gensocket.producers._cache.key import Key, built_in, file_for
 from gensocket.producers._cache.maker import Maker, Rows
 from gensocket.producers._cache.store import Store, other_facts
 from gensocket.producers._cache.trials import Trials, refuse_augmenting
@@ -51,7 +51,7 @@ class Cache(Stage):
         super().__init__(source, batch_size)
         if not isinstance(version, str | int | float | None):
             raise UsageError(f"version must be a text or a number, not {version!r}.")
-        if any(built_in(part) == "Record" for part in parts_of(self.source)):
+        if any(built_in(part) == "Record" for part in chain(self.source)):
             raise UsageError(
                 "A recorder under a cache would miss the cached samples. Put it around the cache."
             )
@@ -196,7 +196,7 @@ class Cache(Stage):
         samples = self._maker.join([row for i in plan.indices if (row := rows[i]) is not None])
         if samples is None:  # The source has skipped all so far.
             return made
-        return samples.marked(samples.batch(), counted=samples.count == len(plan.indices))
+        return samples.batch()
 
     def info(self) -> dict[str, Any]:
         info = dict(self.source.info() if self._saved_info is None else self._saved_info)

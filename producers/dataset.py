@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from gensocket import PerSample
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
 from gensocket.producers._dataset.loading import Description, Loading, with_pixels, with_split
@@ -54,7 +55,8 @@ class DatasetProducer(Producer):
         self._pixels = check_pixels(pixels)
         self._parts = with_pixels(with_split(dataset, split), pixels), transform, collate_fn
         self.collate_fn = collate_fn or default_collate
-        """As on a DataLoader. It tells the server which of a batch's lists hold samples."""
+        """As on a DataLoader."""
+        self.rows_are_samples = collate_fn in (None, default_collate, PerSample)
         self._description: Description | None = None
         # The first reads an iterable dataset and the last makes batches. They may be the same.
         self._runners: list[InProcess | Workers] = []

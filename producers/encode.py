@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Stage, UsageError, checks, derive_seed, splitter_for
+from gensocket.kit import Splitter, Stage, UsageError, checks, derive_seed
 from gensocket.producers._encode import inputs as given
 from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.loading import named_runner, own_runner
@@ -87,7 +87,7 @@ class Encode(Stage):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         self.transform_seed = derive_seed(seed, "encode", self._key, str(self._field))
-        self._splitter, self._warnings = splitter_for(self.source), Warnings()
+        self._warnings = Warnings()
         info = self.source.info()
         self._request = request = Request(
             output=self._output,
@@ -153,7 +153,7 @@ class Encode(Stage):
             rows = len(first)
         else:
             with contextlib.suppress(UsageError):  # Only the model knows how to count these.
-                rows = self._splitter.split(first).count
+                rows = Splitter().split(first).count
         is_empty = rows == 0 and (reads_text or isinstance(first, torch.Tensor))
         fill: Callable[[Inputs], Inputs] = given.one_blank_row if is_empty else dict
         if is_function:

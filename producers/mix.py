@@ -24,7 +24,7 @@ _SAME_SHAPE = "Give the sources the same resolution, length, pixels and dtype."
 _SAME_FIELDS = "Make that field alike in both, or remove it, with the map stage."
 
 
-class Mix(kit.Composable):
+class Mix(Producer):
     """An endless stream that draws on each source in proportion to its weight (1 if not given).
 
     Each source runs through its own epochs, with a seed of its own. Batches lose the fields in
@@ -112,10 +112,7 @@ class Mix(kit.Composable):
         source = upload([sources[row] for row in order], self._device, torch.int64)
         samples = self._reordered(joined, order)
         batch = samples.batch()
-        batch = (batch, source) if () in samples.columns else with_field(batch, "source", source)
-        splitter = kit.Splitter()
-        splitter.lists = {"batch": False}
-        return splitter.marked(batch, samples.count)
+        return (batch, source) if () in samples.columns else with_field(batch, "source", source)
 
     def _reordered(self, samples: Samples, order: list[int]) -> Samples:
         """Like `take`, whose list of rows would be uploaded for each tensor, with a wait."""

@@ -12,6 +12,7 @@ import torch
 
 from gensocket.kit import Samples, Splitter, UsageError, checks, copy_batch, derive_seed
 from gensocket.producer import Producer
+from gensocket.producers._recording.codec import column_lists
 from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader
 
@@ -41,14 +42,19 @@ class Playback(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._reader = reader = Reader(self._folder)
-        self._seed, self._splitter = seed, Splitter()
+        self._seed = seed
         self._samples = functools.lru_cache(_MAPPED_BATCHES)(self._split)
         self._starts = np.cumsum([0, *reader.counts])
         self.size, recorded = int(self._starts[-1]), max(reader.counts)
-        if reader.joinable:
-            batch = reader.batch(0)
-            # The splitter keeps this reading. An older recording does not mark its lists.
-            reader.joinable = not self._splitter.examine(batch, reader.counts[0])[2]
+        self._lists: dict[Any, bool] = {}
+        if "rows_are_samples" not in reader.manifest:  # An older recording may not mark its lists.
+            self._lists = column_lists(reader.batch(0), reader.counts[0])
+        elif not reader.manifest["rows_are_samples"]:
+            self.rows_are_samples = reader.joinable = False
+        try:
+            reader.joinable = reader.joinable and self._samples(0).count == reader.counts[0]
+        except UsageError:
+            reader.joinable = False
         if not reader.joinable and self.batch_size not in (0, recorded):
             raise UsageError(
                 f"The batches at {str(self._folder)!r} differ in shape or fields, or cannot be "
@@ -86,13 +92,18 @@ class Playback(Producer):
         return copy_batch((parts[0] if len(parts) == 1 else Samples.join(parts)).batch())
 
     def _split(self, number: int) -> Samples:
-        return self._splitter.split(self._reader.batch(number), self._reader.counts[number])
+        batch, count = self._reader.batch(number), self._reader.counts[number]
+        return Splitter().split(batch, count, lists=self._lists)
 
     def batches(self, epoch: int) -> Iterator[Any]:
         numbers = np.arange(len(self._reader.counts))
         if self.shuffle:
             np.random.default_rng(derive_seed(self._seed, "playback", epoch)).shuffle(numbers)
-        return (copy_batch(self._reader.batch(number)) for number in numbers.tolist())
+        for number in numbers.tolist():
+            is_split = self._reader.joinable
+            yield copy_batch(
+                self._split(number).batch() if is_split else self._reader.batch(number)
+            )
 
     def info(self) -> dict[str, Any]:
         if self._reader is None:

@@ -73,6 +73,7 @@ class Record(Stage):
         self._batches = 0
         info = self.source.info()
         about = {"seed": seed, "revision": info.get("revision"), "info": info, "recorder": self._id}
+        about["rows_are_samples"] = self.rows_are_samples and self._splitter.rows_are_samples
         self._writer = Writer(self._folder, {**about, "config": self._config}, self._shard_bytes)
         while self._writer.earlier:
             self._seen.update(self._writer.earlier.pop().tolist())
@@ -82,8 +83,7 @@ class Record(Stage):
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         ours, theirs = tee(requests)
         with opened(self.source.make_many(theirs, epoch)) as batches:
-            for made, indices in zip(batches, ours, strict=False):
-                batch = self._splitter.marked(made, len(indices))
+            for batch, indices in zip(batches, ours, strict=False):
                 if self._writer is not None and not probing.get():
                     self._keep_new(batch, indices)
                 yield batch
@@ -112,17 +112,16 @@ class Record(Stage):
             # Samples of a sequential source cannot be told apart, and this order may differ.
             self._finish(complete=False)
         with opened(self.source.batches(epoch)) as batches:
-            for position, made in enumerate(batches):
-                batch = self._splitter.marked(made, hint := stated_batch_size(self.source))
+            for position, batch in enumerate(batches):
                 if self._writer is not None and position == self._batches:
                     self._batches += 1
-                    self._add(batch, hint)
+                    self._add(batch, stated_batch_size(self.source))
                 yield batch
         self._finish(complete=True)
 
     def _add(self, batch: Any, hint: int | None, indices: Sequence[int] = ()) -> None:
         assert self._writer is not None
-        batch, count, uncuttable = self._splitter.examine(batch, hint, at_most=self.indexed)
+        count, uncuttable = self._splitter.examine(batch, hint, at_most=self.indexed)
         if (
             not uncuttable
             and self._limit is not None

@@ -9,6 +9,7 @@ import torch
 
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
+from gensocket.producer import Producer
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.augment import (
     is_label,
@@ -25,7 +26,7 @@ from gensocket.producers._stages.thread import Background
 __all__ = ["Replay"]
 
 
-class Replay(kit.Composable):
+class Replay(Producer):
     """Serves each of the source's samples exactly `reuse` times, augmented afresh if asked.
 
     Batches are drawn at random from a buffer of at most `capacity` samples, while the source makes
@@ -124,7 +125,6 @@ class Replay(kit.Composable):
             values = field_of(samples.batch(), self._field)
             apply = transformed_bytes if are_byte_pixels(values, self._field, self) else transformed
             columns[own] = apply(values, self._transform).as_subclass(torch.Tensor)
-            samples.lists = {path: one for path, one in samples.lists.items() if path != own}
 
     def _check_capacity(self) -> None:
         if self.capacity < self.batch_size:

@@ -12,6 +12,7 @@ import torch
 
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
+from gensocket.producer import Producer
 from gensocket.producers._stages.buffer import Buffer
 from gensocket.producers._stages.common import is_endless
 from gensocket.producers._stages.scores import scored
@@ -26,7 +27,7 @@ _LEAST_RANKED = 64
 _RARE_GAP = 50
 
 
-class Select(kit.Composable):
+class Select(Producer):
     """Serves the share `keep` of the samples with the highest `score`, or those over `threshold`.
 
     They keep their order, and gain the field `key`. Only an epoch's last batch can be short. It is

@@ -12,6 +12,7 @@ import torch
 
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
+from gensocket.producer import Producer
 from gensocket.producers._stages.buffer import Buffer
 from gensocket.producers._stages.common import is_endless
 from gensocket.producers._stages.flatten import Flatten
@@ -20,7 +21,7 @@ from gensocket.producers._stages.thread import Background
 __all__ = ["Shuffle"]
 
 
-class Shuffle(kit.Composable):
+class Shuffle(Producer):
     """Serves each of the source's rows once an epoch, drawn at random from the `capacity` held.
 
     A row is a sample, or with `flatten` a token: padding is then left out, and a sequence's other

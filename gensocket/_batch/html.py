@@ -25,17 +25,11 @@ def to_html(
     batch: Any,
     info: dict[str, Any],
     count: int | None = None,
-    lists: dict[str, bool] | None = None,
     tokenizer: Any = None,
 ) -> str:
-    """Pictures with captions, decoded tokens, each field's statistics, and the class balance.
-
-    `count` and `lists` are what a `Splitter` found while the batch still had its marks.
-    """
-    splitter = Splitter()
-    splitter.lists = dict(lists or {})
+    """Pictures with captions, decoded tokens, each field's statistics, and the class balance."""
     try:
-        samples = splitter.split(batch, count)
+        samples = Splitter().split(batch, count)
         columns, others = samples.columns, samples.constants
     except UsageError:
         columns, others = {}, dict(leaves(batch))

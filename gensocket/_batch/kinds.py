@@ -4,7 +4,6 @@ A *kind* is a list of plain values that names a type, and holds what it has besi
 the types listed here are ever built from one, so reading a kind runs no code of the sender's.
 """
 
-import copy
 import functools
 import importlib
 from collections import OrderedDict
@@ -29,50 +28,14 @@ _USER_DICTS = ("BatchEncoding", "BatchFeature")
 
 
 class PerSample(list):
-    """A list with one item per sample, for a batch whose shapes would not show that.
+    """A list with one item per sample, such as loose images or a dict of boxes for each.
 
     Return it from a collate function or a producer. Trainers get a plain list.
     """
 
 
-class _PerSampleTuple(tuple):
-    pass
-
-
-class _Fields(list):
-    pass
-
-
-class _FieldsTuple(tuple):
-    pass
-
-
-_MARKS: dict[type, bool] = {
-    PerSample: True,
-    _PerSampleTuple: True,
-    _Fields: False,
-    _FieldsTuple: False,
-}
-
-
-for _cls in _MARKS:  # Torch's tree functions, and so torchvision's transforms, go by exact type.
-    _pytree.register_pytree_node(_cls, lambda xs: (list(xs), type(xs)), lambda xs, cls: cls(xs))
-
-
-def mark(items: Any, per_sample: bool) -> Any:
-    """A list or tuple that says whether it holds samples or fields."""
-    if isinstance(items, list):
-        return PerSample(items) if per_sample else _Fields(items)
-    return _PerSampleTuple(items) if per_sample else _FieldsTuple(items)
-
-
-def mark_of(items: Any) -> bool | None:
-    return _MARKS.get(type(items))
-
-
-def is_named(value: Any) -> bool:
-    """Whether it is a tuple whose items have names, and so are fields."""
-    return hasattr(value, "_fields") or type(value).__module__ == "torch.return_types"
+# Torch's tree functions, and so torchvision's transforms, go by exact type.
+_pytree.register_pytree_node(PerSample, lambda xs: (list(xs), None), lambda xs, _: PerSample(xs))
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -80,8 +43,8 @@ def kind_of(value: Any) -> Kind | None:
     cls: Any = type(value)
     if cls in _PLAIN:
         return None
-    if cls in _MARKS:
-        return ["mark", _MARKS[cls]]
+    if cls is PerSample:
+        return ["mark", True]
     module, name = cls.__module__, cls.__name__
     if cls in (torch.Size, PackedSequence):
         return [name]
@@ -94,7 +57,7 @@ def kind_of(value: Any) -> Kind | None:
         if hasattr(value, "format"):
             about["format"] = value.format.name
         return ["tv_tensors", name, about]
-    if module.startswith(("transformers.", __name__)):
+    if module.startswith("transformers."):
         if name in _USER_DICTS:
             return [name]
         if any(base.__name__ == "ModelOutput" for base in cls.__mro__):
@@ -110,8 +73,8 @@ def restore(kind: Kind | None, plain: Any) -> Any:
         return plain
     try:
         match kind:
-            case ["mark", per_sample]:
-                return mark(plain, per_sample)
+            case ["mark", True]:
+                return PerSample(plain)
             case ["Size"]:
                 return torch.Size(plain)
             case ["PackedSequence"]:
@@ -123,7 +86,7 @@ def restore(kind: Kind | None, plain: Any) -> Any:
             case ["tv_tensors", name, about] if name in _TV_TENSORS:
                 return _tv_tensor(plain, name, about)
             case [name] if name in _USER_DICTS:
-                return _as_dict(name)(plain)
+                return getattr(importlib.import_module("transformers"), name)(plain)
             case ["ModelOutput", module, name] if module.startswith("transformers."):
                 return _model_output(plain, module, name)
             case ["lost", name]:
@@ -173,51 +136,3 @@ def _model_output(plain: dict[str, Any], module: str, name: str) -> Any:
     for key, value in plain.items():
         output[key] = value
     return output
-
-
-class _RealDict(dict):
-    """Makes a real dict of one of transformers' `UserDict`s, whose methods all work on `data`."""
-
-    _library: Any
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        self._library.__init__(self, *args, **options)
-
-    @property
-    def data(self) -> dict[Any, Any]:
-        return self
-
-    @data.setter
-    def data(self, items: dict[Any, Any]) -> None:
-        items = dict(items)
-        self.clear()
-        self.update(items)
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) or (not isinstance(key, slice) and key in self):
-            return super().__getitem__(key)
-        return self._library.__getitem__(self, key)
-
-    def copy(self) -> Any:
-        return type(self)(dict(self))
-
-    __copy__ = copy
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return type(self)(copy.deepcopy(dict(self), memo))
-
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        """Saved, it is a plain dict, which `torch.load` accepts."""
-        return dict, (dict(self),)
-
-
-@functools.cache
-def _as_dict(name: str) -> Any:
-    library = getattr(importlib.import_module("transformers"), name)
-    cls = type(library)(name, (_RealDict, library), {"_library": library, "__module__": __name__})
-    _pytree.register_pytree_node(
-        cls,
-        lambda batch: (list(batch.values()), list(batch)),
-        lambda values, keys: cls(dict(zip(keys, values, strict=True))),
-    )
-    return cls

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from gensocket._base.errors import UsageError
-from gensocket._batch.kinds import Kind, mark, restore
-from gensocket._batch.tree import ARRAYS, CONTAINERS, Path, copy_batch, key_name, rebuild
+from gensocket._batch.kinds import Kind, restore
+from gensocket._batch.tree import ARRAYS, Path, copy_batch, key_name, rebuild
 
 Branch = tuple[Callable[[Sequence[Any]], Any], dict[Any, Any]]
 """A container without its contents: what builds it, and by key the branches inside it."""
@@ -29,8 +29,6 @@ class Samples:
     constants: dict[Path, Any]
     """Numbers, strings and the like that describe the whole batch."""
     _template: Branch | None
-    lists: dict[Path, bool] = field(default_factory=dict)
-    """For each list or tuple: whether it is a column."""
     kinds: dict[Path, Kind] = field(default_factory=dict)
     """What the columns were that are held as plain tensors, or lists of them."""
 
@@ -48,22 +46,8 @@ class Samples:
         return replace(self, count=count, columns=columns, constants=dict(self.constants))
 
     def batch(self) -> Any:
-        """The samples in the structure of the batch that they came from.
-
-        A list that could be misread is of a subclass, which tells a `Splitter` what it holds.
-        """
+        """The samples in the structure of the batch that they came from."""
         return self._build(self._template, ())
-
-    def marked(self, batch: Any, *, counted: bool, path: Path = ()) -> Any:
-        """The batch that these came from, marked likewise. `counted`: readers know its count."""
-        if path in self.constants:
-            return batch
-        if path not in self.columns:
-            keys = list(batch) if not isinstance(batch, (list, tuple)) else range(len(batch))
-            items = [self.marked(batch[key], counted=counted, path=(*path, key)) for key in keys]
-            if any(item is not batch[key] for key, item in zip(keys, items, strict=True)):
-                batch = rebuild(batch, items)
-        return self._mark(batch, path, counted)
 
     def places(self, indices: list[int]) -> list[int] | None:
         """Where in the request each row belongs, or `None` if skipped samples hide that."""
@@ -79,24 +63,14 @@ class Samples:
     def _build(self, branch: Branch | None, path: Path) -> Any:
         if path in self.constants:
             return self.constants[path]
-        if branch is not None:
-            node = branch[0]([self._build(item, (*path, key)) for key, item in branch[1].items()])
-            return self._mark(node, path)
+        if branch is not None and path not in self.columns:
+            return branch[0]([self._build(item, (*path, key)) for key, item in branch[1].items()])
         column, kind = self.columns[path], self.kinds.get(path)
         if kind is None or kind[0] != "PackedSequence":
-            return self._mark(restore(kind, column), path)
+            return restore(kind, column)
         lengths = [len(sequence) for sequence in column]
         is_sorted = kind[1] and lengths == sorted(lengths, reverse=True)
         return pack_sequence(column, enforce_sorted=is_sorted) if column else column
-
-    def _mark(self, node: Any, path: Path, counted: bool = True) -> Any:
-        if (is_column := self.lists.get(path)) is None:
-            return node
-        if is_column and counted:
-            needed = any(isinstance(item, (*ARRAYS, *CONTAINERS)) for item in node)
-        else:
-            needed = len(node) == self.count or not counted
-        return mark(node, is_column) if needed else node
 
     def check_joins(self, other: "Samples") -> None:
         """Raise `Unjoinable`, naming the key, unless `other` can follow these samples."""

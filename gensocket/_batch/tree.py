@@ -9,7 +9,7 @@ import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._base.limits import MAX_NESTING
-from gensocket._batch.kinds import kind_of, mark_of, restore
+from gensocket._batch.kinds import PerSample, kind_of, restore
 
 Path = tuple[Any, ...]
 ARRAYS = (torch.Tensor, np.ndarray)
@@ -65,19 +65,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def unmarked(tree: Any) -> Any:
-    """`tree` as a trainer gets it, with plain lists and tuples in place of marked ones."""
+    """`tree` as a trainer gets it, with a plain list in place of each `PerSample`."""
     if not isinstance(tree, CONTAINERS):
         return tree
     pairs = [(value, unmarked(value)) for _, value in children(tree)]
-    if mark_of(tree) is None and all(old is new for old, new in pairs):
+    if type(tree) is not PerSample and all(old is new for old, new in pairs):
         return tree
     return rebuild_unmarked(tree, [new for _, new in pairs])
 
 
 def rebuild_unmarked(like: Any, values: list[Any]) -> Any:
-    if mark_of(like) is None:
-        return rebuild(like, values)
-    return values if isinstance(like, list) else tuple(values)
+    return values if type(like) is PerSample else rebuild(like, values)
 
 
 def copy_batch(batch: Any) -> Any:

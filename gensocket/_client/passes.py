@@ -13,7 +13,7 @@ from gensocket._client.inbox import PassReader
 from gensocket._client.rejoin import RejoiningReader
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
-from gensocket._client.turns import Turns, cannot_cut, cannot_join, is_one_row, warn_of_tail
+from gensocket._client.turns import Turns, cannot_cut, cannot_join, warn_of_tail
 from gensocket._schedule.endings import ONE_SHOT
 from gensocket._schedule.members import Position, Terms
 from gensocket._schedule.window import Mark, following
@@ -85,8 +85,8 @@ class Reading:
                 slots.settle()
                 self._reader.release(after)
 
-    def cut(self, lists: dict[str, bool], rows: int, seat: Seat, terms: Terms) -> Iterator[Step]:
-        """Batches of `rows` samples for each rank. `lists` is from a saved state.
+    def cut(self, rows: int, seat: Seat, terms: Terms) -> Iterator[Step]:
+        """Batches of `rows` samples for each rank.
 
         At the producer's own size, a step whose batches cannot be cut or joined goes to the ranks
         as whole batches. Every rank sees every batch, so they all decide alike.
@@ -94,10 +94,6 @@ class Reading:
         stream, slots, rank, world_size = self._stream, self._slots, seat.rank, seat.world_size
         wanted, made = rows * world_size, stream.batch_size or 0
         is_own_size = rows == made
-        is_packed = not is_own_size and is_one_row(stream)
-        packed = f"its {made} samples are packed into one row"
-        if is_packed and rows == 1:
-            raise cannot_cut(packed, made)
         if stream.size is not None and stream.traits.indexed and self._started.until is not None:
             rows = min(rows, stream.size)
         collector = Collector(slots, rows, rank, world_size)
@@ -125,11 +121,10 @@ class Reading:
                     is_tail = not stream.whole and self._batches_left(record) < world_size
                     turns = Turns(slots, rank, world_size, is_tail=is_tail)
                     in_turn = stream.whole or (world_size == 1 and record.count == made)
-                    in_turn |= stream.in_turn and world_size > 1 and not is_tail
                 stop = min(record.count, at + wanted - collector.seen)
                 try:
                     if not in_turn:
-                        samples = samples or self._split(views, record, lists)
+                        samples = samples or _split(views, record)
                         collector.add(samples, at, stop)
                 except UsageError as error:
                     # Batches that divide the producer's need no joins, except behind a short one.
@@ -140,8 +135,6 @@ class Reading:
                         )
                     if turns is not None and not turns.is_full:
                         in_turn = True
-                    elif is_packed:
-                        raise cannot_cut(packed, made) from None
                     elif collector.seen and (is_own_size or divides):
                         yield from flush((record.mark, 0), record.mark, False)
                         continue
@@ -195,21 +188,14 @@ class Reading:
             self._slots.copier.wait()
         return batch
 
-    def _split(self, batch: Any, record: Record, lists: dict[str, bool]) -> Samples:
-        splitter = Splitter()
-        if record.uncuttable:
-            # A restarted server may begin at a batch too short to read, unlike the saved ones.
-            if self._reader.has_rejoined:
-                lists = lists or self._stream.lists
-            elif not self._started.resumed:
-                lists = {}
-            if not (lists and self._is_short(record)):
-                raise UsageError(record.uncuttable)
-            splitter.lists = lists
-        samples = splitter.split(batch, record.count)
-        if samples.count != record.count:
-            raise UsageError(record.uncuttable or f"it does not have {record.count} rows")
-        return samples
+
+def _split(batch: Any, record: Record) -> Samples:
+    if record.uncuttable:
+        raise UsageError(record.uncuttable)
+    samples = Splitter().split(batch, record.count)
+    if samples.count != record.count:  # Of the fields that the trainer takes.
+        raise UsageError(f"it does not have {record.count} rows")
+    return samples
 
 
 def _collected(collector: Collector, wanted: int, world_size: int, terms: Terms) -> list[Any]:

@@ -11,7 +11,7 @@ from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import copy_batch, key_name, unmarked
+from gensocket._batch.tree import copy_batch, unmarked
 from gensocket._memory.flat import unflatten
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
@@ -21,12 +21,12 @@ class _Drawn:
     """Lets a container show itself in a notebook."""
 
     _about: dict[str, Any]
-    """The other arguments of `to_html`."""
+    """The arguments of `to_html`."""
 
     def _repr_html_(self) -> str:
         from gensocket._batch.html import to_html
 
-        return to_html(self, **self._about)
+        return to_html(**self._about)
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         """Saved or copied, it is the plain container."""
@@ -69,8 +69,8 @@ def peek(
         with open(connection.fetch(0, host_copy=False)[1], "rb") as file:
             file.seek(0)
             parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
-    batch, count, lists = _joined(parts)
-    about = {"info": peeked.info, "count": count, "lists": lists, "tokenizer": tokenizer}
+    batch, count = _joined(parts)
+    about = {"batch": batch, "info": peeked.info, "count": count, "tokenizer": tokenizer}
     batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
     if kind is None:
@@ -90,20 +90,15 @@ def _unpack(data: bytes, skeleton: int) -> Any:
     return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton)))
 
 
-def _joined(newest_first: list[tuple[Any, int]]) -> tuple[Any, int, dict[str, bool]]:
-    """The newest batch, after as many of the ones before it as can be joined to it.
-
-    With it come its count of samples, and which of its lists are columns.
-    """
-    splitter = Splitter()
+def _joined(newest_first: list[tuple[Any, int]]) -> tuple[Any, int]:
+    """The newest batch, after as many of the ones before it as can be joined to it."""
     parts: list[Samples] = []
     with contextlib.suppress(UsageError):
         for batch, count in newest_first:
-            samples = splitter.split(batch, count)
+            samples = Splitter().split(batch, count)
             samples.check_joins(parts[0] if parts else samples)
             parts.append(samples)
     batch, count = newest_first[0]
     if len(parts) > 1:
         batch, count = Samples.join(parts[::-1]).batch(), sum(part.count for part in parts)
-    lists = parts[0].lists if parts else {}
-    return batch, count, {key_name(path): is_column for path, is_column in lists.items()}
+    return batch, count

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gensocket._base.errors import UsageError
-from gensocket._batch.kinds import kind_of, mark, mark_of, restore
+from gensocket._batch.kinds import kind_of, restore
+from gensocket._batch.splitter import is_column
 from gensocket._batch.tree import CONTAINERS, children
 
 _LISTED = 64
@@ -39,11 +40,8 @@ def select(batch: Any, names: tuple[str, ...], stream: str) -> Any:
 
 def _parts(node: Any) -> dict[str, Any]:
     """The keys of a container of fields, by name."""
-    if not isinstance(node, CONTAINERS) or mark_of(node):
+    if not isinstance(node, CONTAINERS) or is_column(node):
         return {}
-    kinds = set() if isinstance(node, Mapping) or hasattr(node, "_fields") else set(map(type, node))
-    if len(kinds) == 1 and kinds <= {str, bytes, int, float}:
-        return {}  # One item for each sample.
     named = {name: at for at, name in enumerate(getattr(node, "_fields", ()))}
     return {str(key): key for key, _ in children(node)} | named
 
@@ -76,4 +74,4 @@ def _pruned(node: Any, paths: list[tuple[Any, ...]]) -> Any:
     if hasattr(node, "_fields"):
         names = [node._fields[key] for key in kept]
         return namedtuple(type(node).__name__, names, rename=True)(*kept.values())
-    return mark(list(kept.values()) if isinstance(node, list) else tuple(kept.values()), False)
+    return list(kept.values()) if isinstance(node, list) else tuple(kept.values())

@@ -165,7 +165,7 @@ class Session:
         is_whole = seat.world_size == 1 and lengths.takes_whole(terms, seat, stream)
         if is_whole and reading.position[1] == 0:
             return reading.whole(copy=self._copy, drop_last=terms.drop_last)
-        return reading.cut(self.state.lists, lengths.rows(terms, stream), seat, terms)
+        return reading.cut(lengths.rows(terms, stream), seat, terms)
 
     def _resume(self, stream: protocol.Description) -> Resume | None:
         if not self._resuming or self.state.stream is None:
@@ -214,7 +214,6 @@ class Session:
         state.stream, state.run = stream.identity, stream.run
         state.producer_batch_size = stream.batch_size or 0
         (state.epoch, state.batch), state.offset = mark, offset
-        state.lists = stream.lists or state.lists
         state.until, state.steps, state.had = started.until, steps, None
         if self._progress is not None:
             self._progress.reach(position)

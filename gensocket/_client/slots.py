@@ -88,7 +88,7 @@ class Slots:
     def own(self, views: Any, *, marks: bool = False) -> Any:
         """A private copy of some views, which is complete once `copier.wait` has returned.
 
-        With `marks`, lists still say whether they hold samples.
+        With `marks`, a `PerSample` stays one.
         """
         return _converted(self._own, views, rebuild if marks else rebuild_unmarked)
 

@@ -32,8 +32,6 @@ class State(msgspec.Struct, kw_only=True):
     steps: _Count = 0
     """Batches handed over in the pass under way."""
     passes: _Count = 0
-    lists: dict[str, bool] = msgspec.field(default_factory=dict)
-    """Which lists hold samples. A restarted server may begin at a batch too short to tell."""
     keeps_epoch: bool = False
     """A source that cannot seek goes on with this epoch. Without it, with its first."""
     had: Had | None = None

@@ -68,17 +68,10 @@ def warn_of_tail(count: int, what: str, world_size: int) -> None:
         log.warning(text, count, what, world_size)
 
 
-def is_one_row(stream: Description) -> bool:
-    """Whether the source packs the samples of a batch into a single row."""
-    shapes = [field["shape"] for field in stream.info.get("fields", {}).values()]
-    rows = {shape[0] for shape in shapes if shape}
-    return stream.whole and (stream.batch_size or 1) > 1 and rows == {1}
-
-
 def cannot_cut(why: Exception | str, made: int) -> UsageError:
     return UsageError(
-        f"This stream's batches cannot be cut: {why}. Cutting needs one row per sample in every "
-        f"field. To take batches whole, leave batch_size unset or give the producer's, {made}."
+        f"This stream's batches cannot be cut: {why}. To take batches whole, leave batch_size "
+        f"unset or give the producer's, {made}."
     )
 
 

@@ -18,8 +18,7 @@ from gensocket._batch import fields
 from gensocket._memory.flat import Flat, flatten
 from gensocket._server.produce import explain
 from gensocket._server.timing import Timing
-from gensocket._source.composable import configure
-from gensocket._source.stage import splitter_for
+from gensocket._source.chain import configure, may_cut
 from gensocket.producer import Producer
 
 
@@ -42,6 +41,7 @@ class Outline:
     size: int | None
     shuffle: bool
     drop_last: bool
+    rows_are_samples: bool
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,12 @@ class Replica:
                 check_indexed(producer)
                 stack.callback(self._timing.close)
                 self._timing.follow(producer)
-                self._splitter = splitter_for(producer)
                 outline = Outline(
-                    producer.batch_size, producer.size, producer.shuffle, producer.drop_last
+                    producer.batch_size,
+                    producer.size,
+                    producer.shuffle,
+                    producer.drop_last,
+                    may_cut(producer),
                 )
                 ready.set_result(Receipt(info=self._new_info(producer), outline=outline))
             except BaseException as error:
@@ -152,10 +155,9 @@ class Replica:
 
         try:
             answered = 0
-            for made in producer.make_many(requests(), epoch):
+            for batch in producer.make_many(requests(), epoch):
                 if not taken:
                     raise UsageError("The producer's make_many gave more batches than requests.")
-                batch = self._splitter.marked(made, len(taken[0].indices))
                 answer = flatten(batch), Receipt(info=self._new_info(producer))
                 taken.popleft().answer.set_result(answer)
                 answered += 1

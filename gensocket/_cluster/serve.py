@@ -15,7 +15,7 @@ from gensocket._cluster.relay import MachineServer
 from gensocket._cluster.replica import Recipe, check_indexed
 from gensocket._cluster.settings import Settings
 from gensocket._server.stream import Options
-from gensocket._source.composable import Composable, chain
+from gensocket._source.chain import chain, declare_rows
 from gensocket.producer import Producer
 
 
@@ -32,6 +32,7 @@ def serve_on_ray(
     ray = ray_setup.load_ray(private=settings.address is None)
     producer = build()
     check_indexed(producer)
+    declare_rows(producer, options.rows_are_samples)
     _check_replicable(producer, settings.replicas or 1)
     recipe = Recipe(_pickle(ray, producer), os.getcwd(), sys.path, options.seed, options.config)
     if settings.address is not None:
@@ -79,5 +80,5 @@ def _pickle(ray: Any, producer: Producer) -> bytes:
 
 def _check_replicable(producer: Producer, replicas: int) -> None:
     for part in chain(producer):
-        if replicas > 1 and isinstance(part, Composable) and part.not_replicable:
+        if replicas > 1 and part.not_replicable:
             raise UsageError(f"{part.not_replicable} Use cluster.replicas=1.")

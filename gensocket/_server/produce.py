@@ -17,10 +17,8 @@ from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
 from gensocket._schedule.queues import Errand
 from gensocket._schedule.window import Task
-from gensocket._server.collating import own_collate
 from gensocket._server.source import Made, Source
 from gensocket._server.stream import Stream
-from gensocket._source.stage import innermost
 from gensocket._source.twins import NoTwin
 from gensocket._wire.protocol import Description, Record
 
@@ -102,7 +100,7 @@ class ProducerLoop:
         if made.is_end or (isinstance(task, Errand) and not task.is_wanted):
             self._publish(task, made, Record(mark, made.is_end, self._start), None)
             return
-        batch, count, uncuttable = source.examine(made)
+        batch, (count, uncuttable) = made.batch, source.examine(made)
         packing = stream.pool.pack(batch)
         self._skipped = 0 if count else self._skipped + 1
         if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
@@ -119,8 +117,6 @@ class ProducerLoop:
                 "transport": "cuda-ipc" if where and where.on_gpu else "shm",
             }
             source.batch_size = source.batch_size or count
-            self._describe()
-        elif stream.description and stream.description.lists != source.splitter.lists:
             self._describe()
         made.batch = None
         del batch, packing
@@ -188,10 +184,8 @@ class ProducerLoop:
             source.batch_size,
             source.identity,
             stream.run,
-            source.splitter.lists,
             info | self._facts,
             bool(source.whole),
-            source.batches is not None and own_collate(innermost(source.producer)) is not None,
         )
         self._described_at, self._is_described = time.monotonic(), True
         old = stream.description

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._schedule.queues import Errand, Lane
 from gensocket._schedule.window import Mark, Task, Traits
-from gensocket._server import collating
 from gensocket._server.runs import Run
 from gensocket._server.stream import Stream
 from gensocket._source import stage, twins
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
-from gensocket._source.composable import configure
+from gensocket._source.chain import configure, declare_rows
 from gensocket._source.loader_workers import tie_inner_loaders
 from gensocket._source.order import Order, epoch_size
 from gensocket.producer import Producer
@@ -47,6 +46,7 @@ class Source:
     def __init__(self, source: Any, stream: Stream) -> None:
         tie_inner_loaders()
         self.producer = as_producer(source)
+        declare_rows(self.producer, stream.options.rows_are_samples)
         self.traits = Traits()
         self.size: int | None = None
         self.batches: int | None = None
@@ -58,7 +58,6 @@ class Source:
         self._name = stream.options.saved_name
         self._seed = stream.options.seed
         self._late_join = stream.options.late_join
-        self.splitter = stage.splitter_for(self.producer)
         self._inner = stage.innermost(self.producer)
         self._twins = twins.Twins(self.producer, self._set_up)
         self._runs: dict[int, Run] = {}
@@ -73,6 +72,7 @@ class Source:
     def setup(self, device: torch.device) -> None:
         producer, self._device = self.producer, device
         self._set_up(producer)
+        self._splitter = stage.splitter_for(producer)
         name = producer.saved_name if isinstance(producer, Adapter) else type(producer).__qualname__
         checks.whole(f"{name}.batch_size", producer.batch_size)
         if producer.size is not None:
@@ -146,36 +146,21 @@ class Source:
             raise UsageError(f"The source gave no batches for epoch {epoch}.{again}")
         return end
 
-    def examine(self, made: Made) -> tuple[Any, int, str]:
-        """The batch with its lists marked, its count, and why it cannot be cut if it cannot."""
-        inner, hint = stage.innermost(self.producer), stage.stated_batch_size(self.producer)
+    def examine(self, made: Made) -> tuple[int, str]:
+        """The batch's count, and why it cannot be cut if it cannot."""
+        inner, hint = self._inner, len(made.samples) or stage.stated_batch_size(self.producer)
         loader = inner.given if isinstance(inner, OrderedLoader) else None
-        is_exact = self.traits.indexed or (
-            loader is not None and not isinstance(loader.dataset, IterableDataset)
-        )
-        if self.traits.indexed:
-            hint = len(made.samples)
-        elif is_exact and hint and self.size is not None and self.size > made.number * hint:
+        is_sampled = loader is not None and not isinstance(loader.dataset, IterableDataset)
+        if is_sampled and hint and self.size is not None and self.size > made.number * hint:
             hint = min(hint, self.size - made.number * hint)
         at_most = self.traits.indexed or loader is not None
-        batch, count, uncuttable = self.splitter.examine(made.batch, hint, at_most=at_most)
+        count, uncuttable = self._splitter.examine(made.batch, hint, at_most=at_most)
         if self.whole is None:
-            uncuttable = uncuttable or collating.settle_rows(
-                inner, self.splitter, batch, count, hint
-            )
-            is_one_row = count == 1 and collating.own_collate(inner) is not None
-            is_packed = (is_exact or is_one_row) and count < (hint or 0)
-            is_packed = is_packed and "skipped" not in self.producer.info()
-            is_bucketed = (
-                loader is not None
-                and loader.batch_sampler is not None
-                and loader.collate_fn is not default_collate
-                and not hint
-            )
-            self.whole = bool(uncuttable) or is_packed or is_bucketed
+            is_packed = count < len(made.samples) and "skipped" not in self.producer.info()
+            self.whole = bool(uncuttable) or is_packed
             if self.size is None and not hint and not self.traits.endless:
-                self.size = collating.size_if_full(loader, count)
-        return batch, count, uncuttable
+                self.size = stage.size_if_full(loader, count)
+        return count, uncuttable
 
     def is_last(self, task: Task | Errand, count: int) -> bool:
         """Whether the batch just made ends its epoch. Call it once that batch has been copied."""

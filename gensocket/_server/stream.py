@@ -66,6 +66,7 @@ class Options:
     slots: int = 8
     late_join: bool = True
     max_stall: float | None = None
+    rows_are_samples: bool | None = None
     config: dict[str, Any] | None = field(default=None, repr=False)
     """The resolved Hydra config, for `info`."""
     idle_exit: float | None = None

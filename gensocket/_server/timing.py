@@ -17,7 +17,6 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gensocket._source.adapters import Adapter
-from gensocket._source.composable import Composable
 from gensocket.producer import Producer
 
 KINDS = ("working", "waiting", "background")
@@ -186,8 +185,7 @@ def _walk(producer: Producer, key: str, depth: int) -> Iterator[tuple[Producer, 
     yield producer, key + name, depth
     named = vars(producer).get("sources")
     keys = {id(one): f"{key}: " for key, one in named.items()} if isinstance(named, dict) else {}
-    kind: Any = type(producer) if isinstance(producer, Composable) else Composable
-    for source in kind.wrapped(producer):
+    for source in type(producer).wrapped(producer):
         yield from _walk(source, keys.get(id(source), ""), depth + 1)
 
 
@@ -201,7 +199,7 @@ def _owners(part: Producer) -> list[Any]:
 
 def _codes(part: Producer) -> Iterator[CodeType]:
     """Its methods, and the functions defined inside them."""
-    bases = (cls for cls in type(part).__mro__ if cls not in Composable.__mro__)
+    bases = (cls for cls in type(part).__mro__ if cls not in Producer.__mro__)
     methods = [method for cls in bases for method in vars(cls).values()]
     codes = []
     if isinstance(part, Adapter):

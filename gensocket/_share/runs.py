@@ -20,7 +20,6 @@ from gensocket._share import claims, hydra_job
 from gensocket._share.hosting import Host
 from gensocket._share.plans import Plan
 from gensocket._share.seeds import Seeds
-from gensocket._source.composable import own_order
 from gensocket.consumer import Consumer
 
 log = logging.getLogger("gensocket")
@@ -119,7 +118,7 @@ class Run(Consumer):
             producer = self._plan.make(self._rows, self._seeds)
             producer.setup(torch.device("cpu"), self._host.options.seed)
             flags = np.zeros(stream.traits.samples, bool)
-            flags[own_order(producer, epoch)[: skip * self._rows]] = True
+            flags[producer.epoch_order(epoch)[: skip * self._rows]] = True
             had = Had(zlib.compress(np.packbits(flags).tobytes(), 1), epoch)
         state = saved.State(stream=stream.identity, run=stream.run, epoch=epoch, had=had)
         state.keeps_epoch = True

@@ -15,13 +15,15 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    default_collate,
+    default_convert,
 )
 
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
+from gensocket._batch.kinds import PerSample
 from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
-from gensocket._source.composable import Composable
 from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
 from gensocket._source.loader_workers import end_workers, tie_workers
 from gensocket._source.tapes import Tape, Taped
@@ -47,8 +49,12 @@ def as_producer(source: Any, name: str | None = None) -> Producer:
     check_iterable(source, name)
     check_whole(source)
     if _is_plain_loader(source):
-        return IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
-    return Batches(source)
+        adapter: Adapter = IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
+    else:
+        adapter = Batches(source)
+    stock = (None, default_collate, default_convert, PerSample)
+    adapter.rows_are_samples = getattr(source, "collate_fn", None) in stock
+    return adapter
 
 
 def check_iterable(source: Any, name: str | None = None) -> None:
@@ -153,7 +159,7 @@ class _Loaders:
             end_workers(self._idle.pop())
 
 
-class Adapter(Composable):
+class Adapter(Producer):
     """A producer around `given`, which is not one."""
 
     given: Any
@@ -174,8 +180,7 @@ class Batches(Adapter):
     def __init__(self, batches: Iterable[Any]) -> None:
         self.given = batches
         if isinstance(batches, (list, tuple)) and batches:
-            splitter = Splitter()
-            counts = [splitter.count(batch) for batch in batches]
+            counts = [Splitter().count(batch) for batch in batches]
             self.size, self.batch_size = sum(counts), max(counts)
 
     def batches(self, epoch: int) -> Iterable[Any]:

@@ -13,15 +13,13 @@ from gensocket._base.seeds import derive_seed
 
 _DRAWING = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
-    torch.randint_like,
+    *(torch.rand_like, torch.randn_like, torch.randint_like),
     *(torch.bernoulli, torch.multinomial, torch.normal, torch.poisson),
     *(Tensor.bernoulli, Tensor.multinomial),
     *(Tensor.bernoulli_, Tensor.exponential_, Tensor.normal_, Tensor.random_, Tensor.uniform_),
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, torch.binomial),
     *(torch._sample_dirichlet, torch._standard_gamma),
 }
-# Older releases of torch give these no generator argument.
-_LIKE = {torch.rand_like: Tensor.uniform_, torch.randn_like: Tensor.normal_}
 # These take no generator, and make their draws where a function mode does not see them.
 _HIDING = {
     *(functional.dropout1d, functional.dropout2d, functional.dropout3d),
@@ -77,9 +75,6 @@ class OwnGenerators(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _LIKE and kwargs.get("generator") is None:
-            options = {name: value for name, value in kwargs.items() if name != "generator"}
-            func, args, kwargs = _LIKE[func], (torch.empty_like(*args, **options),), {}
         if func is functional.dropout:
             return self._dropout(*args, **kwargs)
         if func is functional.rrelu:

@@ -8,7 +8,6 @@ import numpy as np
 
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
-from gensocket._source.composable import own_order
 from gensocket.producer import Producer
 
 Lineage = tuple[tuple[int, tuple[int, ...]], ...]
@@ -82,7 +81,7 @@ class Order:
 
     def _own_shuffle(self, epoch: int) -> np.ndarray:
         size = self._producer.size or 0
-        if (own := own_order(self._producer, epoch)) is not None:
+        if (own := type(self._producer).epoch_order(self._producer, epoch)) is not None:
             if not np.array_equal(np.sort(own), np.arange(size)):
                 raise UsageError(f"epoch_order must hold each index below {size} exactly once.")
             return np.asarray(own)

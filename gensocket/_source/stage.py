@@ -3,27 +3,28 @@
 import contextlib
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, MutableMapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._batch.samples import Samples
-from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import check_nesting, unmarked
+from gensocket._batch.splitter import Splitter, columns_of
+from gensocket._batch.tree import ARRAYS, Path, check_nesting
 from gensocket._source.adapters import Adapter, Batches, as_producer
-from gensocket._source.composable import Composable, chain, own_order
+from gensocket._source.chain import chain, may_cut
 from gensocket._source.generators import RowGenerators
 from gensocket._source.iterators import opened, tee
-from gensocket._source.rows import check_rows
 from gensocket.producer import Producer
 
 
-class Stage(Composable):
+class Stage(Producer):
     """Serves `transform(batch)` for each batch of `source`, which is anything that `serve` takes.
 
     It is indexed if the source is, has its size, order and info, and closes it. `batch_size`
@@ -82,7 +83,7 @@ class Stage(Composable):
         return self._transformed(self.source.batches(epoch), epoch, itertools.repeat([]))
 
     def epoch_order(self, epoch: int) -> Any:
-        return own_order(self.source, epoch)
+        return type(self.source).epoch_order(self.source, epoch)
 
     def info(self) -> dict[str, Any]:
         return _source_of(self).info()
@@ -97,41 +98,50 @@ class Stage(Composable):
     def _transformed(
         self, source: Iterable[Any], epoch: int, requests: Iterator[list[int]]
     ) -> Iterator[Any]:
-        before, after = splitter_for(self.source), Splitter()
-        stated = stated_batch_size(self.source)
+        splitter, stated = splitter_for(self.source), stated_batch_size(self.source)
         with opened(source) as batches:
-            for number, (made, indices) in enumerate(zip(batches, requests, strict=False)):
+            for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
                 seed = derive_seed(self.transform_seed, epoch, "batch", str(indices or number))
                 hint, samples = len(indices) or stated, None
-                check_nesting(made)
+                check_nesting(batch)
                 with contextlib.suppress(UsageError):  # What cannot be cut can be served whole.
-                    samples = before.split(made, hint)
-                batch = unmarked(made) if samples else made
+                    samples = splitter.split(batch, hint)
                 own = copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
                 with RowGenerators(seed, partial(self._row_seeds, samples, indices, epoch)):
-                    result = self._call_transform(own)
+                    # The class's, since `self.transform` is a usual name for an argument.
+                    result = type(self).transform(self, own)
                 if result is None:
                     raise UsageError(f"{type(self).__name__} got None back. Return the batch.")
                 check_nesting(result)
-                if samples is not None:
-                    after.follow(batch, samples)
-                    found = None
-                    with contextlib.suppress(UsageError):
-                        found = after.split(result, samples.count)
-                    check_rows(type(self).__name__, samples, hint, result, found)
-                    if found is not None:
-                        result = found.marked(result, counted=found.count == samples.count == hint)
+                if self.rows_are_samples and samples and 0 < samples.count <= (hint or 0):
+                    _check_rows(self, samples, result)
                 yield result
-
-    def _call_transform(self, batch: Any) -> Any:
-        # The class's, since `self.transform` is a usual name for an argument.
-        return type(self).transform(self, batch)
 
     def _row_seeds(self, samples: Samples | None, indices: list[int], epoch: int) -> list[int]:
         """A seed for each sample, or none if their indices are not known. Called at a draw."""
         self.has_drawn = True
         places = samples.places(indices) if samples and indices else None
         return [derive_seed(self.transform_seed, epoch, indices[place]) for place in places or ()]
+
+
+def _check_rows(stage: Stage, given: Samples, result: Any) -> None:
+    """The result may gain fields that describe the whole batch, but neither lose nor gain rows."""
+
+    def rows(columns: dict[Path, Any]) -> list[tuple[Any, int]]:
+        arrays = (one for one in columns.values() if isinstance(one, ARRAYS))
+        return [((one.dtype, one.shape[1:]), len(one)) for one in arrays]
+
+    new = rows(columns_of(result))
+    lost = Counter(rows(given.columns)) - Counter(new)
+    counts = {count for kind, count in new if (kind, given.count) in lost}
+    counts.add(Splitter().count(result, given.count))
+    for count in counts - {given.count}:
+        raise UsageError(
+            f"{type(stage).__name__} was given {given.count} samples, but returned {count} rows. "
+            "Keep one row per sample: stack several views along a later dimension, wrap loose "
+            "samples in gensocket.PerSample, and drop samples in the source. Or set "
+            "rows_are_samples=False, to serve its batches whole."
+        )
 
 
 def _source_of(stage: Stage) -> Producer:
@@ -204,5 +214,16 @@ def stated_batch_size(producer: Producer) -> int | None:
 
 
 def splitter_for(producer: Producer) -> Splitter:
-    """A `Splitter` that knows which collate function, if any, makes the producer's batches."""
-    return Splitter(collate_fn=getattr(_given(producer), "collate_fn", None))
+    """The `Splitter` for a producer's batches. Ask once the producer is set up."""
+    collate_fn = getattr(_given(producer), "collate_fn", None)
+    return Splitter(collate_fn=collate_fn, rows_are_samples=may_cut(producer))
+
+
+def size_if_full(loader: DataLoader | None, count: int) -> int | None:
+    """An epoch's samples, if a custom batch sampler's `len` counts only full batches of `count`."""
+    batches: Any = loader.batch_sampler if loader is not None else None
+    try:
+        is_full = batches.batch_size == count and len(batches) == len(batches.sampler) // count
+    except (AttributeError, TypeError):
+        return None
+    return len(batches) * count if is_full else None

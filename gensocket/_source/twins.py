@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gensocket._source.adapters import Batches, OrderedLoader
-from gensocket._source.composable import Composable, chain
+from gensocket._source.chain import chain
 from gensocket._source.stage import Stage, innermost, is_one_shot
 from gensocket.producer import Producer
 
@@ -27,7 +27,7 @@ def why_not(producer: Producer) -> str:
     if producer.endless or is_one_shot(producer):
         kind = "endless and not indexed" if producer.endless else "a one-shot iterator"
         return f"Its source is {kind}, so it cannot make a batch again for own_pace. {_OPTIONS}"
-    if any(isinstance(part, Composable) and part.not_replicable for part in chain(producer)):
+    if any(part.not_replicable for part in chain(producer)):
         return f"Its source is not indexed, and cannot run twice for own_pace. {_OPTIONS}"
     return ""
 

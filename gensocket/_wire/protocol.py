@@ -97,14 +97,10 @@ class Description(_Message, frozen=True):
     identity: str
     """The same for two runs whose samples come in the same order."""
     run: str
-    lists: dict[str, bool]
-    """Which of a batch's lists hold samples, for saved states."""
     info: dict[str, Any]
     """Has `fields` once a batch has been made."""
     whole: bool = False
     """With `fields`: whether the ranks of a job take whole batches in turn."""
-    in_turn: bool = False
-    """Whether they do so up to a pass's tail, because a user's collate function made them."""
 
 
 class Started(_Message, frozen=True):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from gensocket.kit import Composable, Description, Stage, UsageError, describe
+from gensocket.kit import Description, Stage, UsageError, chain, describe
 from gensocket.producer import Producer
 from gensocket.producers._cache.store import SUFFIX, other_facts
 from gensocket.producers._models import hub
@@ -44,14 +44,6 @@ def built_in(producer: Any) -> str | None:
     return kind.__name__ if kind.__module__.startswith("gensocket.producers.") else None
 
 
-def parts_of(producer: Producer) -> Iterator[Producer]:
-    """The producer, and those that it wraps at any depth."""
-    yield producer
-    kind: Any = type(producer) if isinstance(producer, Composable) else Composable
-    for source in kind.wrapped(producer):
-        yield from parts_of(source)
-
-
 def line_of(producer: Producer) -> list[Producer]:
     """The producer, and those under it whose sample i is its sample i."""
     return [producer, *(line_of(producer.source) if isinstance(producer, Stage) else ())]
@@ -61,7 +53,7 @@ class Key:
     """Made before the source's `setup`, while its attributes are still its arguments."""
 
     def __init__(self, source: Producer, device: torch.device, seed: int, version: Any) -> None:
-        parts, line = list(parts_of(source)), line_of(source)
+        parts, line = list(chain(source)), line_of(source)
         # Under a mix, a source's order decides which of its samples is the mix's sample i.
         unordered = {id(one) for part in line for one in (part, getattr(part, "given", part))}
         models = [part._model for part in parts if isinstance(part, Encode)]
@@ -73,6 +65,8 @@ class Key:
             name = attribute.lstrip("_")
             if not isinstance(owner, Producer | DataLoader):
                 return name == "training" and id(owner) in in_eval
+            if name == "rows_are_samples":  # It changes no sample.
+                return True
             is_ours = type(owner).__module__.startswith(("gensocket.", "torch."))
             is_order = name in _ORDER or (is_ours and name in _OWN_ORDER)
             is_order |= name == "size" and built_in(owner) in GENERATORS

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Samples, UsageError, check_sendable, opened, splitter_for
+from gensocket.kit import Samples, UsageError, chain, check_sendable, opened, splitter_for
 from gensocket.producer import Producer
-from gensocket.producers._cache.key import FOLDERS, GENERATORS, built_in, line_of, parts_of
+from gensocket.producers._cache.key import FOLDERS, GENERATORS, built_in, line_of
 from gensocket.producers._cache.rows import Form, form_of
 from gensocket.producers._cache.store import Store
 
@@ -20,11 +20,10 @@ class Maker:
 
     def __init__(self, source: Producer, store: Store, device: torch.device) -> None:
         self._source, self._store, self._device = source, store, device
-        self._splitter = splitter_for(source)
         self._form: Form | None = None
         self._inner = built_in(line_of(source)[-1])
         # A file that could not be read may be read the next time.
-        self._keeps_skips = not any(built_in(part) in FOLDERS for part in parts_of(source))
+        self._keeps_skips = not any(built_in(part) in FOLDERS for part in chain(source))
 
     def rows(self, batch: Any, indices: list[int], epoch: int = 0) -> Rows:
         """The samples of `batch`, which the source made for `indices`."""
@@ -70,13 +69,19 @@ class Maker:
 
     def _split(self, batch: Any, count: int) -> Samples:
         check_sendable(batch)
-        if why := self._splitter.examine(batch, count, at_most=True)[2]:
+        self._form = self._form or self._stored_form()
+        try:
+            lists = self._form.lists if self._form else None
+            samples = splitter_for(self._source).split(batch, count, lists=lists)
+            if samples.count > count:
+                raise UsageError(f"they have {samples.count} rows for {count} samples")
+        except UsageError as why:
             raise UsageError(
                 f"A cache keeps each sample apart, but cannot cut the source's batches: {why}. "
                 "Give every field one row per sample, in a gensocket.PerSample list if their "
                 "shapes differ. To keep whole batches, use producer=record, then playback."
-            )
-        return self._splitter.split(batch, count)
+            ) from None
+        return samples
 
     def _form_for(self, samples: Samples) -> Form:
         if self._form is None:

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from gensocket.kit import Samples, Splitter, Unjoinable, leaves, map_leaves
-from gensocket.producers._recording.codec import Packer, unpack
+from gensocket.producers._recording.codec import Packer, column_lists, unpack
 from gensocket.producers._tensors import upload
 
 
@@ -32,7 +32,7 @@ def form_of(samples: Samples) -> bytes:
     one = samples.take([0])
     fields = {**one.columns, **one.constants}
     on_gpu = [path for path, field in fields.items() if _is_on_gpu(field)]
-    return dumps([one.marked(one.batch(), counted=False), on_gpu])
+    return dumps([one.batch(), on_gpu])
 
 
 class Form:
@@ -40,7 +40,9 @@ class Form:
 
     def __init__(self, data: bytes, device: torch.device) -> None:
         batch, self._on_gpu = loads(data)
-        self._example, self._device = Splitter().split(batch, 1), device
+        self.lists = column_lists(batch, 1)
+        """An older file's source may not mark its lists."""
+        self._example, self._device = Splitter().split(batch, 1, lists=self.lists), device
         columns = self._example.columns
         self._widths = {path: one.nbytes for path, one in columns.items() if _is_fixed(one)}
         self._loose = [path for path in columns if path not in self._widths]

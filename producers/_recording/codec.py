@@ -1,6 +1,7 @@
 """A batch as JSON plus named tensors, and back. Recordings depend on it: only ever add to it."""
 
 import collections
+import contextlib
 import functools
 import math
 import struct
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from gensocket.kit import kind_of, restore_kind
+from gensocket import PerSample
+from gensocket.kit import Splitter, UsageError, kind_of, restore_kind
 
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
@@ -94,8 +96,33 @@ def unpack(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
         return [unpack(item, tensor) for item in node]
     if not isinstance(node, dict):
         return node
-    kind = node.get("kind")  # An older recording may name a type of which it kept only the items.
-    return restore_kind(None if kind and kind[0] == "lost" else kind, _plain(node, tensor))
+    kind, plain = node.get("kind"), _plain(node, tensor)
+    # Older files name types of which they kept only the items, and mark fields and texts too.
+    is_texts = type(plain) is tuple and all(isinstance(item, str | bytes) for item in plain)
+    if kind and (kind[0] == "lost" or kind == ["mark", False] or (kind[0] == "mark" and is_texts)):
+        return plain
+    return restore_kind(kind, plain)
+
+
+def column_lists(node: Any, count: int, path: tuple[Any, ...] = ()) -> dict[Any, bool]:
+    """For `Splitter.split`: how to read the plain lists of an older batch of `count` samples.
+
+    One of that length is a column unless its items are, and one of another length is not.
+    """
+    if type(node) is PerSample or not isinstance(node, Mapping | list | tuple):
+        return {}
+    found: dict[Any, bool] = {}
+    for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+        found |= column_lists(item, count, (*path, key))
+    if type(node) not in (list, tuple):
+        return found
+    if len(node) != count:
+        return found | {path: False}
+    with contextlib.suppress(UsageError):
+        inner = {at[len(path) :]: is_column for at, is_column in found.items()}
+        if Splitter().split(node, count, lists=inner).count == count:
+            return found
+    return {path: True}
 
 
 def _plain(node: dict[str, Any], tensor: Callable[[str], torch.Tensor]) -> Any:

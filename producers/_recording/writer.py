@@ -67,7 +67,6 @@ class Writer:
         self._manifest.update(complete=False, shards=0, samples=0, **about)
         self.broken: UsageError | None = None
         """The failure that ended the recording, if one did."""
-        self._splitter = Splitter()
         self._joinable: bool
         self._example: Samples | None = None
         self._start_shard()
@@ -136,7 +135,7 @@ class Writer:
     def _joins(self, batch: Any, count: int) -> bool:
         """Whether this batch's samples could share a batch with the recording's first."""
         try:
-            samples = self._splitter.split(batch, count)
+            samples = Splitter().split(batch, count)
             self._example = self._example or samples.take([0])
             self._example.check_joins(samples)
         except (UsageError, RuntimeError):  # Torch cannot index some rare dtypes.

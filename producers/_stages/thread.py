@@ -38,7 +38,6 @@ class Background:
         self.info: dict[str, Any] = {}
         """The producer's `info()` after its latest batch."""
         self._source, self._lend = source, lend
-        self._splitter = kit.splitter_for(source)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._reading: list[Arrivals] = []
@@ -65,6 +64,7 @@ class Background:
                 # wait for the first batch: torch reuses memory in the order of its first stream.
                 torch.cuda._lazy_call(_take_a_stream)
             self._source.setup(device, seed)
+            self._splitter = kit.splitter_for(self._source)
             self.info = self._source.info()
 
         self._seed = seed

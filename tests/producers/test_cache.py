@@ -137,7 +137,7 @@ def everything(indices):
         "words": np.array(["x" * n for n in indices]),
         "boxes": PerSample({"box": torch.ones(n, 4), "id": (n, None, b"\n")} for n in indices),
         "packed": pack_sequence([torch.arange(n + 1) for n in indices], enforce_sorted=False),
-        "about": ("v1", 2.5),
+        "about": {"version": "v1", "scale": 2.5},
     }
 
 

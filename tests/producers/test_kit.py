@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from sources import declared
 from torch import distributions
 from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import gensocket
-from gensocket import Consumer, Producer, Server, StreamEnded, kit
+from gensocket import Consumer, PerSample, Producer, Server, StreamEnded, kit
 from gensocket.producers.encode import Encode
 from gensocket.producers.map import Map
 from gensocket.producers.mix import Mix
@@ -110,7 +111,7 @@ def test_a_stage_knows_that_a_loader_collated_its_batches():
 
 def test_a_function_may_turn_collated_fields_into_samples():
     def boxes(batch):
-        return [{"box": torch.zeros(3)} for _ in batch[0]]
+        return PerSample({"box": torch.zeros(3)} for _ in batch[0])
 
     stage = Map(source=DataLoader(PAIRS, 5), function=boxes)
     assert kit.splitter_for(stage).count(epoch(stage)[0], 5) == 5
@@ -208,7 +209,7 @@ IMAGES = TensorDataset(torch.ones(8, 3), torch.arange(8))
     ],
 )
 def test_a_transform_that_changes_the_rows_is_refused(names, function):
-    with pytest.raises(kit.UsageError, match=r"given 8 samples, but returned (4|16) rows in batch"):
+    with pytest.raises(kit.UsageError, match=r"given 8 samples, but returned (4|16) rows"):
         epoch(Map(source=DataLoader(IMAGES, 8), names=names, function=function))
 
 
@@ -217,14 +218,14 @@ def test_a_transform_that_changes_the_rows_is_refused(names, function):
 )
 def test_whole_batch_fields_and_skipped_samples_are_no_change_of_rows(function):
     loader = DataLoader(IMAGES, 8, collate_fn=lambda rows: list(IMAGES[: len(rows) - 1]))
-    [batch] = epoch(Map(source=loader, function=function))
+    [batch] = epoch(Map(source=declared(loader), function=function))
     assert sorted(map(len, batch)) == [1, 7, 7]
 
 
 def test_a_mix_names_a_source_with_extra_rows():
     loader = DataLoader(IMAGES, 4, collate_fn=lambda rows: list(IMAGES[: 2 * len(rows)]))
     with pytest.raises(kit.UsageError, match="'a' gave 2 rows for 1 samples"):
-        epoch(Mix(sources={"a": loader}))
+        epoch(Mix(sources={"a": declared(loader)}))
 
 
 def test_a_stage_that_mixes_rows_is_checked_per_batch():
@@ -298,18 +299,12 @@ def test_mistakes_are_named(build, message):
         epoch(build())
 
 
-def test_a_plain_producer_keeps_the_hooks_names_for_itself():
+def test_an_attribute_hides_no_hook():
     class Own(Producer):
         size, batch_size, shuffle = 4, 4, True
 
         def make(self, indices, epoch):
             return [torch.zeros(4), torch.tensor(indices)]
-
-        def wrapped(self, *arguments):
-            raise AssertionError("This is not a hook.")
-
-        set_config = epoch_order = wrapped
-        source = sources = property(wrapped)
 
     stage = Noisy(Own())
     stage.transform = stage.wrapped = stage.set_config = stage.epoch_order = "an argument"

@@ -13,7 +13,7 @@ from toy_producers import CPU, Counting, Numbers, ReadsAhead, Skipping, column, 
 
 from gensocket import Consumer, Producer, Server
 from gensocket._base.errors import UsageError
-from gensocket._source.composable import configure
+from gensocket._source.chain import configure
 from gensocket.kit import epoch_batches
 from gensocket.producers._recording import writer
 from gensocket.producers.mix import Mix

@@ -6,6 +6,7 @@ import pytest
 import torch
 from toy_producers import Counting, Numbers, ReadsAhead, Skipping, column, first, running
 
+from gensocket import PerSample
 from gensocket._base.errors import UsageError
 from gensocket.producers.replay import Replay
 from gensocket.producers.shapes import Shapes
@@ -122,7 +123,7 @@ def test_no_pixel_changes_unless_asked_and_then_masks_follow():
         (torch.ones(4, 1, 4), {"shift": 0.3}),
         (torch.ones(4, 4, 4), {"flip": True}),
         ({"x": torch.ones(4), "y": torch.ones(4)}, {"flip": True}),
-        ([{"boxes": torch.ones(n, 4)} for n in range(4)], {"flip": True}),
+        (PerSample({"boxes": torch.ones(n, 4)} for n in range(4)), {"flip": True}),
         (torch.ones(4, 8, 8), {"transform": torch.clone}),
     ],
 )
@@ -133,7 +134,7 @@ def test_what_cannot_follow_the_image_is_refused_unless_kept(other, options):
 
 
 def test_a_transform_makes_one_tensor_of_samples_that_differ_in_size():
-    loose = [{"image": [torch.ones(3, n, n) for n in (4, 5)], "label": torch.arange(2)}]
+    loose = [{"image": PerSample(torch.ones(3, n, n) for n in (4, 5)), "label": torch.arange(2)}]
     batches = first(Replay(source=loose, transform=lambda image: image[:, :2, :2]))
     assert batches[0]["image"].shape == (2, 3, 2, 2)
 

@@ -155,7 +155,7 @@ def test_a_mask_under_an_encoders_key_is_found():
 
 def test_time_first_batches_are_refused():
     loader = torch.utils.data.DataLoader(HIDDEN, 2, collate_fn=lambda rows: torch.stack(rows, 1))
-    with pytest.raises(UsageError, match="first axis is not the samples"):
+    with pytest.raises(UsageError, match="rows_are_samples"):
         epochs(loader, flatten=True)
 
 

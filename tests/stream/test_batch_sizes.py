@@ -50,8 +50,8 @@ def mixed(samples):
         "views": [torch.tensor(samples), torch.tensor(samples) + 1000],
         "caption": tuple(f"sample {n}" for n in samples),
         "name": np.array([str(n) for n in samples]),
-        "targets": [{"boxes": torch.full((n % 4, 4), n), "id": n} for n in samples],
-        "tokens": [[n] * (n % 3) for n in samples],
+        "targets": PerSample({"boxes": torch.full((n % 4, 4), n), "id": n} for n in samples),
+        "tokens": PerSample([n] * (n % 3) for n in samples),
         "split": "train",
     }
 
@@ -59,7 +59,7 @@ def mixed(samples):
 @pytest.mark.parametrize("made", [3, 5])
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 13])
 def test_lists_are_cut_with_their_tensors(made, batch_size):
-    with Server(DataLoader(range(27), made, collate_fn=mixed)):
+    with Server(DataLoader(range(27), made, collate_fn=mixed), rows_are_samples=True):
         batches = list(Consumer(batch_size=batch_size))
     direct = DataLoader(range(27), batch_size, collate_fn=mixed)
     for got, expected in zip(batches, direct, strict=True):
@@ -72,9 +72,13 @@ def test_lists_are_cut_with_their_tensors(made, batch_size):
         assert all(got[key] == expected[key] for key in ("caption", "tokens", "split"))
 
 
+def zipped(samples):
+    return [PerSample(field) for field in zip(*samples, strict=True)]
+
+
 def test_a_detection_batch_of_loose_images_is_cut():
     samples = [(torch.full((3, 4, 2 + n), n), {"id": n}) for n in range(11)]
-    with Server(DataLoader(samples, 4, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))):
+    with Server(DataLoader(samples, 4, collate_fn=zipped), rows_are_samples=True):
         batches = list(Consumer(batch_size=5))
     assert [[image.shape[2] - 2 for image in images] for images, _ in batches] == [
         [target["id"] for target in targets] for _, targets in batches
@@ -86,39 +90,20 @@ def loose(samples):
     return [torch.full((3, 5, 5), n) for n in samples], [{"id": n} for n in samples]
 
 
-def test_a_resume_at_a_short_last_batch_reads_lists_as_before():
-    def source():
-        return DataLoader(range(11), 4, collate_fn=loose)
-
-    with Server(source()), Consumer(batch_size=2) as loader:
-        take(loader, 4)
-        state = loader.state_dict()
-    with Server(source()), Consumer(batch_size=2) as loader:
-        loader.load_state_dict(state)
-        assert [[image.shape for image in images] for images, _ in loader] == [
-            [(3, 5, 5)] * 2,
-            [(3, 5, 5)],
-        ]
-
-
 @pytest.mark.parametrize(
     ("samples", "made", "collate"),
     [
         (range(9), 4, lambda b: {"x": torch.tensor(b), "box": PerSample([n, 1, 2, 3] for n in b)}),
-        ([(torch.full((2,), n), n) for n in range(9)], 2, list),
+        ([(torch.full((2,), n), n) for n in range(9)], 2, PerSample),
         ([(torch.full((2,), n), n) for n in range(9)], 2, None),
         ([{"views": [torch.full((2,), n), torch.full((2,), -n)]} for n in range(9)], 2, None),
         ([{"texts": [f"a{n}", f"b{n}"]} for n in range(9)], 2, None),
-        (
-            [(torch.full((5,), n), {"id": n}) for n in range(9)],
-            2,
-            lambda b: list(zip(*b, strict=True)),
-        ),
+        ([(torch.full((5,), n), {"id": n}) for n in range(9)], 2, zipped),
     ],
     ids=["boxes", "uncollated", "pair", "views", "texts", "zipped"],
 )
 def test_a_list_as_long_as_the_batch_is_read_rightly(samples, made, collate):
-    with Server(DataLoader(samples, made, collate_fn=collate)):
+    with Server(DataLoader(samples, made, collate_fn=collate), rows_are_samples=True):
         assert repr(list(Consumer(batch_size=3))) == repr(
             list(DataLoader(samples, 3, collate_fn=collate))
         )
@@ -127,13 +112,13 @@ def test_a_list_as_long_as_the_batch_is_read_rightly(samples, made, collate):
 @pytest.mark.parametrize(
     ("made", "collate", "words"),
     [
-        (3, loose, r"batch\[0\] is a list of 3 items with 3 rows each.*another batch size"),
+        (8, loose, r"batch\[0\] is 8 items of one kind.*PerSample"),
         (8, lambda b: torch.zeros(35, len(b)), "35 rows in a batch of 8 samples"),
         (8, lambda b: {"crops": torch.zeros(2 * len(b))}, r"\['crops'\] has 16 rows"),
     ],
 )
 def test_batches_whose_samples_are_in_doubt_are_not_cut(made, collate, words):
-    with Server(DataLoader(range(20), made, collate_fn=collate)):
+    with Server(DataLoader(range(20), made, collate_fn=collate), rows_are_samples=True):
         for _ in range(2):  # The second time, the server has certainly seen the short last batch.
             with (
                 Consumer(batch_size=2) as cut,
@@ -156,7 +141,7 @@ def padded(samples):
 
 
 def test_padded_batches_name_the_key_and_a_size_that_works():
-    with Server(DataLoader(range(100), 12, collate_fn=padded)):
+    with Server(DataLoader(range(100), 12, collate_fn=padded), rows_are_samples=True):
         with pytest.raises(gensocket.GensocketError, match=r"batch\['data'\].*batch_size=6"):
             list(Consumer(batch_size=7))
         assert indices(Consumer(batch_size=6)) == list(range(100))
@@ -164,7 +149,11 @@ def test_padded_batches_name_the_key_and_a_size_that_works():
 
 def test_that_size_also_works_for_a_late_joiner():
     source = DataLoader(range(100), 12, shuffle=True, collate_fn=padded)
-    with Server(source, slots=2), Consumer(grace=0) as early, Consumer(batch_size=6) as late:
+    with (
+        Server(source, slots=2, rows_are_samples=True),
+        Consumer(grace=0) as early,
+        Consumer(batch_size=6) as late,
+    ):
         batches = iter(early)
         take(batches, 3)
         joined = iter(late)

@@ -33,10 +33,10 @@ def typed(numbers):
         "sound": transformers.BatchFeature({"input_values": ids.float()}),
         "output": outputs.BaseModelOutput(last_hidden_state=ids.float()),
         "image": tv_tensors.Image(ids.view(-1, 1, 1, 5)),
-        "boxes": [
+        "boxes": gensocket.PerSample(
             tv_tensors.BoundingBoxes([[0, 0, n, 2]], format="XYWH", canvas_size=(9, 20 + n))
             for n in numbers
-        ],
+        ),
         "packed": pack_sequence([torch.full((1 + n % 3,), n) for n in numbers], False),
         "max": ids.max(1),
         "size": torch.Size([4, 4]),
@@ -45,8 +45,7 @@ def typed(numbers):
 
 def check(got):
     made = typed(got["text"].input_ids[:, 0].tolist())
-    for key, plain in {"text": dict, "sound": dict, "output": dict, "max": tuple}.items():
-        assert isinstance(got[key], type(made[key])) and isinstance(got[key], plain)
+    assert all(type(got[key]) is type(made[key]) for key in ("text", "sound", "output", "max"))
     assert got["text"].to("cpu")["input_ids"].shape == made["text"]["input_ids"].shape
     assert copy.deepcopy(got["text"])[:1]["input_ids"].shape == (1, 5)
     assert got["sound"].to(torch.float64).input_values.dtype == torch.float64
@@ -67,7 +66,7 @@ def test_types_survive_cuts_joins_stages_and_recordings(options, tmp_path):
         lambda: Record(source=source, path=tmp_path / "kept"),
         lambda: Playback(path=tmp_path / "kept", shuffle=True),
     ):
-        with Server(make()), Consumer(**options) as loader:
+        with Server(make(), rows_are_samples=True), Consumer(**options) as loader:
             seen = []
             for batch in loader:
                 check(batch)

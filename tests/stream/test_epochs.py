@@ -247,7 +247,7 @@ def test_a_sampler_keeps_its_own_order():
         return DataLoader(range(4), 4, sampler=sampler, collate_fn=collate)
 
     direct = loader()
-    with Server(loader()), Consumer(batch_size=5) as consumer:
+    with Server(loader(), rows_are_samples=True), Consumer(batch_size=5) as consumer:
         assert len(consumer) == 5
         assert [indices(consumer) for _ in range(3)] == [indices(direct) for _ in range(3)]
 

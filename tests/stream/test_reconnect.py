@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from sources import Numbers, in_thread, indices, take
+from sources import Numbers, declared, in_thread, indices, take
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 import gensocket
@@ -27,7 +27,7 @@ class Sequential(gensocket.Producer):
 
 
 def sampled(sampler):
-    return DataLoader(ALL, 8, sampler=sampler, collate_fn=rows)
+    return declared(DataLoader(ALL, 8, sampler=sampler, collate_fn=rows))
 
 
 SOURCES = {

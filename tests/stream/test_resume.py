@@ -34,13 +34,13 @@ def restored(state, **options):
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 @pytest.mark.parametrize(("batch_size", "steps"), [(None, 5), (7, 3), (7, 15), (30, 1)])
 def test_a_restarted_job_goes_on_exactly(caplog, source, batch_size, steps):
-    with Server(source()), Consumer(batch_size=batch_size) as loader:
+    with Server(source(), rows_are_samples=True), Consumer(batch_size=batch_size) as loader:
         list(loader)
         batches = iter(loader)
         take(batches, steps)
         state = loader.state_dict()
         expected = list(filter(None, [indices(batches), indices(loader), indices(loader)]))
-    with Server(source()), restored(state, batch_size=batch_size) as loader:
+    with Server(source(), rows_are_samples=True), restored(state, batch_size=batch_size) as loader:
         assert loader.state_dict() == state
         assert [indices(loader) for _ in expected] == expected
     assert not caplog.records

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from sources import in_thread, take
+from sources import declared, in_thread, take
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
@@ -32,44 +32,47 @@ def random_sample(rng, depth=0):
     return lambda n: [part(n) for part in parts]
 
 
-def random_collate(rng, say, depth=0):
-    form = rng.choice(["stacked", "loose", "list", "dict"][: 4 - 2 * (depth > 1)])
+def random_collate(rng, depth=0):
+    form = rng.choice(["stacked", "loose", "tuple", "dict"][: 4 - 2 * (depth > 1)])
     if form in ("stacked", "loose"):
-        sample, loose = (
-            random_sample(rng, 2 if form == "stacked" else 0),
-            PerSample if say else list,
-        )
-        gather = default_collate if form == "stacked" else loose
+        sample = random_sample(rng, 2 if form == "stacked" else 0)
+        gather = default_collate if form == "stacked" else PerSample
         return lambda numbers: gather([sample(n) for n in numbers])
-    parts = [random_collate(rng, say, depth + 1) for _ in range(rng.randint(1, 3))]
-    if form == "dict" or say:
+    parts = [random_collate(rng, depth + 1) for _ in range(rng.randint(1, 3))]
+    if form == "dict":
         return lambda numbers: {f"key{at}": part(numbers) for at, part in enumerate(parts)}
-    return lambda numbers: [part(numbers) for part in parts]
+    return lambda numbers: tuple(part(numbers) for part in parts)
 
 
 def recut(collate, size, hint, collate_fn=None):
-    """Two batches joined, and read by a second splitter as a trainer would, then cut."""
+    """Two batches joined, then cut."""
     splitter = kit.Splitter(collate_fn=collate_fn)
-    parts = []
-    for start in (0, size):
-        marked, count, why_not = splitter.examine(collate(range(start, start + size)), hint)
-        if why_not:
-            return None
-        parts.append(kit.Splitter().split(marked, count))
+    parts = [splitter.split(collate(range(start, start + size)), hint) for start in (0, size)]
     return repr(kit.Samples.join(parts).take(slice(1, None)).batch())
 
 
 @pytest.mark.parametrize("counted", [True, False])
-@pytest.mark.parametrize("say", [True, False])
-def test_random_structures_are_cut_rightly_or_refused(say, counted):
-    cut = 0
-    for seed in range(600):
+def test_random_declared_structures_are_cut(counted):
+    for seed in range(300):
         rng = random.Random(seed)
-        collate, size = random_collate(rng, say), rng.randint(1, 4)
+        collate, size = random_collate(rng), rng.randint(1, 4)
         got = recut(collate, size, size if counted else None)
-        assert got == repr(collate(range(1, 2 * size))) or (got is None and not say), seed
-        cut += got is not None
-    assert cut > 300
+        assert got == repr(collate(range(1, 2 * size))), seed
+
+
+@pytest.mark.parametrize("hint", [None, 8])
+@pytest.mark.parametrize("item", [torch.zeros(3, 2, 2), [1, 2, 3], {"boxes": torch.zeros(3, 4)}])
+def test_loose_samples_are_not_taken_for_fields(item, hint):
+    with pytest.raises(kit.UsageError, match="PerSample"):
+        kit.Splitter().split({"loose": [item] * 8}, hint)
+
+
+def test_lists_of_plain_values_are_cut_with_the_rest():
+    batch = {"x": torch.arange(2), "meta": [{"id": 0}, {"id": 1}], "name": (None, "b"), "none": []}
+    got = kit.Splitter().split(batch).take([1]).batch()
+    assert repr(got) == repr(
+        {"x": torch.tensor([1]), "meta": [{"id": 1}], "name": ("b",), "none": []}
+    )
 
 
 def test_whatever_the_default_collate_makes_is_cut():
@@ -96,17 +99,20 @@ VIEWS = [[torch.tensor([n, n]), torch.tensor([-n, -n])] for n in range(12)]
     ("source", "expected"),
     [
         (
-            lambda: DataLoader(range(12), 3, collate_fn=rgb),
+            lambda: declared(DataLoader(range(12), 3, collate_fn=rgb)),
             DataLoader(range(12), 4, collate_fn=rgb),
         ),
-        (lambda: DataLoader(VIEWS, 2, collate_fn=list), DataLoader(VIEWS, 4, collate_fn=list)),
+        (
+            lambda: DataLoader(VIEWS, 2, collate_fn=PerSample),
+            DataLoader(VIEWS, 4, collate_fn=PerSample),
+        ),
         (lambda: DatasetProducer(dataset=VIEWS, batch_size=2, shuffle=False), DataLoader(VIEWS, 4)),
     ],
     ids=["said", "uncollated", "dataset"],
 )
 def test_square_batches_keep_their_samples_everywhere(source, expected, tmp_path):
     def same(batch):
-        return list(batch)
+        return batch
 
     for make in (
         lambda: Record(source=Map(source=source(), function=same), path=tmp_path / "kept"),
@@ -117,9 +123,10 @@ def test_square_batches_keep_their_samples_everywhere(source, expected, tmp_path
             assert repr(got) == repr(list(expected)) and type(got[0]) is list
             assert type(gensocket.peek(n=2)).__bases__[-1] is list
 
+    kind = type(next(iter(expected)))
+
     def samples(batches, hint):
-        splitter = kit.splitter_for(kit.as_producer(expected))
-        found = [splitter.split(kit.copy_batch(batch), hint) for batch in batches]
+        found = [kit.Splitter().split(kind(kit.copy_batch(one)), hint) for one in batches]
         return sorted(repr(one.take([n]).batch()) for one in found for n in range(one.count))
 
     with Server(Replay(source=source(), reuse=1, shift=0)), Consumer(batch_size=4) as loader:
@@ -128,7 +135,7 @@ def test_square_batches_keep_their_samples_everywhere(source, expected, tmp_path
 
 def test_a_mix_adds_its_field_beside_a_list_of_samples():
     mix = Mix(sources={"a": DataLoader(range(12), 3, collate_fn=rgb)}, batch_size=3)
-    with Server(mix), Consumer(batch_size=2) as loader:
+    with Server(mix, rows_are_samples=True), Consumer(batch_size=2) as loader:
         [(images, source)] = take(loader, 1)
     assert repr(images) == repr(rgb([0, 1])) and source.tolist() == [0, 0]
 
@@ -173,7 +180,6 @@ def job(states=(None,) * 3, **options):
     ("collate", "options", "steps", "served"),
     [
         (boxed, {}, [3, 3, 3], 36),
-        (packed, {}, [3, 3, 3], 36),
         (padded, {}, [4, 4, 4], 43),
         (stacked, {}, [4, 4, 4], 42),
         (padded, {"drop_last": True}, [3, 3, 3], 36),
@@ -183,7 +189,7 @@ def job(states=(None,) * 3, **options):
     ],
 )
 def test_ranks_share_any_batches(collate, options, steps, served, batch_size):
-    with Server(DataLoader(range(43), 4, collate_fn=collate), slots=2):
+    with Server(DataLoader(range(43), 4, collate_fn=collate), slots=2, rows_are_samples=True):
         results = job(batch_size=batch_size, **options)
     assert [length for length, _, _ in results] == [len(got) for _, got, _ in results] == steps
     assert sorted(n for _, got, _ in results for step in got for n in step) == list(range(served))
@@ -191,7 +197,7 @@ def test_ranks_share_any_batches(collate, options, steps, served, batch_size):
 
 @pytest.mark.parametrize(("size", "steps"), [(1, [1, 0, 0]), (7, [2, 1, 1]), (8, [2, 2, 1])])
 def test_keep_tail_gives_every_sample_once(size, steps):
-    with Server(DataLoader(range(size), 4, collate_fn=stacked)):
+    with Server(DataLoader(range(size), 4, collate_fn=stacked), rows_are_samples=True):
         results = job(batch_size=2, keep_tail=True)
     assert [length for length, _, _ in results] == [len(got) for _, got, _ in results] == steps
     assert sorted(n for _, got, _ in results for step in got for n in step) == list(range(size))
@@ -223,7 +229,8 @@ def test_the_producers_own_size_cuts_nothing(collate, wrap):
 
 
 def test_fields_are_never_taken_for_samples():
-    with Server(DataLoader(range(8), 2, collate_fn=boxed)), Consumer(batch_size=1) as loader:
+    source = DataLoader(range(8), 2, collate_fn=boxed)
+    with Server(source, rows_are_samples=True), Consumer(batch_size=1) as loader:
         with pytest.raises(gensocket.GensocketError, match=r"batch\[1\] has 5 rows"):
             list(loader)
         assert [part.shape for part in gensocket.peek(n=1)] == [(2,), (5, 6)]
@@ -263,77 +270,49 @@ def ranks_read(world_size=2, **options):
     "make",
     [
         lambda collate: DataLoader(range(16), 4, collate_fn=collate),
-        lambda collate: DataLoader(range(16), 4, collate_fn=collate, num_workers=1),
+        lambda collate: Map(
+            source=DataLoader(range(16), 4, collate_fn=collate), function=lambda b: b
+        ),
         lambda collate: DatasetProducer(
             dataset=range(16), batch_size=4, shuffle=False, collate_fn=collate
         ),
     ],
-    ids=["loader", "worker", "dataset"],
+    ids=["loader", "stage", "dataset"],
 )
-@pytest.mark.parametrize(
-    "collate", [yolo([2, 0, 1, 1]), yolo([1, 1, 1, 1]), time_first(4), time_first(3)]
-)
+@pytest.mark.parametrize("collate", [yolo([2, 0, 1, 1]), time_first(4), packed])
 def test_rows_that_add_up_by_chance_are_not_cut(make, collate):
     expected = list(DataLoader(range(16), 4, collate_fn=collate))
     with Server(make(collate)):
         assert repr(ranks_read()) == repr([expected[0::2], expected[1::2]])
         with (
             Consumer(batch_size=2) as loader,
-            pytest.raises(gensocket.GensocketError, match=r"cannot be cut.*could"),
+            pytest.raises(gensocket.GensocketError, match=r"cannot be cut.*rows_are_samples=True"),
         ):
             next(iter(loader))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_square_rows_that_are_samples_are_cut_though_sorted_or_random(workers):
-    def collate(numbers):
-        rows = torch.tensor(sorted(numbers))[:, None].repeat(1, 4)
-        return rows, torch.rand(len(numbers), 4, generator=noise)
-
-    noise = torch.Generator()
-    source = DataLoader(range(8), 4, collate_fn=collate, num_workers=workers)
-    with Server(source), Consumer(batch_size=2) as loader:
-        assert [rows[:, 0].tolist() for rows, _ in loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
-
-
-def flattened(numbers):
-    return {"ids": torch.tensor([[n for n in numbers for _ in range(1 + n)]])}
+def test_any_source_can_be_declared_whole_and_a_recording_keeps_that(tmp_path):
+    for make, options in (
+        (
+            lambda: Record(source=DataLoader(range(16), 4), path=tmp_path),
+            {"rows_are_samples": False},
+        ),
+        (lambda: Playback(path=tmp_path), {}),
+    ):
+        with Server(make(), **options):
+            assert [got[0].tolist() for got in ranks_read()] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+            assert "rows_are_samples" in ranks_read(1, batch_size=2)[0]
 
 
-class Counting(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(range(16))
-
-
-@pytest.mark.parametrize("dataset", [range(16), Counting()], ids=["map", "iterable"])
-@pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize("batch_size", [1, 2])
-def test_samples_packed_into_one_row_are_not_cut(dataset, world_size, batch_size):
-    with Server(DataLoader(dataset, 4, collate_fn=flattened)):
-        for got in ranks_read(world_size, batch_size=batch_size):
-            assert "packed into one row" in got and "leave batch_size unset" in got
-    with Server(DataLoader(dataset, 4, collate_fn=flattened)):
-        ids = [batch["ids"][0] for got in ranks_read(world_size) for batch in got]
-    assert torch.cat(ids).unique().tolist() == list(range(16))
-
-
-def test_packed_rows_of_one_length_are_joined():
-    with Server(DataLoader(range(16), 4, collate_fn=packed)), Consumer(batch_size=2) as loader:
-        assert [ids.shape for ids, _ in loader] == [(2, 8)] * 2
-
-
-def test_ranks_do_not_lose_a_row_of_every_packed_batch():
-    def collate(numbers):
-        return torch.zeros(3, 9 + numbers[0])
-
-    with Server(DataLoader(range(32), 8, collate_fn=collate)):
-        for got in ranks_read(batch_size=2):
-            assert "Leave batch_size unset" in got and "use batch_size" not in got
+def test_a_stage_that_cuts_needs_the_declaration():
+    mix = Mix(sources={"a": DataLoader(range(8), 4, collate_fn=stacked)})
+    with pytest.raises(kit.UsageError, match="rows_are_samples=True"):
+        mix.setup(torch.device("cpu"), 0)
 
 
 def test_the_size_that_ranks_are_advised_works():
     def server():
-        return Server(DataLoader(range(48), 12, collate_fn=padded))
+        return Server(DataLoader(range(48), 12, collate_fn=padded), rows_are_samples=True)
 
     with server():
         for got in ranks_read(batch_size=4):

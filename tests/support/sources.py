@@ -8,6 +8,7 @@ import torch
 from processes import DEADLINE, eventually, parent
 
 import gensocket
+from gensocket.kit import as_producer
 from gensocket.status import streams
 
 
@@ -75,3 +76,10 @@ def status(name="default"):
 def until_waiting(count=1, name="default"):
     """Until that many trainers are waiting for the stream."""
     eventually(lambda: sum(t["state"] == "waiting" for t in status(name)["trainers"]) >= count)
+
+
+def declared(loader):
+    """A DataLoader whose own collate function gives one row per sample."""
+    producer = as_producer(loader)
+    producer.rows_are_samples = True
+    return producer
