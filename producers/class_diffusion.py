@@ -33,7 +33,7 @@ class ClassDiffusion(DiffusionBase):
     def __init__(
         self,
         *,
-        model: str | os.PathLike[str] = "facebook/DiT-XL-2-256",
+        model: Any = "facebook/DiT-XL-2-256",
         revision: str | None = None,
         classes: Sequence[str] | None = None,
         class_weights: Weights | None = None,
@@ -50,6 +50,8 @@ class ClassDiffusion(DiffusionBase):
         variant: str | None = None,
         pixels: str = "float32",
         graphs: bool = True,
+        noise: bool = False,
+        views: int | None = None,
     ) -> None:
         super().__init__(
             model=model,
@@ -64,6 +66,8 @@ class ClassDiffusion(DiffusionBase):
             variant=variant,
             pixels=pixels,
             graphs=graphs,
+            noise=noise,
+            views=views,
         )
         check_weights(class_weights)
         self._classes = check_names(classes) or []
@@ -83,7 +87,7 @@ class ClassDiffusion(DiffusionBase):
                 "Set null_label, or guidance=1 if it has none."
             )
         if self._latents and decoder_of(pipeline) is None:
-            raise UsageError(f"{self._model!r} works on pixels, not latents. Set latents=false.")
+            raise UsageError(f"{self._name!r} works on pixels, not latents. Set latents=false.")
         # A batch's labels count from 0 with no gap, wherever the model keeps its null label.
         self._embeddings = np.array([number for number in range(count) if number != null_label])
         self._classes = self._names(pipeline)
@@ -94,15 +98,15 @@ class ClassDiffusion(DiffusionBase):
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
         labels = self._draw(indices)
-        samples = self._sampler.denoise(self._generators(indices), *self._labels(indices))
         return {
-            **self._served(
-                samples if self._latents else self._sampler.decode(samples), self._latents
-            ),
+            **self._sampled(indices, self._latents),
             "label": self._tensor(labels),
             "prompt": [self._classes[label] for label in labels],
             "index": self._tensor(indices),
         }
+
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
+        return super().vary(images, generators, self._embeddings[given].tolist())
 
     def info(self) -> dict[str, Any]:
         return {**super().info(), "classes": list(self._classes)}
@@ -111,7 +115,7 @@ class ClassDiffusion(DiffusionBase):
         return draw(self._shares, uniforms(self._seed, self._split, indices, "label"))
 
     def _labels(self, indices: list[int]) -> list[torch.Tensor]:
-        return [self._tensor(self._embeddings[self._draw(indices)])]
+        return [self._tensor(self._embeddings[self._draw(indices)].repeat(self._views or 1))]
 
     def _conditioning(self, model: Any) -> tuple[int, int | None, float]:
         """How many labels the model takes, which of them means no class, and the guidance."""
@@ -121,14 +125,14 @@ class ClassDiffusion(DiffusionBase):
             count = model.class_embedding.num_embeddings
         elif is_unet and model.config.class_embed_type == "timestep":
             if not self._classes:
-                raise UsageError(f"{self._model!r} does not say its classes. Name them in classes.")
+                raise UsageError(f"{self._name!r} does not say its classes. Name them in classes.")
             count = len(self._classes) + (null_label is not None)
         elif type(model).__name__ == "DiTTransformer2DModel":
             count, usual = model.config.num_embeds_ada_norm + 1, _DIT_GUIDANCE
             null_label = count - 1 if null_label is None else null_label
         else:
             raise UsageError(
-                f"{self._model!r} is neither a DiT nor a UNet with class embeddings. Use "
+                f"{self._name!r} is neither a DiT nor a UNet with class embeddings. Use "
                 "producer=diffusion if it takes no labels, or producer=text_to_image."
             )
         if null_label is not None and null_label >= count:
@@ -139,8 +143,9 @@ class ClassDiffusion(DiffusionBase):
 
     def _names(self, pipeline: Any) -> list[str]:
         if not self._classes:
-            # Read from the file, as the pipeline keeps only the reverse map, which loses twins.
-            known = pipeline.load_config(pipeline.name_or_path).get("id2label") or {}
+            known = {str(label): name for name, label in getattr(pipeline, "labels", {}).items()}
+            if pipeline.name_or_path:  # The pipeline keeps only the reverse map, which loses twins.
+                known = pipeline.load_config(pipeline.name_or_path).get("id2label") or known
             return [known.get(str(label), str(label)) for label in range(len(self._embeddings))]
         if len(self._classes) != len(self._embeddings):
             raise UsageError(

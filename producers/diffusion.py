@@ -18,21 +18,24 @@ class Diffusion(DiffusionBase):
     """
 
     def setup(self, device: torch.device, seed: int) -> None:
+        if self._views:
+            raise UsageError("views share a class or a prompt, and this model has none. Unset it.")
         pipeline = self._load(device, seed)
         model = denoiser_of(pipeline)
         if type(model).__name__ != "UNet2DModel" or model.class_embedding is not None:
             raise UsageError(
-                f"{self._model!r} is not an unconditional image model. Use "
+                f"{self._name!r} is not an unconditional image model. Use "
                 "producer=class_diffusion if it takes labels, or producer=text_to_image."
             )
         if hasattr(pipeline.scheduler, "step_correct") and isinstance(self._scheduler, str):
+            if self._noise or self._strength:
+                raise UsageError("A score-based model can neither serve its noise nor vary images.")
             self._sampler = _PredictorCorrector(pipeline, self._prepare(pipeline, self._scheduler))
         else:
             self._sampler = self._build_sampler(pipeline, labelled=False)
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        images = self._sampler.decode(self._sampler.denoise(self._generators(indices)))
-        return {**self._served(images.to(self._device)), "index": self._tensor(indices)}
+        return {**self._sampled(indices), "index": self._tensor(indices)}
 
 
 class _PredictorCorrector:

@@ -47,7 +47,7 @@ class TextToImage(DiffusionBase):
     def __init__(
         self,
         *,
-        model: str | os.PathLike[str] = "stable-diffusion-v1-5/stable-diffusion-v1-5",
+        model: Any = "stable-diffusion-v1-5/stable-diffusion-v1-5",
         revision: str | None = None,
         prompts: str | Sequence[str] | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
@@ -71,6 +71,8 @@ class TextToImage(DiffusionBase):
         pixels: str = "float32",
         lora: str | os.PathLike[str] | None = None,
         lora_scale: float = 1.0,
+        noise: bool = False,
+        views: int | None = None,
     ) -> None:
         super().__init__(
             model=model,
@@ -84,6 +86,8 @@ class TextToImage(DiffusionBase):
             split=split,
             variant=variant,
             pixels=pixels,
+            noise=noise,
+            views=views,
         )
         check_weights(class_weights)
         self._weights = class_weights
@@ -111,7 +115,7 @@ class TextToImage(DiffusionBase):
         self._guidance = check_guidance(guidance)
         self._lora, self._lora_scale = check_lora(lora, lora_scale)
         self._options: dict[str, Any] = {}
-        self._noise: Any = contextlib.nullcontext()
+        self._draws: Float32Noise | None = None
         self._pipeline: Any = None
         self._skipped = self._streak = 0
 
@@ -122,10 +126,10 @@ class TextToImage(DiffusionBase):
         require("transformers", "text")
         lora = None if self._lora is None else find_lora(self._lora)
         pipeline = self._load(device, seed)
-        families.check_pipeline(pipeline, self._model, self._latents)
+        families.check_pipeline(pipeline, self._name, self._latents)
         if self._latents and getattr(pipeline, "safety_checker", None) is not None:
             log.warning("The safety checker sees only pixels, so latents are served unchecked.")
-        names = [name for name in (self._model, self._lora) if name]
+        names = [name for name in (self._name, self._lora) if name]
         distilled = distilled_defaults(pipeline, names, self._steps)
         guidance = self._guidance
         if distilled:
@@ -143,29 +147,42 @@ class TextToImage(DiffusionBase):
             denoiser_of(pipeline).compile()
         parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         dtypes = {weight.dtype for part in parts for weight in part.parameters()}
-        if any(map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})):
-            self._noise = Float32Noise()
+        if self._noise or any(map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})):
+            self._draws = Float32Noise()
             if denoiser_of(pipeline) is not None and not self._compile:
-                self._noise.skip(denoiser_of(pipeline))
+                self._draws.skip(denoiser_of(pipeline))
+        if self._strength:
+            pipeline, options = families.from_images(pipeline, self._options)
+            self._options = options | {"strength": self._strength}
         self._pipeline = pipeline
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        chosen = self._order.choose(indices)
-        count = len(indices) if families.takes_batches(self._pipeline) else 1
-        runs = [
-            self._run(indices[at : at + count], chosen[at : at + count])
-            for at in range(0, len(indices), count)
-        ]
-        samples = torch.cat([samples for samples, _ in runs])
-        kept = self._unblanked([row for _, blanked in runs for row in blanked], indices, chosen)
+        chosen, views = self._order.choose(indices), self._views or 1
+        prompts = [self._prompts.texts[number] for number in chosen]
+        each = [prompt for prompt in prompts for _ in range(views)]
+        samples, noise, blanked = self._run(each, self._generators(indices))
+        names = [f"sample {n} ({prompt!r})" for n, prompt in zip(indices, prompts, strict=True)]
+        kept = self._unblanked(blanked.view(-1, views).any(1).tolist(), names)
+        batch = self._served(samples, self._latents, noise)
         if len(kept) < len(indices):
-            samples = samples[self._tensor(kept)]
-        batch = self._served(samples, self._latents)
+            batch = {key: column[self._tensor(kept)] for key, column in batch.items()}
         if self._prompts.labels:
             batch["label"] = self._tensor([self._prompts.labels[chosen[row]] for row in kept])
-        batch["prompt"] = [self._prompts.texts[chosen[row]] for row in kept]
+        batch["prompt"] = [prompts[row] for row in kept]
         batch["index"] = self._tensor([indices[row] for row in kept])
         return batch
+
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
+        """An image whose variation the safety checker blanks stays as it was."""
+        side = self._pipeline.image_processor.config.vae_scale_factor
+        if images.shape[1] != 3 or any(length % side for length in images.shape[2:]):
+            raise UsageError(
+                f"{self._name!r} takes RGB images whose sides are multiples of {side}, not of "
+                f"shape {tuple(images.shape[1:])}. Set the source's resolution."
+            )
+        samples, _, blanked = self._run(given, generators, images)
+        self._unblanked(blanked.tolist(), [f"a variation of {prompt!r}" for prompt in given])
+        return images.where(upload(blanked, self._device).view(-1, 1, 1, 1), self._finite(samples))
 
     def info(self) -> dict[str, Any]:
         classes = {"classes": list(self._prompts.classes)} if self._prompts.classes else {}
@@ -174,33 +191,47 @@ class TextToImage(DiffusionBase):
     def close(self) -> None:
         self._pipeline = None
 
-    def _run(self, indices: list[int], chosen: list[int]) -> tuple[torch.Tensor, list[bool]]:
-        """One call of the pipeline: its samples, and whether the safety checker blanked each."""
+    def _run(
+        self, prompts: list[str], generators: list[Any], images: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+        """The samples, their noise if it is served, and which the safety checker blanked."""
+        count = len(prompts) if families.takes_batches(self._pipeline) else 1
+        read = families.latents_of if self._latents else families.images_of
+        samples, blanked = [], torch.zeros(len(prompts), dtype=torch.bool)
+        drawn: list[torch.Tensor] = []
+        if self._draws is not None:
+            self._draws.drawn = drawn
+        for rows in (slice(at, at + count) for at in range(0, len(prompts), count)):
+            starts = None if images is None else images[rows]
+            output = self._call(prompts[rows], generators[rows], starts)
+            samples.append(upload(read(self._pipeline, output, self._side), self._device))
+            for name in _BLANKED:
+                if (found := getattr(output, name, None)) is not None:
+                    blanked[rows] |= torch.tensor(list(map(bool, found)))
+        self._check_paired(not self._noise or len(drawn) == len(prompts))
+        noise = upload(torch.cat(drawn), self._device) if self._noise else None
+        return torch.cat(samples), noise, blanked
+
+    def _call(self, prompts: list[str], generators: list[Any], images: torch.Tensor | None) -> Any:
         options = dict(self._options)
         if "negative_prompt" in options:
-            options["negative_prompt"] = [options["negative_prompt"]] * len(chosen)
-        generators = self._generators(indices)
+            options["negative_prompt"] = [options["negative_prompt"]] * len(prompts)
+        if images is not None:
+            options["image"] = images
+            if "height" in families.arguments_of(self._pipeline):
+                options["height"], options["width"] = images.shape[2:]
         families.seed_steps(self._pipeline.scheduler, generators)
-        with torch.inference_mode(), self._noise:
-            output = self._pipeline(
-                prompt=[self._prompts.texts[number] for number in chosen],
-                generator=generators,
-                **options,
-            )
-        read = families.latents_of if self._latents else families.images_of
-        samples = upload(read(self._pipeline, output, self._side), self._device)
-        reports = [found for name in _BLANKED if (found := getattr(output, name, None)) is not None]
-        return samples, [any(found[row] for found in reports) for row in range(len(indices))]
+        with torch.inference_mode(), self._draws or contextlib.nullcontext():
+            return self._pipeline(prompt=prompts, generator=generators, **options)
 
-    def _unblanked(self, blanked: list[bool], indices: list[int], chosen: list[int]) -> list[int]:
+    def _unblanked(self, blanked: list[bool], names: list[str]) -> list[int]:
         """The rows that the safety checker left alone."""
         kept = []
-        for row, index in enumerate(indices):
+        for row, name in enumerate(names):
             if blanked[row]:
                 self._skipped += 1
                 self._streak += 1
-                prompt = self._prompts.texts[chosen[row]]
-                log.warning("Skipped sample %d (%r): the safety checker blanked it.", index, prompt)
+                log.warning("Skipped %s: the safety checker blanked it.", name)
             else:
                 self._streak = 0
                 kept.append(row)

@@ -15,5 +15,7 @@ dtype: auto  # auto (float16 on a GPU; on a CPU float32, or bfloat16 where a fit
 compile: false  # torch.compile the network: faster steps after a slow start
 graphs: true  # on a GPU, replay the network from CUDA graphs
 pixels: float32  # float32 in [0, 1], or uint8 in 0 to 255, which is a quarter of the bytes
+noise: false  # also serve `noise`, the standard normal draw that each image starts from
+views: null  # a number: each sample holds that many images of its class, along a second axis
 size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
 split: train  # any name; splits share no sample, so use another for validation

@@ -22,5 +22,7 @@ scheduler: checkpoint  # checkpoint (its own), auto (a few-step solver), unipc, 
 dtype: auto  # auto (the model's half precision on a GPU, float32 on a CPU), float32, float16 or bfloat16
 compile: false  # torch.compile the network: faster steps after a slow start
 pixels: float32  # float32 in [0, 1], or uint8 in 0 to 255, which is a quarter of the bytes
+noise: false  # also serve `noise`, the standard normal draw that each image starts from
+views: null  # a number: each sample holds that many images of its prompt, along a second axis
 size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
 split: train  # any name; splits share no sample, so use another for validation

@@ -10,9 +10,14 @@ import torch
 
 from gensocket.kit import UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._diffusion.loading import load_pipeline
+from gensocket.producers._diffusion.loading import check_model, load_pipeline, name_of
 from gensocket.producers._diffusion.noise import sample_generators
-from gensocket.producers._diffusion.parts import decoder_of, denoiser_of, use_channels_last
+from gensocket.producers._diffusion.parts import (
+    decoder_of,
+    denoiser_of,
+    image_shape,
+    use_channels_last,
+)
 from gensocket.producers._diffusion.sampler import Sampler
 from gensocket.producers._diffusion.schedulers import (
     build_scheduler,
@@ -41,10 +46,14 @@ def check_guidance(value: float | None) -> float | None:
 class DiffusionBase(Producer):
     """An indexed producer whose sample i depends on the seed, the split and i alone."""
 
+    _taken_over: Any = None
+    _strength = 0.0
+    """Both are set by `setup_to_vary`."""
+
     def __init__(
         self,
         *,
-        model: str | os.PathLike[str] = "google/ddpm-cifar10-32",
+        model: Any = "google/ddpm-cifar10-32",
         revision: str | None = None,
         batch_size: int | None = None,
         steps: int | None = None,
@@ -56,16 +65,18 @@ class DiffusionBase(Producer):
         variant: str | None = None,
         pixels: str = "float32",
         graphs: bool = True,
+        noise: bool = False,
+        views: int | None = None,
     ) -> None:
-        if not isinstance(model, (str, os.PathLike)) or not str(model):
-            raise UsageError(f"model must be a hub name or a folder, not {model!r}.")
-        for name, value in (("batch_size", batch_size), ("steps", steps), ("size", size)):
+        counts = {"batch_size": batch_size, "steps": steps, "size": size, "views": views}
+        for name, value in counts.items():
             if value is not None:
                 checks.whole(name, value)
         self.size = size
         self.shuffle = size is not None
         self.batch_size = batch_size or 0  # Zero is settled in setup, unless a wrapper sets it.
-        self._model = os.fspath(model)
+        self._model = check_model(model)
+        self._noise, self._views = checks.flag("noise", noise), views
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = check_scheduler(scheduler)
@@ -80,15 +91,37 @@ class DiffusionBase(Producer):
         self._commit: str | None = None
         self._sampler: Any = None
 
+    def setup_to_vary(self, pipeline: Any, strength: float, device: torch.device) -> None:
+        """In place of `setup`: take over `pipeline`, to run the last `strength` of its steps."""
+        self._taken_over, self._strength = pipeline, strength
+        self.setup(device, 0)
+
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
+        """Variations of images in [0, 1]. `given` has their labels or prompts, if it takes any."""
+        if images.shape[1:] != (shape := image_shape(self._taken_over)):
+            raise UsageError(
+                f"{self._name!r} takes images of shape {shape}, not {tuple(images.shape[1:])}. Set "
+                "the source's resolution, or resize in a map stage."
+            )
+        samples = self._sampler.vary(images, generators, *([self._tensor(given)] if given else []))
+        return self._finite(self._sampler.decode(samples)).clamp_(0, 1)
+
     def info(self) -> dict[str, Any]:
-        return ({"revision": self._commit} if self._commit else {}) | pixels_info(self._pixels)
+        about = {"revision": self._commit, "views": self._views}
+        return {key: value for key, value in about.items() if value} | pixels_info(self._pixels)
 
     def close(self) -> None:
         self._sampler = None
 
+    @property
+    def _name(self) -> str:
+        return name_of(self._model)
+
     def _load(self, device: torch.device, seed: int) -> Any:
         """The checkpoint's pipeline, still on the CPU, so that it can be refused cheaply."""
         self._device, self._seed = device, seed
+        if self._taken_over is not None:
+            return self._taken_over
         pipeline, self._commit = load_pipeline(
             self._model, self._revision, self._variant, self._dtype, device
         )
@@ -102,6 +135,8 @@ class DiffusionBase(Producer):
                 "Set scheduler to a name, such as checkpoint or unipc."
             )
         pipeline.scheduler, steps = build_scheduler(scheduler, pipeline, self._steps)
+        if self._strength and not int(steps * self._strength):
+            raise UsageError(f"strength={self._strength} runs none of {steps} steps. Raise either.")
         log.info("Sampling with %d steps of %s.", steps, type(pipeline.scheduler).__name__)
         self._place(pipeline)
         return steps
@@ -113,10 +148,10 @@ class DiffusionBase(Producer):
         scheduler, table = self._scheduler, None
         if scheduler == "auto" and self._steps is None and self._commit:
             scheduler = SHIPPED.get(self._model, scheduler)
-        if isinstance(scheduler, Path):
+        if isinstance(scheduler, Path) and not self._strength:  # It must start from pure noise.
             pipeline.scheduler, _ = build_scheduler("auto", pipeline, None)
             check_fittable(pipeline.scheduler)
-            table = fitted_table(scheduler, pipeline, self._model, guidance, self._steps)
+            table = fitted_table(scheduler, pipeline, self._name, guidance, self._steps)
             steps = len(table.timesteps)
             log.info("Sampling with %d steps of the fitted solver %s.", steps, scheduler.name)
             self._place(pipeline)
@@ -126,10 +161,16 @@ class DiffusionBase(Producer):
         if self._dtype == "auto" and on_cpu and table and table.bfloat16 and has_bfloat16():
             denoiser_of(pipeline).bfloat16()
         sampler = Sampler(
-            pipeline, steps, table, compile=self._compile, guidance=guidance, null_label=null_label
+            pipeline,
+            steps,
+            table,
+            compile=self._compile,
+            guidance=guidance,
+            null_label=null_label,
+            first=steps - int(steps * self._strength) if self._strength else None,
         )
         if self._graphs and self._device.type == "cuda":
-            sampler.capture(self.batch_size, labelled)
+            sampler.capture(self.batch_size * (self._views or 1), labelled)
         return sampler
 
     def _place(self, pipeline: Any) -> None:
@@ -137,10 +178,11 @@ class DiffusionBase(Producer):
         for part in (denoiser_of(pipeline), decoder_of(pipeline)):
             if part is not None and self._device.type == "cpu":
                 use_channels_last(part)
-        self.batch_size = self.batch_size or _batch_size_for(pipeline, self._device)
+        usual = _batch_size_for(pipeline, self._device) // (self._views or 1)
+        self.batch_size = self.batch_size or usual or 1
 
     def _generators(self, indices: list[int]) -> list[torch.Generator]:
-        return sample_generators(self._seed, self._split, indices)
+        return sample_generators(self._seed, self._split, indices, self._views or 1)
 
     def _labels(self, indices: list[int]) -> list[torch.Tensor]:
         """What the denoiser is told about these samples."""
@@ -149,18 +191,48 @@ class DiffusionBase(Producer):
     def _tensor(self, numbers: Any) -> torch.Tensor:
         return upload(numbers, self._device, torch.int64)
 
-    def _served(self, samples: torch.Tensor, latents: bool = False) -> dict[str, Any]:
-        """A batch's first field, unless the model overflowed: no trainer should learn from NaN."""
+    def _sampled(self, indices: list[int], latents: bool = False) -> dict[str, Any]:
+        """A batch's first fields, from our own sampler."""
+        generators, noise = self._generators(indices), None
+        samples = self._sampler.denoise(generators, *self._labels(indices))
+        if self._noise:
+            fresh = self._generators(indices)
+            noise = self._sampler.noise(fresh)
+            self._check_paired(fresh[0].get_state().equal(generators[0].get_state()))
+        samples = samples if latents else self._sampler.decode(samples)
+        return self._served(samples.to(self._device), latents, noise)
+
+    def _check_paired(self, drew_once: bool) -> None:
+        if not drew_once:
+            raise UsageError(
+                f"{self._name!r} draws more noise as it goes, so its starting noise does not "
+                "decide the image. Set a scheduler that draws none, such as ddim, or noise=false."
+            )
+
+    def _served(
+        self, samples: torch.Tensor, latents: bool, noise: torch.Tensor | None
+    ) -> dict[str, Any]:
+        """A batch's first fields, from tensors with a row for each view."""
+        samples = self._finite(samples)
+        if latents:
+            batch = {"latent": samples}
+        else:
+            batch = {"image": as_pixels(samples.clamp_(0, 1), self._pixels)}
+        if noise is not None:
+            batch["noise"] = noise.float()
+        if self._views:
+            return {key: rows.unflatten(0, (-1, self._views)) for key, rows in batch.items()}
+        return batch
+
+    def _finite(self, samples: torch.Tensor) -> torch.Tensor:
+        """`samples` in float32, unless the model overflowed: no trainer should learn from NaN."""
         if not samples.isfinite().all():
             raise UsageError(
-                f"{self._model!r} gave NaN or infinite values. In half precision, set "
+                f"{self._name!r} gave NaN or infinite values. In half precision, set "
                 "dtype=bfloat16 or float32; otherwise try scheduler=checkpoint."
             )
         # A copy, because autograd refuses a tensor that was made in inference mode.
-        samples = samples.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        if latents:
-            return {"latent": samples}
-        return {"image": as_pixels(samples.clamp_(0, 1), self._pixels)}
+        return samples.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _batch_size_for(pipeline: Any, device: torch.device) -> int:

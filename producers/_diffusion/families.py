@@ -38,6 +38,7 @@ _BATCHED = re.compile(
     r"|PixArt(Alpha|Sigma)|Sana(Sprint)?|HunyuanDiT|AuraFlow|CogView3Plus|Lumina2?"
     r"|Bria|Krea2|Ideogram4|StableUnCLIP|StableCascadeCombined)Pipeline"
 )
+_VARIED = re.compile(r"(StableDiffusion(3|XL)?|LatentConsistencyModel|Flux|(Qwen|Z)Image)Pipeline")
 # Their loops leave out steps that the other schedulers need.
 _SCHEDULERS = {
     "Kandinsky3Pipeline": ("ddim", "ddpm"),
@@ -85,6 +86,20 @@ def check_pipeline(pipeline: Any, model: str, latents: bool) -> None:
         raise _no_latents(pipeline)
 
 
+def from_images(pipeline: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The img2img pipeline with the same parts, and `options` with the same guidance for it."""
+    from diffusers import AutoPipelineForImage2Image
+
+    if not _VARIED.fullmatch(type(pipeline).__name__):
+        raise UsageError(
+            f"image_to_image cannot run a {type(pipeline).__name__}. Set model to a Stable "
+            "Diffusion (1 to 3, or XL), LCM, FLUX.1, Qwen-Image or Z-Image checkpoint."
+        )
+    varying = AutoPipelineForImage2Image.from_pipe(pipeline)
+    varying.set_progress_bar_config(disable=True)
+    return varying, {"guidance_scale": arguments_of(pipeline)["guidance_scale"].default} | options
+
+
 def scheduler_for(pipeline: Any, name: str | Path, distilled: bool) -> str | Path:
     """`name`, where `auto` gives way to the checkpoint's scheduler if no other would be right."""
     own = pipeline.scheduler
@@ -130,7 +145,7 @@ def call_options(pipeline: Any, steps: int, side: int | None, latents: bool) -> 
 
 def takes_batches(pipeline: Any) -> bool:
     """Whether an image is known not to depend on the other prompts of the same call."""
-    return bool(_BATCHED.fullmatch(type(pipeline).__name__))
+    return bool(_BATCHED.fullmatch(type(pipeline).__name__.replace("Img2Img", "")))
 
 
 def seed_steps(scheduler: Any, generators: list[torch.Generator]) -> None:

@@ -1,7 +1,9 @@
 """Reading a checkpoint in the right precision, from a folder, a single file or the hub."""
 
+import copy
 import json
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,10 +23,27 @@ log = logging.getLogger(__name__)
 _FLOAT16 = ("DiT", "PixArt", "StableDiffusion3", "HunyuanDiT", "AuraFlow")
 
 
+def check_model(model: Any) -> Any:
+    """A name or path as a string, or a loaded pipeline."""
+    if isinstance(model, str | os.PathLike) and str(model):
+        return os.fspath(model)
+    if not any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__):
+        raise UsageError(f"model must be a hub name, a folder or a pipeline, not {model!r:.80}.")
+    return model
+
+
+def name_of(model: Any) -> str:
+    return model if isinstance(model, str) else str(model.name_or_path or type(model).__name__)
+
+
 def load_pipeline(
-    model: str, revision: str | None, variant: str | None, precision: str, device: torch.device
+    model: Any, revision: str | None, variant: str | None, precision: str, device: torch.device
 ) -> tuple[Any, str | None]:
     """The diffusers pipeline in a folder, a file or on the hub, and its commit if it has one."""
+    if not isinstance(model, str):
+        if (revision, variant) != (None, None):
+            raise UsageError("revision and variant choose files. Unset them for a loaded pipeline.")
+        return _copy(model, precision), None
     path = Path(model).expanduser()
     if path.is_dir():
         return _read_folder(path, model, variant, precision, device), None
@@ -74,6 +93,17 @@ def dtypes_for(
     if dtype == torch.float16 and family.startswith("Sana"):
         return {"default": dtype, "text_encoder": torch.bfloat16, "vae": torch.bfloat16}
     return {"default": dtype}
+
+
+def _copy(loaded: Any, precision: str) -> Any:
+    """We change a pipeline's parts, and its owner may go on using or training them."""
+    pipeline = copy.deepcopy(loaded)
+    for part in pipeline.components.values():
+        if isinstance(part, torch.nn.Module):
+            part.eval()
+    if precision != "auto":
+        pipeline.to(DTYPES[precision])
+    return _settle(pipeline)
 
 
 def _files(folder: Path) -> list[str]:
@@ -158,7 +188,6 @@ def _read_file(file: Path, model: str, precision: str, device: torch.device) -> 
 
 
 def _finish(pipeline: Any, folder: Path, model: str) -> Any:
-    """Undo what the libraries assume where a checkpoint is silent."""
     for name in pipeline.config:
         part: Any = vars(pipeline).get(name)
         # Without its files a tokenizer loads empty, and every prompt would be ignored.
@@ -166,6 +195,12 @@ def _finish(pipeline: Any, folder: Path, model: str) -> Any:
             names = {*files.values(), "tokenizer.json", "tekken.json"}
             if not any((folder / name / file).is_file() for file in names):
                 raise UsageError(f"{model!r} has no vocabulary in {name}/. Copy it again, whole.")
+    return _settle(pipeline)
+
+
+def _settle(pipeline: Any) -> Any:
+    """Undo what the libraries assume where a checkpoint is silent."""
+    for part in vars(pipeline).values():
         # Such a model learned unscaled latents, but diffusers fills in Stable Diffusion's factor.
         is_vq = type(part).__name__ == "VQModel"
         if is_vq and "scaling_factor" in part.config.get("_use_default_values", ()):

@@ -1,6 +1,7 @@
 """Randomness that belongs to a sample, whatever batch the sample is in."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ _HEADER_BYTES = 24
 _WORDS = 624
 
 
-def sample_generators(seed: int, split: str, indices: Sequence[int]) -> list[torch.Generator]:
-    """One CPU generator per sample, which is the form that diffusers takes.
+def sample_generators(
+    seed: int, split: str, indices: Sequence[int], views: int = 1
+) -> list[torch.Generator]:
+    """A CPU generator for each view of each sample, which is the form that diffusers takes.
 
     `manual_seed` keeps 32 bits, so a million samples would hold about a hundred twins, some of
     them across splits. Filling the whole state from the hash keeps all 63.
@@ -25,8 +28,8 @@ def sample_generators(seed: int, split: str, indices: Sequence[int]) -> list[tor
     state = torch.Generator().manual_seed(0).get_state()
     words = state.numpy()[_HEADER_BYTES:][: 8 * _WORDS].view(np.uint64)
     generators = []
-    for index in indices:
-        key = derive_seed(seed, split, index, "noise").to_bytes(8, "little")
+    for index, view in itertools.product(indices, range(views)):
+        key = derive_seed(seed, split, index, f"noise{view or ''}").to_bytes(8, "little")
         words[:] = np.frombuffer(hashlib.shake_128(key).digest(4 * _WORDS), "<u4")
         generators.append(torch.Generator().set_state(state))
     return generators
@@ -63,6 +66,11 @@ class Float32Noise(TorchFunctionMode):
     Pipelines draw their own noise, in their own shapes and at any step, so it cannot be handed in.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.drawn: list[torch.Tensor] = []
+        """Each draw is added to this, so replace it before each run."""
+
     def skip(self, network: torch.nn.Module) -> None:
         """Step aside while `network` runs. It must draw no noise, and run only within this.
 
@@ -79,6 +87,11 @@ class Float32Noise(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.randn and kwargs.get("dtype") in (torch.float16, torch.bfloat16):
-            return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
-        return func(*args, **kwargs)
+        if func is not torch.randn:
+            return func(*args, **kwargs)
+        if kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+            noise = func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
+        else:
+            noise = func(*args, **kwargs)
+        self.drawn.append(noise.clone())
+        return noise

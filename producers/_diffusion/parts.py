@@ -31,6 +31,15 @@ def sample_shape(pipeline: Any) -> tuple[int, ...]:
     return (config.in_channels, *((size, size) if isinstance(size, int) else size))
 
 
+def image_shape(pipeline: Any) -> tuple[int, ...]:
+    """The channels, height and width of its images."""
+    shape, decoder = sample_shape(pipeline), decoder_of(pipeline)
+    if decoder is None:
+        return shape
+    factor = 2 ** (len(decoder.config.block_out_channels) - 1)
+    return (decoder.config.in_channels, *(side * factor for side in shape[1:]))
+
+
 def use_channels_last(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):

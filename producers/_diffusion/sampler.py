@@ -23,7 +23,7 @@ class Sampler:
 
     It follows `table`, or else the table of the pipeline's scheduler, or else that scheduler.
     Only the network runs in half precision. The solver's state stays float32, because it takes
-    small differences of large numbers.
+    small differences of large numbers. With `first` it starts at that step, from images.
     """
 
     def __init__(
@@ -35,11 +35,12 @@ class Sampler:
         compile: bool = False,
         guidance: float = 1.0,
         null_label: int = 0,
+        first: int | None = None,
     ) -> None:
         self.scheduler = pipeline.scheduler
         self.model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
-        self._steps, self._compiles = steps, compile
+        self._steps, self._first, self._compiles = steps, first, compile
         self.guidance = guidance
         self._null_label = null_label
         self._device, self._weight = self.model.device, next(self.model.parameters())
@@ -53,13 +54,14 @@ class Sampler:
         if is_plain and torch.backends.cpu.get_cpu_capability() == "AVX2":
             use_winograd(self.model)
         self.network: Network = _compiled(self.predict) if compile else self.predict
-        table = table or tabulate(self.scheduler, steps)
+        table = table or tabulate(self.scheduler, steps, first or 0)
         self._solver = None
         if table is not None:
             self._solver = Solver.of(
                 table, Guesser(self.scheduler.config), self._shape, self._device
             )
         self._replay: Network | None = None
+        self._noising = () if first is None else _noising(self.scheduler, steps, first)
 
     @torch.inference_mode()
     def capture(self, batch_size: int, labelled: bool) -> None:
@@ -84,11 +86,30 @@ class Sampler:
     @torch.inference_mode()
     def denoise(self, generators: Sequence[torch.Generator], *labels: torch.Tensor) -> torch.Tensor:
         """Clean samples in the model's own space: latents, or pixels in about [-1, 1]."""
-        noise = self.noise(generators)
+        return self._finish(self.noise(generators), generators, labels)
+
+    @torch.inference_mode()
+    def vary(
+        self, images: torch.Tensor, generators: Sequence[torch.Generator], *labels: torch.Tensor
+    ) -> torch.Tensor:
+        """Like `denoise`, from these images in [0, 1], noised as far as the first step."""
+        clean = images * 2 - 1
+        if self._decoder is not None:
+            clean = self._decoder.encode(clean.to(self._decoder.dtype))[0]
+            if not isinstance(clean, torch.Tensor):
+                spread = upload(draw_noise(generators, clean.mean.shape[1:]), self._device)
+                clean = clean.mean + clean.std * spread
+            clean = clean.float() * self._decoder.config.scaling_factor
+        signal, noise = self._noising
+        return self._finish(signal * clean + noise * self.noise(generators), generators, labels)
+
+    def _finish(
+        self, start: torch.Tensor, generators: Sequence[torch.Generator], labels: Sequence[Any]
+    ) -> torch.Tensor:
         if self._solver:
-            return (self._replay or self._solve)(noise, *labels)
+            return (self._replay or self._solve)(start, *labels)
         network = self._given(labels)
-        return step_through(self.scheduler, self._steps, network, noise, generators)
+        return step_through(self.scheduler, self._steps, network, start, generators, self._first)
 
     @torch.inference_mode()
     def decode(self, sample: torch.Tensor) -> torch.Tensor:
@@ -138,22 +159,40 @@ def _compiled(network: Network) -> Network:
     return call
 
 
+def _times(scheduler: Any, steps: int, first: int | None) -> torch.Tensor:
+    """Start the scheduler afresh at step `first`, and return the timesteps that are left."""
+    scheduler.set_timesteps(steps)
+    skipped = (first or 0) * getattr(scheduler, "order", 1)
+    if first is not None and hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(skipped)
+    return scheduler.timesteps[skipped:]
+
+
+def _noising(scheduler: Any, steps: int, first: int) -> Sequence[float]:
+    """The weights of an image and its noise at step `first`. Noising is linear in the two."""
+    image, noise = torch.eye(2)[:, None]
+    time = _times(scheduler, steps, first)[:1]
+    if hasattr(scheduler, "add_noise"):
+        return scheduler.add_noise(image, noise, time)[0].tolist()
+    return scheduler.scale_noise(image, time, noise)[0].tolist()
+
+
 def step_through(
     scheduler: Any,
     steps: int,
     network: Network,
     noise: torch.Tensor,
     generators: Sequence[torch.Generator] = (),
+    first: int | None = None,
 ) -> torch.Tensor:
-    """From noise to clean samples, by any diffusers scheduler."""
-    scheduler.set_timesteps(steps)
+    """From noise, or from the state at step `first`, to clean samples, by any scheduler."""
+    times = _times(scheduler, steps, first)
     is_stochastic = "generator" in inspect.signature(scheduler.step).parameters
     options = {"generator": list(generators) or None} if is_stochastic else {}
     # Flow matching starts from plain noise and scales nothing, so its schedulers have neither.
-    sample = noise * getattr(scheduler, "init_noise_sigma", 1)
+    sample = noise * getattr(scheduler, "init_noise_sigma", 1) if first is None else noise
     scale = getattr(scheduler, "scale_model_input", lambda sample, time: sample)
     # The scheduler gets its times on the CPU, so that reading one does not wait for the GPU.
-    times = scheduler.timesteps
     for time, device_time in zip(times, upload(times, noise.device), strict=True):
         prediction = network(scale(sample, time), device_time.expand(len(sample)))
         sample = scheduler.step(prediction, time, sample, **options, return_dict=False)[0]

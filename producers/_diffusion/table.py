@@ -49,10 +49,11 @@ def can_guess(config: Any) -> bool:
     return is_clamp and config.get("prediction_type") in _PREDICTIONS
 
 
-def tabulate(scheduler: Any, steps: int) -> Table | None:
+def tabulate(scheduler: Any, steps: int, first: int = 0) -> Table | None:
     """The table of a UniPC or DPM-Solver++ scheduler, or `None` if it has none.
 
     Both are linear in the noise and the guesses, so solving for unit vectors gives the weights.
+    It starts at step `first`, whose state then stands in for the noise.
     """
     config = scheduler.config
     linear = config.get("predict_x0") or config.get("algorithm_type") == "dpmsolver++"
@@ -66,10 +67,11 @@ def tabulate(scheduler: Any, steps: int) -> Table | None:
         return None
     probe = type(scheduler).from_config(config, prediction_type="sample", thresholding=False)
     probe.set_timesteps(steps)
-    steps = len(probe.timesteps)
-    state, *guesses = torch.eye(steps + 1)[:, None, None, None, :]
+    probe.set_begin_index(first)
+    times = probe.timesteps[first:]
+    state, *guesses = torch.eye(len(times) + 1)[:, None, None, None, :]
     rows = [state]
-    for time, guess in zip(probe.timesteps, guesses, strict=True):
+    for time, guess in zip(times, guesses, strict=True):
         rows.append(probe.step(guess, time, rows[-1], return_dict=False)[0])
     weights = [row.flatten()[:count].tolist() for count, row in enumerate(rows, 1)]
-    return Table(probe.timesteps.tolist(), probe.sigmas[:steps].tolist(), weights)
+    return Table(times.tolist(), probe.sigmas[first:][: len(times)].tolist(), weights)

@@ -43,6 +43,16 @@ def with_field(batch: Any, key: str, value: Any) -> Any:
     return (*batch, value) if isinstance(batch, tuple) else (batch, value)
 
 
+def replaced(batch: Any, field: str | int, value: Any) -> Any:
+    """`batch` with `value` in place of what `field_of` gives."""
+    if isinstance(batch, Mapping):
+        return like(batch, {**batch, field: value})
+    if not isinstance(batch, list | tuple):
+        return value
+    items = [value if place == field else item for place, item in enumerate(batch)]
+    return getattr(batch, "_make", type(batch))(items)
+
+
 def like(batch: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     """`items` in the type of `batch` if that takes any keys, as a tokenizer's output does."""
     return type(batch)(items) if isinstance(batch, UserDict) and hasattr(batch, "to") else items
