@@ -20,6 +20,7 @@ _MINUTES = {
     "share": 12,
     "image_folder": 3,
     "diffusion": 3,
+    "variations": 1,
     "encode": 2,
     "teacher": 15,
     "replay": 4,

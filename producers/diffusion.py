@@ -28,7 +28,7 @@ class Diffusion(DiffusionBase):
                 "producer=class_diffusion if it takes labels, or producer=text_to_image."
             )
         if hasattr(pipeline.scheduler, "step_correct") and isinstance(self._scheduler, str):
-            if self._noise or self._strength:
+            if self._serves_noise or self._strength:
                 raise UsageError("A score-based model can neither serve its noise nor vary images.")
             self._sampler = _PredictorCorrector(pipeline, self._prepare(pipeline, self._scheduler))
         else:

@@ -147,10 +147,13 @@ class TextToImage(DiffusionBase):
             denoiser_of(pipeline).compile()
         parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         dtypes = {weight.dtype for part in parts for weight in part.parameters()}
-        if self._noise or any(map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})):
+        if self._serves_noise or any(
+            map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})
+        ):
             self._draws = Float32Noise()
             if denoiser_of(pipeline) is not None and not self._compile:
                 self._draws.skip(denoiser_of(pipeline))
+        self._takes_batches = families.takes_batches(pipeline)
         if self._strength:
             pipeline, options = families.from_images(pipeline, self._options)
             self._options = options | {"strength": self._strength}
@@ -195,7 +198,7 @@ class TextToImage(DiffusionBase):
         self, prompts: list[str], generators: list[Any], images: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
         """The samples, their noise if it is served, and which the safety checker blanked."""
-        count = len(prompts) if families.takes_batches(self._pipeline) else 1
+        count = len(prompts) if self._takes_batches else 1
         read = families.latents_of if self._latents else families.images_of
         samples, blanked = [], torch.zeros(len(prompts), dtype=torch.bool)
         drawn: list[torch.Tensor] = []
@@ -208,8 +211,8 @@ class TextToImage(DiffusionBase):
             for name in _BLANKED:
                 if (found := getattr(output, name, None)) is not None:
                     blanked[rows] |= torch.tensor(list(map(bool, found)))
-        self._check_paired(not self._noise or len(drawn) == len(prompts))
-        noise = upload(torch.cat(drawn), self._device) if self._noise else None
+        self._check_paired(not self._serves_noise or len(drawn) == len(prompts))
+        noise = upload(torch.cat(drawn), self._device) if self._serves_noise else None
         return torch.cat(samples), noise, blanked
 
     def _call(self, prompts: list[str], generators: list[Any], images: torch.Tensor | None) -> Any:

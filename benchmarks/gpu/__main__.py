@@ -33,6 +33,7 @@ PARTS = [
     Part("upload", 15, delivery.upload),
     Part("encode", 40, trainers.probes, ("transformers", "torchvision")),
     Part("language_model", 20, generators.language_model, ("transformers",)),
+    Part("image_stages", 15, generators.image_stages),
     Part("compile_tests", 40, suites.compile_tests, ("pytest",)),
 ]
 _MACHINE = Part("machine", 40, machine.describe)

@@ -53,6 +53,15 @@ def tuning(bench: Bench) -> Iterator[Row]:
     yield Row("Diffusion's CUDA graphs", "images/s", rates, "without", note="Both in NCHW")
 
 
+def image_stages(bench: Bench) -> Iterator[Row]:
+    from benchmarks import selection, variations
+
+    device, repeats = torch.device(bench.device), bench.repeats(5)
+    options = {"batch_size": 1} if bench.rehearsal else {}
+    yield variations.cost(device, repeats, models.ddpm(bench), **options)
+    yield selection.cost(*((64, 4) if bench.rehearsal else (256, 224)), device, repeats)
+
+
 def language_model(bench: Bench) -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 

@@ -76,7 +76,7 @@ class DiffusionBase(Producer):
         self.shuffle = size is not None
         self.batch_size = batch_size or 0  # Zero is settled in setup, unless a wrapper sets it.
         self._model = check_model(model)
-        self._noise, self._views = checks.flag("noise", noise), views
+        self._serves_noise, self._views = checks.flag("noise", noise), views
         self._revision = None if revision is None else str(revision)
         self._steps = steps
         self._scheduler = check_scheduler(scheduler)
@@ -195,7 +195,7 @@ class DiffusionBase(Producer):
         """A batch's first fields, from our own sampler."""
         generators, noise = self._generators(indices), None
         samples = self._sampler.denoise(generators, *self._labels(indices))
-        if self._noise:
+        if self._serves_noise:
             fresh = self._generators(indices)
             noise = self._sampler.noise(fresh)
             self._check_paired(fresh[0].get_state().equal(generators[0].get_state()))

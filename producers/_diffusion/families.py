@@ -145,7 +145,7 @@ def call_options(pipeline: Any, steps: int, side: int | None, latents: bool) -> 
 
 def takes_batches(pipeline: Any) -> bool:
     """Whether an image is known not to depend on the other prompts of the same call."""
-    return bool(_BATCHED.fullmatch(type(pipeline).__name__.replace("Img2Img", "")))
+    return bool(_BATCHED.fullmatch(type(pipeline).__name__))
 
 
 def seed_steps(scheduler: Any, generators: list[torch.Generator]) -> None:

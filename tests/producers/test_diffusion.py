@@ -187,7 +187,7 @@ def test_winograd_gives_the_convolutions_result(shape, bias):
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"size": -1}, "size must be"),
         ({"compile": "no"}, "true or false"),
-        ({"model": None}, "hub name or a folder"),
+        ({"model": None}, "a folder or a pipeline"),
     ],
 )
 def test_bad_options_are_refused_at_construction(options, message):
