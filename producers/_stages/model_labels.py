@@ -1,13 +1,11 @@
 """Turning a source's labels into a model's, whose classes may be in another order."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gensocket.kit import UsageError, checks
 
 _AS_IS = "If the numbers mean the same in both, set labels=as_is."
-_NO_NAME = re.compile(r"(LABEL_)?\d+")
 
 
 def labels_of(batch: Any, count: int) -> list[int]:
@@ -35,7 +33,9 @@ class ModelLabels:
         if not (self._by_name and ours):
             return
         self._classes = len(ours)
-        if not theirs or ours == theirs or all(map(_NO_NAME.fullmatch, theirs)):
+        theirs = [name.removeprefix("LABEL_") for name in theirs or ()]
+        # Numbers are names only beside other numbers: folders sort as 0, 1, 10, 2.
+        if not theirs or ours == theirs or (_are_numbers(theirs) and not _are_numbers(ours)):
             return
         known = [{_plain(one) for one in (name, *name.split(","))} for name in theirs]
         for name in ours:
@@ -57,6 +57,10 @@ class ModelLabels:
                 f"match them by. {_AS_IS}"
             )
         return labels_of(batch, count)
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(str(name).isdigit() for name in names)
 
 
 def _plain(name: str) -> str:

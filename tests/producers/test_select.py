@@ -13,6 +13,7 @@ from toy_producers import Counting, Numbers, Skipping, column, first, running
 
 from gensocket import Consumer, Server
 from gensocket.kit import UsageError
+from gensocket.producers._stages.model_labels import ModelLabels
 from gensocket.producers.map import Map
 from gensocket.producers.select import Select
 from gensocket.producers.shapes import Shapes
@@ -158,6 +159,12 @@ def test_a_models_classes_are_matched_to_the_sources_by_name(tmp_path):
         scores(["hund", "cat"])
     with pytest.raises(UsageError, match="2 classes, and the model 3 with no names"):
         scores(["dog", "cat"], model=lambda images: images.mean((2, 3)))
+
+
+def test_classes_that_are_named_by_numbers_are_matched_by_them():
+    labels = ModelLabels("by_name")
+    labels.settle(sorted(map(str, range(11))), [f"LABEL_{number}" for number in range(11)])
+    assert labels.of({"label": [1, 2, 3]}, 11) == [1, 10, 2]
 
 
 def test_info_and_status_give_the_share_kept():
