@@ -35,6 +35,8 @@ _SPEED = {
 _ORDER = {"batch_size", "shuffle", "drop_last"}
 _OWN_ORDER = {"wants_shuffle", "sampler", "batch_sampler", "generator"}
 _WORDS = re.compile(r"\.(split|classes|prompts|field|key|output|pixels)$")
+# Settings that change the samples, and that no source had in the time of format 1.
+_NEWER = re.compile(r"\.(views=\d+|serves_noise=True)$")
 _PLACES = re.compile(r"(root|dir|directory|path|folder|model)\W*$", re.IGNORECASE)
 
 
@@ -120,7 +122,8 @@ class Key:
 def file_for(facts: Description, folder: str) -> Path:
     """The source's file. One of format 1 is named by the attributes that our classes had then."""
     own = Path(folder, facts.digest + SUFFIX)
-    for file, old in ({} if own.exists() else other_facts(own, version=1)).items():
+    is_newer = any(_NEWER.search(f"{path}={fact}") for path, fact in facts.facts.items())
+    for file, old in ({} if own.exists() or is_newer else other_facts(own, version=1)).items():
         if _shared(old, facts.facts) == _shared(facts.facts, old):
             return file
     return own

@@ -75,6 +75,9 @@ class ModelScore(Encode):
             scores = logits.softmax(1).gather(1, labels[:, None])
         return _with_scores(batch, self._key, scores, len(logits))
 
+    def info(self) -> dict[str, Any]:
+        return self.source.info()  # No `encoders`: a reader would take the score for logits.
+
 
 def _with_scores(batch: Any, key: str, scores: Tensor, count: int) -> Any:
     if scores.shape not in ((count,), (count, 1)):

@@ -128,3 +128,14 @@ def test_the_manuals_recipes():
     change = (varied["image"] - ready(Shapes()).make([0], 0)["image"]).abs().mean()
     assert 0.005 < change < 0.15 and paired["noise"].shape == paired["image"].shape
     assert (loaded["image"] - paired["image"]).abs().mean() < 0.06
+
+
+def test_a_cache_of_the_first_format_is_not_taken_for_views_or_pairs(tmp_path, monkeypatch):
+    def facts(**options):
+        return key.Key(TextToImage(prompts=["a"], **options), tiny.CPU, 0, None).now()
+
+    old = {path: fact for path, fact in facts().facts.items() if not re.search("views|noise", path)}
+    old["source.noise"] = "contextlib.nullcontext (python)"
+    monkeypatch.setattr(key, "other_facts", lambda *_, **__: {"old": old})
+    files = [key.file_for(facts(**one), tmp_path) for one in ({}, {"views": 1}, {"noise": True})]
+    assert [file == "old" for file in files] == [True, False, False]

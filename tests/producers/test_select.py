@@ -128,7 +128,7 @@ def test_a_frozen_models_scores(score, device):
     expected = dict(zip(column(made, "index"), ours.tolist(), strict=True))
     near = pytest.approx([expected[index] for index in kept["index"].tolist()], abs=5e-3)
     assert kept["score"].tolist() == near and kept["score"].min() > ours.quantile(0.74) - 5e-3
-    assert list(kept) == ["image", "label", "index", "score"]
+    assert list(kept) == ["image", "label", "index", "score"] and "encoders" not in select.info()
 
 
 def test_a_models_classes_are_matched_to_the_sources_by_name(tmp_path):
@@ -180,3 +180,9 @@ def test_the_manuals_recipe():
     exec(re.search(r"### select.*?```python\n(.*?)```", page, re.S)[1], names := {})
     [batch] = first(names["vivid"], 1)
     assert batch["image"].std((1, 2, 3)).min() > 0.25 and names["vivid"].info()["share_kept"] < 0.9
+
+
+def test_batches_that_cannot_be_cut_are_refused():
+    loader = DataLoader(range(8), batch_size=4, collate_fn=lambda rows: torch.tensor(rows))
+    with pytest.raises(UsageError, match="rows_are_samples"):
+        first(Select(source=loader, score=lambda batch: batch, keep=0.5))
