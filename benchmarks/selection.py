@@ -20,10 +20,8 @@ class Ready(Producer):
             "image": torch.rand(count, 3, side, side, device=device),
             "label": torch.randperm(count, device=device),
         }
-        self.made = 0
 
     def make(self, indices: list[int], epoch: int) -> dict[str, torch.Tensor]:
-        self.made += 1
         return self.batch
 
 

@@ -116,11 +116,11 @@ class ImageToImage(Stage):
         super().close()
 
     def _generator_for(self, pipeline: Any) -> DiffusionBase:
-        denoiser, options = denoiser_of(pipeline), dict(self._options)
+        options: dict[str, Any] = dict(self._options)
         kind: type[DiffusionBase] = ClassDiffusion
         if "prompt" in arguments_of(pipeline):
             kind, options["prompts"] = TextToImage, [self._template]  # Ours take their place.
-        elif getattr(denoiser, "class_embedding", True) is None:
+        elif getattr(denoiser_of(pipeline), "class_embedding", True) is None:
             kind = Diffusion
         for name in sorted(options.keys() - inspect.signature(kind).parameters.keys()):
             raise UsageError(f"{self._about['model']!r} takes no {name}. Leave it null.")

@@ -115,7 +115,7 @@ class Select(Producer):
         """For each group that is ranked: its size, and the buffer's rows to serve."""
         judged = 0
         for first in arrivals:
-            rows, scores = [], []
+            rows, scores = list[int](), list[float]()
             for samples, more in itertools.chain([first], arrivals):
                 rows += buffer.add(samples)
                 scores += more.tolist()

@@ -11,7 +11,7 @@ _AS_IS = "If the numbers mean the same in both, set labels=as_is."
 def labels_of(batch: Any, count: int) -> list[int]:
     """`label`, or a tuple's second item, as numbers below `count`."""
     items = dict(enumerate(batch)) if isinstance(batch, list | tuple) else batch
-    column = items.get("label", items.get(1)) if isinstance(items, Mapping) else None
+    column: Any = items.get("label", items.get(1)) if isinstance(items, Mapping) else None
     labels = column.tolist() if hasattr(column, "tolist") else column
     if not isinstance(labels, Sequence) or any(type(label) is not int for label in labels):
         raise UsageError("The source needs a `label` with a class number for each sample.")
