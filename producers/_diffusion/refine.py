@@ -44,8 +44,8 @@ def refine(
         # a mean over pixels, whose gradients would vanish in float16.
         optimizer.zero_grad()
         errors.flatten(1).norm(dim=1).sum().backward()
-        for group in groups:  # So small that each round counts alike.
-            torch.nn.utils.clip_grad_norm_(group["params"], 1e-3 * len(noise))
+        for group in (changes, [shifts]):  # So small that each round counts alike.
+            torch.nn.utils.clip_grad_norm_(group, 1e-3 * len(noise))
         optimizer.step()
         rates.step()
     return _moved(solver, leeway, levels, changes, shifts)
