@@ -139,7 +139,7 @@ def test_a_terminal_gets_a_live_rate(tmp_path):
 
 
 def test_the_doctor_checks_a_round_trip(processes):
-    output = processes.command("-m", "gensocket.doctor").succeeds()
+    output = processes.command("-m", "gensocket.doctor", warm=True).succeeds()
     assert torch.__version__.partition("+")[0] in output and "shm, cpu to cpu: ok" in output
     assert ("cuda-ipc, cuda:0 to cuda:0: ok" in output) == torch.cuda.is_available()
 

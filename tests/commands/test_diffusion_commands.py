@@ -40,7 +40,7 @@ def test_each_config_feeds_a_trainer(processes, tmp_path, name, save, overrides,
     save(model)
     common = [f"producer.model={model}", "producer.size=5", "producer.batch_size=2"]
     server = processes.serve(f"producer={name}", *common, "producer.steps=2", *overrides)
-    batches, info = processes.call(train_one_step).receive()
+    batches, info = train_one_step()
     assert sorted(torch.cat([batch["index"] for batch in batches]).tolist()) == list(range(5))
     if prompts:
         assert {prompt for batch in batches for prompt in batch["prompt"]} == prompts
@@ -52,8 +52,8 @@ def test_each_config_feeds_a_trainer(processes, tmp_path, name, save, overrides,
 
 def test_the_digits_example_reports_both_classifiers_on_each_stream(processes):
     script = ROOT / "examples" / "digits_from_diffusion.py"
-    example = processes.command(script, "--generator-steps=5", "--classifier-steps=40")
-    output = example.succeeds(2 * DEADLINE)  # Three processes each import torch.
+    example = processes.command(script, "--generator-steps=5", "--classifier-steps=40", warm=True)
+    output = example.succeeds(2 * DEADLINE)  # Two more processes each import torch.
     rows = re.findall(r"^(\w+) +([\d.]+)% +([\d.]+)%$", output, re.M)
     scores = {name: [float(score) for score in both] for name, *both in rows}
     assert list(scores) == ["generated", "real", "mix"]

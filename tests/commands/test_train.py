@@ -45,7 +45,7 @@ def in_own_folder(stream_dir, tmp_path, monkeypatch):
 
 def sweep(processes, *overrides):
     arguments = ("-m", "gensocket.train", "-m", "hydra.sweep.dir=out", *overrides)
-    return processes.command(*arguments, env={"PYTHONPATH": str(ROOT / "tests/support")})
+    return processes.command(*arguments, env={"PYTHONPATH": str(ROOT / "tests/support")}, warm=True)
 
 
 def read(path):
@@ -163,7 +163,9 @@ def test_a_mistake_names_its_fix(tmp_path, override, words):
 
 def test_an_interrupted_run_is_no_success_and_an_unread_key_is_named(processes):
     with gensocket.Server([torch.rand(2, 3, 8, 8)]):
-        run = processes.command("-m", "gensocket.train", "max_steps=1000000000", "+lr=0.5")
+        run = processes.command(
+            "-m", "gensocket.train", "max_steps=1000000000", "+lr=0.5", warm=True
+        )
         run.wait_for("Training on stream")
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130

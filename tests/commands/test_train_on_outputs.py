@@ -60,6 +60,7 @@ def test_one_command_sweeps_autoencoders_over_a_models_layers(processes, tmp_pat
         *("producer.source.model=model", "producer.capacity=256", "producer.batch_size=64"),
         *("producer.source.layers=[transformer.wte,transformer.h.0]", "+held_out.path=val.txt"),
         *("layer=transformer.wte,transformer.h.0", "model.k=8", "epochs=2"),
+        warm=True,
     ).succeeds(240)
     assert re.search(r"loss +explained +active +dead +measured on", output)
     assert len(re.findall(r"^#\d .* 94 .* 320 held-out samples$", output, re.M)) == 2

@@ -200,7 +200,7 @@ def test_the_command_reports_each_table_and_says_how_to_serve_it(processes, mode
     out = tmp_path / "my solver.json"
     keys = [f"producer.model={model}", "producer.steps=3", "tables=[2]", f'out="{out}"']
     small = ["samples=2", "test_samples=2", "fine_steps=8", "rounds=2"]
-    output = processes.command("-m", "gensocket.tune", *keys, *small).succeeds()
+    output = processes.command("-m", "gensocket.tune", *keys, *small, warm=True).succeeds()
     rows = re.findall(r"^(fitted|ddim) +(\d+) +0\.\d+ +0\.\d+(.*)$", output, re.M)
     assert rows == [("fitted", "2", ""), ("fitted", "3", "  <- the default"), ("ddim", "50", "")]
     assert "100%" in output

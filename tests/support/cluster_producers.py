@@ -86,9 +86,8 @@ def noise(folder, **arguments):
 def serve_on_ray(processes, *arguments):
     # Started here, so that this module is found as a user's own would be.
     small_store = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(2**28)}
-    return processes.serve(
-        *arguments, "cluster=ray", "device=cpu", cwd=Path(__file__).parent, env=small_store
-    )
+    options = {"cwd": Path(__file__).parent, "env": small_store, "warm": False}
+    return processes.serve(*arguments, "cluster=ray", "device=cpu", **options)
 
 
 def expected(producer, epochs, seed=0):

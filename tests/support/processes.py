@@ -2,7 +2,8 @@
 
 `processes.call(function, ...)` runs a module-level function in a new process, forked from a
 server that has already imported torch, so it starts in milliseconds. `processes.command(...)`
-runs a real `python` command line.
+runs a real `python` command line. With `warm=True`, as `processes.serve` has, it is forked too:
+see `warm.py`. A test of how a command starts needs a new interpreter.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from warm import Process as WarmProcess
 
 DEADLINE = 120
 ROOT = Path(__file__).parents[2]
@@ -102,21 +104,25 @@ class Child(Channel):
 class Command:
     """`python` with some arguments. `output` is all that it has printed so far."""
 
-    def __init__(self, arguments, log, cwd, env):
+    def __init__(self, arguments, log, cwd, env, warm):
         self._log = log
         env = dict(env or {})
         if "PYTHONPATH" in env and "PYTHONPATH" in os.environ:  # It may be how gensocket is found.
             env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
+        env = {**os.environ, **env}
         with log.open("wb") as file:
-            self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                cwd=cwd,
-                env={**os.environ, **env},
-                start_new_session=True,
-            )
+            if warm and env.get("CUDA_VISIBLE_DEVICES") == "":
+                self.process = WarmProcess(arguments, log, cwd, env)
+            else:
+                self.process = subprocess.Popen(
+                    [sys.executable, *map(str, arguments)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=subprocess.STDOUT,
+                    cwd=cwd,
+                    env=env,
+                    start_new_session=True,
+                )
         self.pid = self.process.pid
 
     @property
@@ -145,14 +151,14 @@ class Processes:
         self._started.append(Child(function, arguments, keywords))
         return self._started[-1]
 
-    def command(self, *arguments, cwd=None, env=None):
+    def command(self, *arguments, cwd=None, env=None, warm=False):
         log = self._folder / f"command-{len(self._started)}.log"
-        self._started.append(Command(arguments, log, cwd or self._folder, env))
+        self._started.append(Command(arguments, log, cwd or self._folder, env, warm))
         return self._started[-1]
 
-    def serve(self, *overrides, **keywords):
+    def serve(self, *overrides, warm=True, **keywords):
         """`python -m gensocket`, once it has made its first batch."""
-        server = self.command("-m", "gensocket", *overrides, **keywords)
+        server = self.command("-m", "gensocket", *overrides, warm=warm, **keywords)
         server.wait_for("Serving")
         return server
 
