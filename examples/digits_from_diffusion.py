@@ -110,7 +110,8 @@ def build_sources(model: Path, reuse: int | Literal["auto"]) -> dict[str, gensoc
     def real() -> gensocket.Producer:
         return DatasetProducer(dataset=Digits("train"), batch_size=BATCH_SIZE, shuffle=True)
 
-    mix = Mix(sources={"real": real(), "generated": generated()}, batch_size=BATCH_SIZE)
+    sources = {"real": real(), "generated": generated()}
+    mix = Mix(sources=sources, batch_size=BATCH_SIZE, drop=["prompt"])
     return {"generated": generated(), "real": real(), "mix": mix}
 
 
