@@ -41,12 +41,8 @@ class DatasetProducer(Producer):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pixels: str = "float32",
     ) -> None:
-        for name, function in (("transform", transform), ("collate_fn", collate_fn)):
-            if function is not None and not callable(function):
-                raise UsageError(
-                    f"{name} must be callable, not {function!r}. In a config, name a function "
-                    "as {_target_: my_module.my_function, _partial_: true}."
-                )
+        checks.function("transform", transform)
+        checks.function("collate_fn", collate_fn)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.drop_last = checks.flag("drop_last", drop_last)
         self.endless = checks.flag("endless", endless)

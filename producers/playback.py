@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ import torch
 from gensocket.kit import Samples, Splitter, UsageError, checks, copy_batch, derive_seed
 from gensocket.producer import Producer
 from gensocket.producers._recording.codec import column_lists
-from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.reader import Reader
 
 __all__ = ["Playback"]
@@ -33,7 +33,7 @@ class Playback(Producer):
     def __init__(
         self, *, path: str | os.PathLike[str], batch_size: int | None = None, shuffle: bool = False
     ) -> None:
-        self._folder = as_folder(path)
+        self._folder = Path(checks.location("path", path))
         self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
         self.shuffle = checks.flag("shuffle", shuffle)
         self._reader: Any = None

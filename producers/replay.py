@@ -9,7 +9,6 @@ import torch
 
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
-from gensocket.producer import Producer
 from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.augment import (
     is_label,
@@ -18,15 +17,15 @@ from gensocket.producers._stages.augment import (
     transformed,
     transformed_bytes,
 )
-from gensocket.producers._stages.common import field_names, field_of, is_endless
+from gensocket.producers._stages.common import field_of
 from gensocket.producers._stages.gil import quick_switches
 from gensocket.producers._stages.reuse import AutoReuse, FixedReuse
-from gensocket.producers._stages.thread import Background
+from gensocket.producers._stages.thread import Buffered
 
 __all__ = ["Replay"]
 
 
-class Replay(Producer):
+class Replay(Buffered):
     """Serves each of the source's samples exactly `reuse` times, augmented afresh if asked.
 
     Batches are drawn at random from a buffer of at most `capacity` samples, while the source makes
@@ -51,44 +50,37 @@ class Replay(Producer):
         field: str | int | None = None,
         keep: Sequence[str | int] = (),
     ) -> None:
-        self.source = kit.as_producer(source, "source")
-        self.reuse = _check_reuse(reuse)
+        super().__init__(source, capacity, batch_size)
+        if isinstance(reuse, str) and reuse != "auto":
+            raise UsageError(f"reuse must be a whole number from 1 up, or auto, not {reuse!r}.")
+        self.reuse = reuse if isinstance(reuse, str) else checks.whole("reuse", reuse)
         self.max_reuse = None if max_reuse is None else checks.whole("max_reuse", max_reuse)
         if max_reuse is not None and reuse != "auto":
             raise UsageError(
                 f"max_reuse bounds reuse=auto, but reuse is {reuse}. "
                 "Set reuse=auto, or leave max_reuse null."
             )
-        self.capacity = checks.whole("capacity", capacity)
-        self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
-        self._check_capacity()
         checks.number("shift, a fraction of the image,", shift, least=0, below=1)
-        if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be callable, not {transform!r}. Give it a _target_.")
-        self._shift, self._flip, self._transform = shift, checks.flag("flip", flip), transform
-        self._field, self._keep = "image" if field is None else field, field_names("keep", keep)
-        self._background: Background | None = None
+        self._shift, self._flip = shift, checks.flag("flip", flip)
+        self._transform = checks.function("transform", transform)
+        self._field = "image" if field is None else field
+        self._keep = checks.names("keep", keep, least=0)
         self._policy: AutoReuse | FixedReuse | None = None
+        self._held = contextlib.ExitStack()
 
     def setup(self, device: torch.device, seed: int) -> None:
-        source, self._seed = self.source, seed
-        self._held = contextlib.ExitStack()
-        self._background = Background(source)
-        self._background.setup(device, seed)
-        self.batch_size = self.batch_size or source.batch_size
-        self._check_capacity()
-        self.endless = is_endless(source)
+        super().setup(device, seed)
         if self.reuse == "auto":
             self.size = None
             self._held.enter_context(quick_switches())
             self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size, self.endless)
         else:
-            size = kit.epoch_size(source)
+            size = kit.epoch_size(self.source)
             self.size = None if size is None else size * self.reuse
             self._policy = FixedReuse(self.reuse, self.capacity, self.batch_size, self.endless)
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        assert self._background is not None and self._policy is not None
+        assert self._policy is not None
         random = np.random.default_rng(kit.derive_seed(self._seed, "replay", epoch))
         with contextlib.closing(self._background.epoch(epoch, self._policy.ahead)) as arrivals:
             for samples in self._policy.epoch(arrivals, random):
@@ -126,29 +118,11 @@ class Replay(Producer):
             apply = transformed_bytes if are_byte_pixels(values, self._field, self) else transformed
             columns[own] = apply(values, self._transform).as_subclass(torch.Tensor)
 
-    def _check_capacity(self) -> None:
-        if self.capacity < self.batch_size:
-            raise UsageError(f"capacity must be at least batch_size, {self.batch_size}.")
-
     def info(self) -> dict[str, Any]:
-        if self._background is None or self._policy is None:
-            return {}
-        return {**self._background.info, "reuse_reached": self._policy.tally.reuse}
+        reached = {"reuse_reached": self._policy.tally.reuse} if self._policy else {}
+        return super().info() | reached
 
     def close(self) -> None:
-        background, self._background = self._background, None
         self._policy = None
-        if background is not None:
-            with self._held:
-                background.close()
-
-
-def _check_reuse(reuse: Any) -> int | Literal["auto"]:
-    if isinstance(reuse, str) and reuse == "auto":
-        return "auto"
-    try:
-        return checks.whole("reuse", reuse)
-    except UsageError:
-        raise UsageError(
-            f"reuse must be a whole number from 1 up, or auto, not {reuse!r}."
-        ) from None
+        with self._held:
+            super().close()

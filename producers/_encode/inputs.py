@@ -21,8 +21,8 @@ _BESIDE_IDS = (
 )
 
 
-def check_field(field: Any) -> Field:
-    """`field` in plain types, as Hydra's are not."""
+def check_field(field: Any) -> Any:
+    """A `Field` in plain types, as Hydra's are not."""
     if isinstance(field, Mapping):
         return dict(zip(field, checks.names("field", field.values()), strict=True))
     return field if isinstance(field, str | int | np.integer) else checks.names("field", field)

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from gensocket import kit
-from gensocket.kit import Samples, epoch_batches, leaves, wait
+from gensocket.kit import Samples, UsageError, checks, epoch_batches, leaves, wait
 from gensocket.producer import Producer
+from gensocket.producers._stages.common import is_endless
 
 _Made = tuple[Samples, Any] | None
 """A batch and the CUDA event that follows its writing, or `None` after the last."""
@@ -24,6 +25,38 @@ def _take_a_stream() -> None:
     """Torch calls this in whichever thread starts CUDA, before that thread's first kernel."""
     if threading.current_thread().name == _THREAD:
         torch.cuda.set_stream(torch.cuda.Stream())
+
+
+class Buffered(Producer):
+    """A stage that holds up to `capacity` samples of a source that runs in the `Background`."""
+
+    _lends = False
+    _background: Any = None
+
+    def __init__(self, source: Any, capacity: int, batch_size: int | None) -> None:
+        self.source = kit.as_producer(source, "source")
+        self.batch_size = 0 if batch_size is None else checks.whole("batch_size", batch_size)
+        self.capacity = checks.whole("capacity", capacity)
+        self._check_capacity()
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        self._seed, self._background = seed, Background(self.source, self._lends)
+        self._background.setup(device, seed)
+        self.batch_size = self.batch_size or self.source.batch_size
+        self._check_capacity()
+        self.endless = is_endless(self.source)
+
+    def _check_capacity(self) -> None:
+        if self.capacity < self.batch_size:
+            raise UsageError(f"capacity must be at least batch_size, {self.batch_size}.")
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._background.info) if self._background else {}
+
+    def close(self) -> None:
+        background, self._background = self._background, None
+        if background is not None:
+            background.close()
 
 
 class Background:
