@@ -59,8 +59,6 @@ class Consumer:
     _cohort: Cohort | None = None
     # And this, which with `reconnect` is called before each attempt to find the next server.
     _revive: Callable[[], None] | None = None
-    # A shared loader leaves that to Accelerate's own wrapper, as its DataLoader would.
-    _tells_accelerate = True
 
     def __init__(
         self,
@@ -132,10 +130,7 @@ class Consumer:
     def __iter__(self) -> Iterator[Any]:
         """A new pass, which begins with its first `next` and ends any pass before it."""
         session = self._session
-        if self._tells_accelerate:
-            yield from announced(session.one_pass(), lambda: session.state.passes)
-        else:
-            yield from session.one_pass()
+        yield from announced(session.one_pass(), lambda: session.state.passes)
 
     def __len__(self) -> int:
         """Batches in a whole pass. Raises `TypeError` if the stream does not know."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,13 +18,14 @@ from gensocket._base.limits import MAX_TRAINERS
 from gensocket._client.shard import agree, is_distributed
 from gensocket._memory.devices import gpu_index
 from gensocket._schedule.members import Cohort
-from gensocket._share import hydra_job, objects
+from gensocket._share import hydra_job, in_process
 from gensocket._share.launch import Recipe
-from gensocket._share.runs import Request
-from gensocket._wire.address import check_name
+from gensocket._share.loaders import share_loader
+from gensocket._source.adapters import check_iterable
 from gensocket.consumer import Consumer
 from gensocket.producer import Producer
 
+log = logging.getLogger("gensocket")
 _MAX_STARTS = 3
 
 
@@ -112,7 +114,7 @@ def share(
     name: str | None = None,
     *,
     seed: int | None = None,
-    late_join: bool = True,
+    late_join: bool | None = None,
     min_consumers: int | None = None,
     start_timeout: float = 60,
     batch_size: int | None = None,
@@ -133,11 +135,11 @@ def share(
 ) -> Any:
     """Share a loader, or the producer that a config describes, with no server to run.
 
-    Given a DataLoader or another iterable, it returns one that stands in for it. Given a
-    `Producer` or a config, it returns a `Consumer`.
+    A DataLoader, or another iterable, comes back as one that gives the very same batches. Runs that
+    would read the same samples read them once. A `Producer` or a config gives a `Consumer`.
 
-    Runs that share an object under one `name` load it once between them. One of them serves it,
-    and another takes over when that one ends. A config's producer runs in a process of its own,
+    One of the runs that share a `Producer` serves it, and another takes over when that one ends.
+    A config's producer runs in a process of its own,
     for all jobs with the same resolved config, seed, `late_join`, device, original working
     directory and interpreter. It goes back to its first sample whenever its last trainer leaves,
     and exits after 10 s without one. In a Hydra job, the consumer is closed when the job ends.
@@ -145,11 +147,11 @@ def share(
     Args:
         config: A DataLoader, an iterable of batches, a `Producer`, or a producer's config with its
             `_target_`, as a `DictConfig` or a dict.
-        name: What the runs that share an object have in common. A config takes none.
-        seed: Fixes the data, and shares only with runs that pass the same. `None` is the first
-            run's own seed for a loader or an iterable, and otherwise 0.
-        late_join: Let trainers join a shuffled source mid-epoch. If `False`, the order depends
-            on the seed and the epoch alone, whoever else comes.
+        name: A label for `status` and the log. A config takes none.
+        seed: Makes the order and the random numbers follow from it, the epoch and the sample
+            alone. `None` leaves a loader's as they are, and is 0 for a producer.
+        late_join: Take a shuffled source in any order, so that runs share however far apart they
+            are. `None` is `False` for a loader, and `True` for a producer.
         min_consumers: Start on the same sample as this many trainers, this one included. `None`
             is 1, or for a config the jobs that Hydra's joblib launcher runs beside this one.
         start_timeout: Seconds to wait for them.
@@ -160,11 +162,10 @@ def share(
         reconnect: Seconds to get a lost server back in. `None` is `connect_timeout` for an object.
             A config's producer is started again only if this is set.
 
-    The other options are those of `Consumer`. A DataLoader has its own batch size and sampler, so
-    it takes none of `batch_size`, `drop_last`, `steps_per_epoch`, `shard`, `job` and `keep_tail`.
+    The other options are those of `Consumer`. A loader takes them, `min_consumers` and `on_lag`
+    only with `late_join=True`, and never those that cut or shard batches.
 
     Raises:
-        GensocketError: Other runs share other data under `name`.
         ProducerError: The producer could not be built or set up.
     """
     options = {
@@ -185,6 +186,7 @@ def share(
     if isinstance(config, Mapping):
         if name is not None:
             raise UsageError("A config's stream is named after what it describes. Leave name out.")
+        late_join = True if late_join is None else late_join
         recipe = functools.partial(Recipe, config, 0 if seed is None else seed, late_join=late_join)
         return attach(
             _for_all_ranks(recipe, device, shard) if shard else recipe(device),
@@ -194,22 +196,37 @@ def share(
             on_lag="wait" if on_lag is None else on_lag,
             **options,
         )
-    if name is None:
-        raise UsageError(
-            f"Give the {type(config).__name__} a name by which other runs find it, as in "
-            "share(loader, name='train'). Or serve it yourself with gensocket.Server."
+    if not isinstance(name, str | None):
+        raise UsageError(f"name is a label, so it must be a string, not {name!r}.")
+    seed = None if seed is None else checks.whole("seed", seed, least=None)
+    late_join = None if late_join is None else checks.flag("late_join", late_join)
+    options |= {"on_lag": on_lag, "min_consumers": min_consumers}
+    timeouts = {"start_timeout": start_timeout, "connect_timeout": connect_timeout}
+    if isinstance(config, Producer):
+        served = {"seed": seed or 0, "late_join": late_join is not False, "device": device}
+        return in_process.share_producer(config, name, served, options | timeouts)
+    check_iterable(config)
+    for option, value in options.items():
+        if value != share.__kwdefaults__[option] and option != "label":  # type: ignore[index]
+            _check_applies(option, late_join)
+    if late_join and in_process.can_join_late(config):
+        return in_process.AnyOrder(config, name, seed or 0, options | timeouts | {"shard": False})
+    if late_join:
+        log.warning(
+            "gensocket: late_join=True needs a DataLoader with shuffle=True whose dataset can be "
+            "compared, so this loader keeps its own order, and Consumer's options do not apply."
         )
-    size = 1 if min_consumers is None else min_consumers
-    request = Request(
-        check_name(name),
-        None if seed is None else checks.whole("seed", seed, least=None),
-        objects.own_seed(config),
-        checks.flag("late_join", late_join),
-        checks.whole("min_consumers", size, most=MAX_TRAINERS),
-        checks.seconds("start_timeout", start_timeout),
-        checks.seconds("connect_timeout", connect_timeout),
-        options | {"reconnect": connect_timeout if reconnect is None else reconnect},
-    )
-    if on_lag is not None:
-        checks.one_of("on_lag", on_lag, "wait", "skip", "own_pace")
-    return objects.share_object(config, request, on_lag)
+    return share_loader(config, name or label, seed)
+
+
+def _check_applies(option: str, late_join: bool | None) -> None:
+    if option in ("batch_size", "drop_last", "steps_per_epoch", "shard", "job", "keep_tail"):
+        raise UsageError(
+            f"share takes a loader as it is, so {option} does not apply. Set batch_size and "
+            "drop_last on the loader, and give ranks their samples as you would without share."
+        )
+    if not late_join:
+        raise UsageError(
+            f"A shared loader gives the batches that it would give alone, so {option} does not "
+            "apply. Leave it out, or pass late_join=True to read a stream in any order."
+        )

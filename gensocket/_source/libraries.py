@@ -12,7 +12,7 @@ from typing import Any
 def is_installed(function: Any) -> bool:
     # `functools.wraps` copies a function's module and name, but not its globals.
     module = function.__globals__.get("__name__") or ""
-    return module.startswith("gensocket.") or _is_installed_file(function.__code__.co_filename)
+    return module.startswith("gensocket.") or is_installed_file(function.__code__.co_filename)
 
 
 def library_name(value: Any) -> str | None:
@@ -34,7 +34,7 @@ def library_name(value: Any) -> str | None:
     return library and f"{value.__module__}.{value.__qualname__} ({library})"
 
 
-def _is_installed_file(file: str) -> bool:
+def is_installed_file(file: str) -> bool:
     """Whether the file is Python's or an installed package's, which no one edits."""
     inside = "/site-packages/" in file or "/dist-packages/" in file
     return inside or file.startswith((sysconfig.get_path("stdlib") + "/", "<frozen "))
@@ -56,7 +56,7 @@ def library_of(module: str | None) -> str | None:
         file = getattr(importlib.util.find_spec(top), "origin", None)
     if file in (None, "built-in", "frozen"):
         return "python" if top in sys.stdlib_module_names else None
-    if not _is_installed_file(file):
+    if not is_installed_file(file):
         return None
     return "python" if top in sys.stdlib_module_names else f"{top} {_release(top)}".strip()
 

@@ -1,0 +1,308 @@
+"""All that a dataset is at this moment, as one digest: its state, its code, and what that reads.
+
+`describe` gives readable facts for a stored key. This is taken around every fetch, so it streams
+through the C pickler, which also reaches the state of any object that can be copied.
+"""
+
+import contextlib
+import copy
+import copyreg
+import functools
+import hashlib
+import io
+import itertools
+import math
+import mmap
+import multiprocessing.sharedctypes
+import multiprocessing.synchronize
+import os
+import pickle
+import sys
+import threading
+import time
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._share.draws import GENERATORS, GLOBAL
+from gensocket._source import bytecode, libraries
+
+_BULK_ITEMS, _BULK_BYTES, _CHUNK = 256, 2**16, 2**24
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)
+_WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType)
+_WRAPPED = ("fget", "func", "__func__", "__self__")
+_NUMBERS = {type(None), bool, int, float}
+
+
+class Fingerprint:
+    """Long collections and large arrays are *bulk*. They keep the digests that `earlier` found
+    while their length stays, and with `seconds=0` they count by their length alone.
+
+    Raises `TimeoutError` once it has taken `seconds`.
+    """
+
+    def __init__(
+        self, value: Any, seconds: float = math.inf, earlier: "Fingerprint | None" = None
+    ) -> None:
+        self.generators: dict[int, Any] = {id(one): one for one in GLOBAL}
+        """Their states are left out."""
+        self.unseen: list[str] = []
+        """The types of what could not be looked into."""
+        self.words: set[str] = set()
+        """Its strings, and the names in its code."""
+        self.is_volatile = False
+        """Whether it holds memory that another process may write."""
+        self.uncopied: dict[int, Any] = {}
+        """Its bulk, and the objects that only stand for something outside."""
+        self._bulk: dict[int, tuple[Any, bytes, list[Any]]] = {}
+        self._known = earlier._bulk if earlier else {}
+        self._contents: list[tuple[Any, Any]] = []
+        self._deadline = time.thread_time() + seconds if seconds else None
+        digest = _Digest(self._deadline)
+        _Walker(digest, self).dump(value)
+        digest.write(repr(_surroundings(self.words)).encode(errors="backslashreplace"))
+        self.digest = digest.hash.digest()
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Meanwhile, what was looked at has the contents that it had then, apart from bulk."""
+        now = [(live, copy.copy(live)) for live, _ in self._contents]
+        _fill(self._contents)
+        try:
+            yield
+        finally:
+            _fill(now)
+
+    def _keep(self, live: Any) -> Any:
+        self._contents.append((live, copy.copy(live)))
+        return live
+
+    def _of_bulk(self, value: Any, stamp: Any) -> Any:
+        self.uncopied[id(value)] = value
+        if self._deadline is None:
+            return stamp
+        known = self._bulk.get(id(value)) or self._known.get(id(value))
+        if known is None or known[0][0] != stamp:
+            count = len(self.generators)
+            digest = self._digest_whole(value)
+            known = (stamp, value), digest, list(self.generators.values())[count:]
+        self._bulk[id(value)] = known
+        self.generators |= {id(one): one for one in known[2]}
+        return known[1]
+
+    def _digest_whole(self, value: Any) -> bytes:
+        digest = _Digest(self._deadline)
+        if isinstance(value, torch.Tensor | np.ndarray):
+            digest.write(_bytes_of(value))
+            return digest.hash.digest()
+        try:
+            _PlainPickler(digest).dump(value)
+        except (pickle.PicklingError, ValueError, RecursionError):
+            _Reducer(digest := _Digest(self._deadline), self).dump(value)
+        return digest.hash.digest()
+
+
+class _Digest:
+    def __init__(self, deadline: float | None) -> None:
+        self.hash, self._deadline = hashlib.sha256(), deadline or math.inf
+
+    def write(self, data: Any) -> None:
+        for start in range(0, len(view := memoryview(data).cast("B")), _CHUNK):
+            self.hash.update(view[start : start + _CHUNK])
+            if time.thread_time() > self._deadline:
+                raise TimeoutError
+
+
+class _PlainPickler(pickle.Pickler):
+    """For built-in types alone. With no memo it is several times as fast."""
+
+    def __init__(self, digest: _Digest) -> None:
+        super().__init__(digest, 5)
+        self.fast = True
+
+    def reducer_override(self, value: Any) -> Any:
+        raise pickle.PicklingError
+
+
+class _Reducer(pickle.Pickler):
+    """Pickles each object as the parts that count, which nothing could load."""
+
+    def __init__(self, digest: _Digest, found: Fingerprint) -> None:
+        super().__init__(digest, 5)
+        self._found = found
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is str:
+            return NotImplemented
+        try:
+            parts = self._parts(value)
+        except TimeoutError:
+            raise
+        except Exception:  # An object may refuse to show its state with any error.
+            self._found.unseen.append(type(value).__qualname__)
+            parts = ()
+        return str, (), (type(value).__qualname__, parts)  # As a state, they may lead back to it.
+
+    def _parts(self, value: Any) -> Any:
+        found = self._found
+        if isinstance(value, GENERATORS):
+            found.generators[id(value)] = value
+            return list(found.generators).index(id(value))
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return self._array(value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type | types.ModuleType):
+            return _members(value)
+        if isinstance(value, _WRAPPERS):
+            return [getattr(value, name, None) for name in _WRAPPED]
+        if isinstance(value, functools._lru_cache_wrapper):
+            function = value.__wrapped__
+            return function, _library(function.__module__) or value.cache_info().currsize
+        if isinstance(value, types.MappingProxyType | threading.local):
+            return dict(getattr(value, "__dict__", value))
+        if isinstance(value, (*_LOCKS, io.TextIOWrapper, io.BufferedReader, io.BufferedWriter)):
+            found.uncopied[id(value)] = value
+            reads = isinstance(value, io.IOBase) and not value.closed and value.readable()
+            return (value.name, value.tell()) if reads else ()
+        if isinstance(value, multiprocessing.sharedctypes.SynchronizedBase):
+            found.uncopied[id(value)] = value
+            return value.get_obj()
+        if hasattr(type(value), "from_buffer") and hasattr(value, "_b_base_"):  # Of ctypes.
+            found.is_volatile = True
+            return bytes(value)
+        reduce = copyreg.dispatch_table.get(type(value))
+        parts = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(parts, str):
+            return parts, _library(getattr(value, "__module__", None))
+        if isinstance(self, _Walker) and hasattr(value, "__dict__"):
+            found._keep(vars(value))
+        return [list(part) if isinstance(part, Iterator) else part for part in parts]
+
+    def _array(self, value: Any) -> Any:
+        found, owner = self._found, value
+        while isinstance(getattr(owner, "base", None), np.ndarray | torch.Tensor):
+            owner = owner.base
+        is_tensor = isinstance(value, torch.Tensor)
+        layout = value.stride() if is_tensor else value.strides
+        about = type(value), str(value.dtype), str((tuple(value.shape), layout))
+        if isinstance(owner, np.memmap) and owner.filename and owner.mode != "c":
+            found.uncopied[id(value)] = value  # It is a file, and may be far larger than memory.
+            return about, str(owner.filename), owner.offset + value.ctypes.data - owner.ctypes.data
+        if not is_tensor and value.dtype.hasobject:
+            return about, value.tolist()
+        about += (getattr(value, "__dict__", None), str(getattr(value, "device", "")))
+        is_shared = isinstance(getattr(owner, "base", None), memoryview | mmap.mmap)
+        if is_shared or (isinstance(owner, torch.Tensor) and owner.is_cpu and owner.is_shared()):
+            found.is_volatile = True
+            return about, found._deadline and found._digest_whole(value)
+        if value.nbytes > _BULK_BYTES:
+            return about, found._of_bulk(value, value.nbytes)
+        data = _bytes_of(value)
+        return about, bytes(found._keep(data) if data.flags.writeable else data)
+
+    def _function(self, function: Any) -> Any:
+        code, enclosed = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                enclosed[name] = cell.cell_contents
+        module = function.__globals__.get("__name__")
+        if libraries.is_installed(function):  # It may enclose a user's function.
+            return module, _library(module), function.__qualname__, code.co_firstlineno, enclosed
+        digest, words, reads, imports = _read(code, function.__globals__.get("__package__"))
+        self._found.words |= words
+        used = [function.__defaults__, function.__kwdefaults__, vars(function)]
+        for is_global, name, steps in reads:
+            scope = function.__globals__ if is_global else enclosed
+            if name in scope and name != "__name__":
+                used.append(bytecode.narrowed(name, scope[name], steps)[1])
+        if id(function.__globals__) not in self._found.uncopied:
+            self._found.uncopied[id(function.__globals__)] = self._found._keep(function.__globals__)
+        for name, taken in imports:
+            if not _library(name) and (imported := sys.modules.get(name)):
+                used += [getattr(imported, one, None) for one in taken] or [imported]
+        return digest, used
+
+
+class _Walker(_Reducer):
+    """Also sees built-in values, which it keeps from depending on their identity or hash."""
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            if len(value) > _BULK_BYTES:
+                return self._found._of_bulk(value, len(value))
+            self._found.words.add(value)
+            return value.encode(errors="surrogatepass") + b"."
+        if kind in (set, frozenset):
+            is_plain = all(type(item) is str or type(item) in _NUMBERS for item in value)
+            return ["set", sorted(value, key=repr) if is_plain else list(value)]
+        if kind in (list, tuple, dict, bytes, bytearray) and len(value) > _BULK_ITEMS:
+            # The first items show where relative paths lead.
+            count = 0 if id(value) in self._found.uncopied else 2
+            some = list(itertools.islice(value.values() if kind is dict else value, count))
+            return [self._found._of_bulk(value, len(value)), some]
+        if kind in (list, dict):
+            self._found._keep(value)
+        return None
+
+
+def _members(value: Any) -> Any:
+    is_class = isinstance(value, type)
+    module = value.__module__ if is_class else value.__name__
+    name = value.__qualname__ if is_class else module
+    if library := _library(module):
+        return module, name, library
+    members = {
+        key: member
+        for key, member in vars(value).items()
+        if not key.startswith(("__", "_abc_")) or callable(member)
+    }
+    return name, getattr(value, "__bases__", ()), members
+
+
+@functools.cache
+def _read(code: types.CodeType, package: str | None) -> tuple[bytes, set[str], Any, Any]:
+    digest = hashlib.sha256(bytecode.listing(code).encode(errors="backslashreplace")).digest()
+    words = bytecode.names(code).union(bytecode.texts(code))
+    reads = list(dict.fromkeys(bytecode.reads(code)))
+    return digest, words, reads, list(bytecode.imports(code, package))
+
+
+@functools.cache
+def _library(module: str | None) -> str | None:
+    """Where and when its package was installed, which is quicker to find than its release."""
+    top = (module or "builtins").partition(".")[0]
+    if top in sys.builtin_module_names or top.startswith(("gensocket", "_cython_", "pybind11_")):
+        return sys.version
+    loaded = vars(sys.modules[top]) if top in sys.modules else {}
+    file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), "")
+    return f"{file} {os.path.getmtime(file)}" if libraries.is_installed_file(file) else None
+
+
+def _bytes_of(array: Any) -> np.ndarray:
+    if isinstance(array, torch.Tensor):
+        plain = array.detach().as_subclass(torch.Tensor).cpu().contiguous()
+        return plain.view(-1).view(torch.uint8).numpy()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _surroundings(words: set[str]) -> list[Any]:
+    """The environment variables that it names, and where its relative paths lead."""
+    variables = {name: os.environ[name] for name in sorted(words.intersection(os.environ))}
+    tops = {word.partition("/")[0] for word in words if len(word) < 4096}
+    here = tops.intersection([".", "..", *os.listdir()])
+    return [variables, sorted(map(os.path.realpath, here)), str(torch.get_default_dtype())]
+
+
+def _fill(contents: list[tuple[Any, Any]]) -> None:
+    for live, then in contents:
+        if isinstance(live, dict):
+            for key in live.keys() - then.keys():
+                del live[key]
+            live.update(then)
+        else:
+            live[:] = then
