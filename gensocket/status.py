@@ -12,11 +12,12 @@ from gensocket._base import startup
 from gensocket._base.checks import one_line, printable
 from gensocket._base.errors import GensocketError
 from gensocket._cli.terminal import headline, table
+from gensocket._share.seats import shared_loaders, summary
 from gensocket._wire import protocol
 from gensocket._wire.address import is_live, live_streams, stream_dir
 from gensocket._wire.connection import Connection
 
-__all__ = ["streams"]
+__all__ = ["shared_loaders", "streams"]
 
 _JSON_VERSION = 1
 _TIMEOUT = 5.0
@@ -112,11 +113,12 @@ def _cluster(cluster: dict[str, Any]) -> list[str]:
 
 
 def _text(as_json: bool) -> str:
-    found = streams()
+    found, loaders = streams(), shared_loaders()
     if as_json:
-        return json.dumps({"version": _JSON_VERSION, "streams": found})
+        return json.dumps({"version": _JSON_VERSION, "streams": found, "loaders": loaders})
     nothing = f"No streams in {stream_dir()}. Start one with: python -m gensocket"
-    return "\n\n".join(map(_render, found)) or nothing
+    shared = "\n".join(f"{one['name']} (pid {one['pid']}): {summary(one)}" for one in loaders)
+    return "\n\n".join(filter(None, [*map(_render, found), shared])) or nothing
 
 
 def _main() -> None:

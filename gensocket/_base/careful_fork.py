@@ -69,13 +69,12 @@ class _Worker(CarefulProcess):
         self.kill()
 
 
-def fork_worker(work: Callable[[], None], *, family: bool = False) -> BaseProcess:
+def fork_worker(work: Callable[[], None]) -> BaseProcess:
     """Run `work` in a child, forked safely from any thread, that ends when this process does.
 
-    It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0. With
-    `family` it leads a process group, and may start processes, which end with it.
+    It ignores Ctrl-C and SIGTERM, so stop it with `kill()`. Its exit status is never 0.
     """
-    process = _Worker(target=_child, args=(work, os.getpid(), family), daemon=True)
+    process = _Worker(target=_child, args=(work, os.getpid()), daemon=True)
     # A daemon may have no children lest it orphan them, but this one ends with its parent.
     parent = multiprocessing.current_process()
     was_daemon, parent.daemon = parent.daemon, False
@@ -86,13 +85,8 @@ def fork_worker(work: Callable[[], None], *, family: bool = False) -> BaseProces
     return process
 
 
-def _child(work: Callable[[], None], parent: int, family: bool) -> None:
+def _child(work: Callable[[], None], parent: int) -> None:
     try:
-        if family:
-            os.setsid()
-            process: Any = multiprocessing.current_process()
-            process.daemon = False
-            process.tie()
         signal.set_wakeup_fd(-1)
         # Both may be sent to the whole process group. The parent decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -102,19 +96,13 @@ def _child(work: Callable[[], None], parent: int, family: bool) -> None:
         torch.set_num_threads(1)
         work()
     finally:
-        _end()
+        os._exit(1)
 
 
 def _end_with(parent: int) -> None:
     """A fork from C runs no hooks, so one that outlives the parent keeps the lifeline open."""
     while os.getppid() == parent:
         time.sleep(0.25)
-    _end()
-
-
-def _end() -> None:
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 

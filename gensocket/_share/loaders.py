@@ -90,7 +90,7 @@ def _new_mark(timeout: float, dataset: Any, name: str | None, seed: int | None) 
 
 def _terms(found: Mark, dataset: Any, loader: Any = None) -> Terms:
     """Loaders can meet if their datasets have one class and length."""
-    workers, size, batches = loader.num_workers if loader else 0, None, 0
+    workers, size, batches = 0 if loader is None else loader.num_workers, None, 0
     if loader is not None and loader._dataset_kind == _DatasetKind.Map:
         with contextlib.suppress(TypeError, NotImplementedError, ZeroDivisionError):
             size = len(dataset)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gensocket._base.checks import one_line
-from gensocket._share.store import SEATS, SLOTS, Store, find, joined
+from gensocket._share.store import SEATS, SLOTS, Store, find, join
 from gensocket._wire.address import stream_dir
 
 log = logging.getLogger("gensocket")
@@ -31,7 +31,9 @@ def take(kind: int, label: str) -> tuple[str, int]:
     key = os.getpid(), stream_dir(), kind
     if key not in _taken:
         with contextlib.ExitStack() as held:
-            store = held.enter_context(joined(key[1]))
+            store, link = join(key[1])
+            held.callback(find, key[1])  # It clears up after runs that were killed.
+            held.callback(link.unlink, missing_ok=True)
             seat = _sit(store, held)
             store.seats[seat] = key[0], kind, False, encoded(label, 120), b"", 0, 0, 0, 0
             held.callback(_report, store, seat)
@@ -58,7 +60,7 @@ def _sit(store: Store, held: contextlib.ExitStack) -> int:
     raise OSError(f"{SEATS} loaders share already")
 
 
-def loaders() -> list[dict[str, Any]]:
+def shared_loaders() -> list[dict[str, Any]]:
     """What each shared loader of the running scripts has taken and given."""
     store = find(stream_dir())
     return list(map(functools.partial(_figures, store), store.live_seats())) if store else []

@@ -20,7 +20,6 @@ import mmap
 import os
 import struct
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -116,9 +115,8 @@ def find(folder: Path) -> Store | None:
     return found
 
 
-@contextlib.contextmanager
-def joined(folder: Path) -> Iterator[Store]:
-    """The store, made if need be, which others can find through this process meanwhile."""
+def join(folder: Path) -> tuple[Store, Path]:
+    """The store, made if need be, and a link by which others find it through this process."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, door := os.open(folder, os.O_RDONLY))
         for _ in range(100):  # Its holder may be stopped. At worst there are then two stores.
@@ -133,8 +131,4 @@ def joined(folder: Path) -> Iterator[Store]:
             store = Store(f"/proc/self/fd/{fd}")
         link = folder / f"{store.inode}-{os.urandom(6).hex()}.{_LINK}"
         link.symlink_to(store.path)
-    try:
-        yield store
-    finally:
-        link.unlink(missing_ok=True)
-        find(folder)
+    return store, link

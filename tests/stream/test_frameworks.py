@@ -11,8 +11,8 @@ import torch
 from processes import ROOT
 
 import gensocket
-from gensocket._wire.address import live_streams
 from gensocket.producers.dataset import DatasetProducer
+from gensocket.status import shared_loaders
 
 SIZE, BATCHES = 1442, 23
 
@@ -171,8 +171,7 @@ def test_the_hugging_face_trainer_can_share_its_own_loader(digits):
     arguments = transformers.TrainingArguments(disable_tqdm=True, save_strategy="no", **options)
     trainer = SharingTrainer(model, arguments, torch.utils.data.default_collate, samples)
     trainer.train()
-    assert "train" in live_streams()
-    trainer.callback_handler.train_dataloader.close()
+    assert [loader["name"] for loader in shared_loaders()] == ["train"]
     assert trainer.state.global_step == 2 * 12
     assert [sorted(epoch) for epoch in np.reshape(seen, (2, 355))] == [list(range(355))] * 2
 

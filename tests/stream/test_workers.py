@@ -5,7 +5,6 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import subprocess
 import threading
 
 import pytest
@@ -72,12 +71,12 @@ def test_a_trainers_own_loader_is_left_as_it_is():
     assert own.multiprocessing_context is None
 
 
-def fork_a_family_from_a_thread():
+def fork_from_a_thread():
     def work():
-        parent().send([os.getpid(), subprocess.Popen(["sleep", "600"]).pid])
+        parent().send(os.getpid())
         ctypes.PyDLL(None).pause()  # It keeps the GIL.
 
-    thread = threading.Thread(target=fork_worker, args=(work,), kwargs={"family": True})
+    thread = threading.Thread(target=fork_worker, args=(work,))
     thread.start()
     thread.join()
     parent().receive()
@@ -86,14 +85,14 @@ def fork_a_family_from_a_thread():
     signal.pause()
 
 
-def test_a_family_ends_with_its_parent_and_not_with_the_thread_that_forked(processes):
-    server = processes.call(fork_a_family_from_a_thread)
-    family = server.receive()
+def test_a_worker_ends_with_its_parent_and_not_with_the_thread_that_forked(processes):
+    server = processes.call(fork_from_a_thread)
+    worker = server.receive()
     server.send()
     server.receive()
-    assert all(map(is_running, family))
+    assert is_running(worker)
     server.signal(signal.SIGKILL)
-    eventually(lambda: not any(map(is_running, family)), deadline=30)
+    eventually(lambda: not is_running(worker), deadline=30)
 
 
 def read_until_stopped():
