@@ -8,7 +8,13 @@ if sys.platform != "linux":
         "Run it under WSL 2, in a Linux container, or on a Linux machine."
     )
 
-from gensocket._base import startup as _startup  # noqa: F401  (It must come before torch.)
+from gensocket._base import startup as _startup  # It must come before torch.
+
+if _startup.command() == "gensocket.run":  # It replaces this process, so the rest would be wasted.
+    from gensocket.run import _main
+
+    _main()
+
 from gensocket._base.errors import (
     ConsumerDropped,
     GensocketError,

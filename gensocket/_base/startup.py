@@ -11,12 +11,13 @@ from typing import Any
 _COMMANDS = {f"gensocket{name}" for name in ("", ".train", ".tune", ".status", ".doctor")}
 
 
-def _is_command() -> bool:
+def command() -> str | None:
+    """The module that `python -m` is about to run."""
     # Python imports the package of `-m package.module` with "-m" in the place of the script.
-    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") in _COMMANDS
+    return sys.orig_argv[-len(sys.argv)].removeprefix("-m") if sys.argv[:1] == ["-m"] else None
 
 
-_exits = _is_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+_exits = command() in _COMMANDS and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 if _exits:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

@@ -51,7 +51,7 @@ class Terms:
     """Whether the dataset object that is read outlives the pass."""
     ahead: int
     """Batches that a worker may have sent unread, or 0 if it must send them whole."""
-    batches: int
+    samples: int
     """Roughly how many a worker reads in a pass."""
     held: deque[list[io.FileIO]] = field(default_factory=deque)
     """The locks on the slots of those batches. They outlive a persistent worker's fetcher."""
@@ -296,9 +296,9 @@ class _Fetcher:
         began, seconds = time.thread_time(), self._seconds
         is_cheap = seconds["deep"] < _DEEP_LOOKS * seconds["read"]
         earlier = None if deep or is_cheap else self._look
-        limit = max(0.5, 0.1 * self._terms.batches * seconds["read"] / (self._counts["read"] or 1))
+        limit = max(1.0, 0.1 * self._cost(self._terms.samples))
         try:
-            look = Fingerprint(self._dataset, limit if self._counts["read"] else 1.0, earlier)
+            look = Fingerprint(self._dataset, limit, earlier)
         except TimeoutError:
             raise _Alone("the dataset holds too much to compare: keep its data in files") from None
         if look.unseen:

@@ -88,13 +88,16 @@ def _new_mark(timeout: float, dataset: Any, name: str | None, seed: int | None) 
     return new
 
 
+def size_of(loader: Any) -> int | None:
+    """An iterable dataset is not asked, since it may count by reading."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader.dataset) if loader._dataset_kind == _DatasetKind.Map else None
+    return None
+
+
 def _terms(found: Mark, dataset: Any, loader: Any = None) -> Terms:
     """Loaders can meet if their datasets have one class and length."""
-    workers, size, batches = 0 if loader is None else loader.num_workers, None, 0
-    if loader is not None and loader._dataset_kind == _DatasetKind.Map:
-        with contextlib.suppress(TypeError, NotImplementedError, ZeroDivisionError):
-            size = len(dataset)
-            batches = size // (getattr(loader.batch_sampler, "batch_size", 1) * workers or size)
+    workers, size = (0, None) if loader is None else (loader.num_workers, size_of(loader))
     world_size, rank = dataloader._get_distributed_settings()
     rank = rank if world_size > 1 else int(os.environ.get("RANK") or 0)
     kind = type(dataset).__qualname__
@@ -109,7 +112,7 @@ def _terms(found: Mark, dataset: Any, loader: Any = None) -> Terms:
         *(path, seat, found.history.since, (rank, world_size), found.epochs is not None),
         is_lasting=not workers or loader.persistent_workers,
         ahead=loader.prefetch_factor if in_turn else 0,
-        batches=batches,
+        samples=(size or 0) // (workers or 1),
     )
 
 

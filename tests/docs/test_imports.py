@@ -8,7 +8,7 @@ import gensocket
 
 # Lowest first. A part imports only from itself and from earlier rows.
 ORDER = [
-    "_base",
+    "_base run",
     "_batch",
     "_memory",
     "producer",
