@@ -65,7 +65,7 @@ class CarefulProcess(TiedProcess, multiprocessing.context.ForkProcess):
 
 class _Worker(CarefulProcess):
     def terminate(self) -> None:
-        """At exit, multiprocessing calls this and then waits, but a worker ignores SIGTERM."""
+        """A worker ignores SIGTERM."""
         self.kill()
 
 
