@@ -89,6 +89,8 @@ class _Fetcher:
         self._strikes: Counter[int] = Counter()
         self._owed: list[tuple[list[Part], draws.States]] = []
         self._look: Fingerprint | None = None
+        self._then: Fingerprint | None = None
+        """The look under which reads are owed, if the script may have changed the dataset since."""
         self._state = self._past = b""
         """The digests of the dataset once nothing is owed, and of what its iterator has seen."""
         self._left: draws.States = {}
@@ -107,30 +109,34 @@ class _Fetcher:
         self._counts["batch"] = max(self._counts["batch"], sum(part.samples for part in parts))
         locks: list[io.FileIO] = []
         self._terms.held.append(locks)
-        while len(self._terms.held) > self._terms.ahead + 1:
-            for lock in self._terms.held.popleft():
-                lock.close()
-        while rest := parts[len(results) :]:
-            results += self._next(rest)
-        collate = collate_lazily if self._is_lazy and locks else self._reader.collate_fn
-        return self._reader.collate(request, results, collate)
+        try:
+            while rest := parts[len(results) :]:
+                results += self._next(rest)
+            collate = collate_lazily if self._is_lazy and locks else self._reader.collate_fn
+            return self._reader.collate(request, results, collate)
+        finally:
+            while len(self._terms.held) > self._terms.ahead:
+                for lock in self._terms.held.popleft():
+                    lock.close()
 
     def _next(self, parts: list[Part]) -> list[Any]:
         """The results of the first of `parts`, and of as many more as come the same way."""
         has_partner, check = False, None
         with self._or_alone():
-            if self._shares:
-                has_partner = self._exchange.meet(parts[0].name)
-                self._judge()
+            has_partner = self._shares and self._exchange.meet(parts[0].name)
             if self._shares and (has_partner or self._owed):
                 self._refresh()
+            if self._shares:
+                self._judge()
+            if has_partner or self._owed:
                 offers = self._offers(parts[0])
                 trusted = [offer for offer in offers if self._is_trusted(offer.seat)]
                 for offer in trusted:
                     if (results := self._take(offer, parts)) is not None:
                         return results
                 check = next((offer for offer in offers if offer not in trusted), None)
-        self._make_up()
+        if self._owed:
+            self._make_up()
         if self._shares and has_partner:
             return self._read_for_others(parts, check)
         if not self._shares:
@@ -182,6 +188,7 @@ class _Fetcher:
                 if look.words & _PEEKS and not self._terms.is_seeded:
                     drawn = after
                 changes = look.digest != state
+                self._counts["changes"] += changes
                 keys, needs = (
                     [part.key for part in parts],
                     {place: before[place] for place in drawn},
@@ -273,29 +280,30 @@ class _Fetcher:
 
     def _refresh(self) -> None:
         """With no workers, the script may have changed the dataset since the last fetch."""
-        then, state = self._look, self._state
-        self._examine(deep=get_worker_info() is None)
-        if self._owed and then and then.digest != self._state:
-            with then.rewound():
-                self._make_up()
+        state, self._then = self._state, self._look if self._owed else None
+        look = self._examine(deep=get_worker_info() is None)
+        if self._then and self._then.digest != look.digest:
             raise _Alone("the script changes the dataset during a pass")
-        if self._owed:
-            self._state = state
+        self._state, self._then = state if self._owed else look.digest, None
 
     def _make_up(self) -> None:
-        owed, self._owed = self._owed, []
-        if owed:
-            self._seconds["credit"], generators = 0, self._generators()
-            with draws.restored(generators):
-                for parts, states in owed:
-                    draws.put(generators, states)
-                    self._reader.read(parts)
+        """Do the owed reads, with the generators and the dataset as they were then."""
+        owed, self._owed, self._seconds["credit"] = self._owed, [], 0
+        self._look = self._then or self._look
+        generators = self._generators()
+        with (
+            self._then.rewound() if self._then else contextlib.nullcontext(),
+            draws.restored(generators),
+        ):
+            for parts, states in owed:
+                draws.put(generators, states)
+                self._reader.read(parts)
 
     def _examine(self, *, deep: bool) -> Fingerprint:
-        """Bulk is digested again as often as costs little, and always if `deep`."""
+        """Bulk is digested again as often as costs little, and always once a read has changed it."""
         began, seconds = time.thread_time(), self._seconds
         is_cheap = seconds["deep"] < _DEEP_LOOKS * seconds["read"]
-        earlier = None if deep or is_cheap else self._look
+        earlier = None if deep or is_cheap or self._counts["changes"] else self._look
         limit = max(1.0, 0.1 * self._cost(self._terms.samples))
         try:
             look = Fingerprint(self._dataset, limit, earlier)
@@ -306,7 +314,7 @@ class _Fetcher:
             raise _Alone(f"the dataset holds a {look.unseen[0]}, which cannot be compared: {fix}")
         spent = time.thread_time() - began
         seconds["deep"] += 0 if earlier else spent
-        if earlier or get_worker_info() is None:
+        if earlier or get_worker_info() is None or self._counts["changes"] > 1:
             seconds["look"] += spent if self._look else 0
             self._counts["look"] += 1
         self._look, self._state = look, look.digest

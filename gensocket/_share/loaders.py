@@ -167,8 +167,8 @@ class SharedIterable:
     def __getattr__(self, name: str) -> Any:
         if "_source" not in vars(self):  # It is being unpickled.
             raise AttributeError(name)
-        owner = self._mark if name == "close" and not hasattr(self._source, name) else self._source
-        return getattr(owner, name)
+        ours = {"close": self._mark, "set_epoch": self._mark.epochs}.get(name)
+        return getattr(self._source if ours is None or hasattr(self._source, name) else ours, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._source, name, value)

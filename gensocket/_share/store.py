@@ -20,6 +20,7 @@ import mmap
 import os
 import struct
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ class Store:
 
     def __init__(self, path: str | Path) -> None:
         self._file = io.FileIO(path, "r+")
+        weakref.finalize(self, self._file.close).atexit = False
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self.inode = os.fstat(self._file.fileno()).st_ino
         tables = np.frombuffer(mmap.mmap(self._file.fileno(), _TABLES.itemsize), _TABLES)
