@@ -300,7 +300,7 @@ class _Fetcher:
                 self._reader.read(parts)
 
     def _examine(self, *, deep: bool) -> Fingerprint:
-        """Bulk is digested again as often as costs little, and always once a read has changed it."""
+        """Bulk is digested again while that costs little, or if a read has changed anything."""
         began, seconds = time.thread_time(), self._seconds
         is_cheap = seconds["deep"] < _DEEP_LOOKS * seconds["read"]
         earlier = None if deep or is_cheap or self._counts["changes"] else self._look

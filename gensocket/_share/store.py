@@ -76,7 +76,7 @@ class Store:
             asked = _FLOCK.pack(fcntl.F_WRLCK, 0, SLOTS + seat, 1, 0)
             return _FLOCK.unpack(fcntl.fcntl(self._file, _OFD_GETLK, asked))[0] != fcntl.F_UNLCK
 
-        return list(filter(is_held, self.seats["pid"].nonzero()[0].tolist()))
+        return list(filter(is_held, np.flatnonzero(self.seats["pid"] != 0).tolist()))
 
     def write(self, slot: int, offset: int, data: Any) -> None:
         """A call that finds no memory fails, where a write to a mapping would end the process."""
