@@ -53,6 +53,8 @@ class Terms:
     """Batches that a worker may have sent unread, or 0 if it must send them whole."""
     samples: int
     """Roughly how many a worker reads in a pass."""
+    done: Any = None
+    """In a worker: the event by which torch tells it to end."""
     held: deque[list[io.FileIO]] = field(default_factory=deque)
     """The locks on the slots of those batches. They outlive a persistent worker's fetcher."""
 
@@ -296,6 +298,8 @@ class _Fetcher:
             draws.restored(generators),
         ):
             for parts, states in owed:
+                if self._terms.done and self._terms.done.is_set():
+                    raise StopIteration  # The loop was left, and this was only a prefetch.
                 draws.put(generators, states)
                 self._reader.read(parts)
 

@@ -10,12 +10,13 @@ import copy
 import functools
 import logging
 import os
+import sys
 import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, _DatasetKind, dataloader
+from torch.utils.data import BatchSampler, DataLoader, _DatasetKind, dataloader, get_worker_info
 
 from gensocket._base.errors import GensocketError
 from gensocket._base.seeds import derive_seed
@@ -141,6 +142,8 @@ def _start(self: Any, loader: Any) -> None:
 
 def _create_fetcher(kind: Any, *arguments: Any) -> Any:
     if isinstance(kind, _Kind):
+        if get_worker_info():  # Torch's worker loop shows it nowhere else.
+            kind.terms.done = sys._getframe(1).f_locals.get("done_event")
         return new_fetcher(kind.terms, kind == _DatasetKind.Iterable, *arguments)
     return _torch_create_fetcher(kind, *arguments)
 
