@@ -72,6 +72,8 @@ def _render(status: dict[str, Any]) -> str:
         lines.append(f"  cache{_of(cache)}: {counts}")
     for replay in status["replays"]:
         lines.append(f"  replay{_of(replay)}: each sample served {replay['reuse']:,.1f} times")
+    for select in status["selections"]:
+        lines.append(f"  select{_of(select)}: keeps {select['share_kept']:.1%} of its samples")
     if status["cluster"]:
         lines += _cluster(status["cluster"])
     return "\n".join(lines)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toy_producers import Counting, Numbers, Skipping, column, first, running
 
 from gensocket import Consumer, Server
+from gensocket import status as command
 from gensocket.kit import UsageError
 from gensocket.producers._stages.model_labels import ModelLabels
 from gensocket.producers.map import Map
@@ -172,6 +173,7 @@ def test_info_and_status_give_the_share_kept():
     with Server(select), Consumer() as loader:
         assert next(iter(loader))["score"].min() > 70
         eventually(lambda: status()["selections"] == [{"source": None, "share_kept": 0.25}])
+        assert "select: keeps 25.0% of its samples" in command._render(status())
         assert loader.info["share_kept"] == 0.25
 
 
