@@ -16,7 +16,7 @@ from pathlib import Path
 
 _BEGAN = time.monotonic()  # Before the slow imports, which count too.
 
-from benchmarks.gpu import delivery, generators, machine, page, parts, suites, trainers  # noqa: E402
+from benchmarks.gpu import chat, delivery, generators, machine, page, parts, suites, trainers  # noqa: E402
 from benchmarks.gpu.parts import Bench, Part, Result  # noqa: E402
 
 SECONDS = 530
@@ -33,6 +33,7 @@ PARTS = [
     Part("upload", 15, delivery.upload),
     Part("encode", 40, trainers.probes, ("transformers", "torchvision")),
     Part("language_model", 20, generators.language_model, ("transformers",)),
+    Part("chat", 20, chat.run, ("transformers",)),
     Part("image_stages", 15, generators.image_stages),
     Part("compile_tests", 40, suites.compile_tests, ("pytest",)),
 ]
