@@ -165,7 +165,7 @@ class Cache(Stage):
             self._late_setup()
             ours, theirs = tee(_until_gap(map(self._plan, itertools.chain([first], asked))))
             wanted = (plan.missing for plan in theirs if plan.missing)
-            with opened(self.source.make_many(wanted, 0)) as batches:
+            with opened(self.source.make_many(wanted, 0), self.source) as batches:
                 for plan in ours:
                     if not plan.missing:
                         yield self._batch(plan, epoch, {})

@@ -82,7 +82,7 @@ class Record(Stage):
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         ours, theirs = tee(requests)
-        with opened(self.source.make_many(theirs, epoch)) as batches:
+        with opened(self.source.make_many(theirs, epoch), self.source) as batches:
             for batch, indices in zip(batches, ours, strict=False):
                 if self._writer is not None and not probing.get():
                     self._keep_new(batch, indices)
@@ -111,7 +111,7 @@ class Record(Stage):
         elif epoch != self._epoch:
             # Samples of a sequential source cannot be told apart, and this order may differ.
             self._finish(complete=False)
-        with opened(self.source.batches(epoch)) as batches:
+        with opened(self.source.batches(epoch), self.source) as batches:
             for position, batch in enumerate(batches):
                 if self._writer is not None and position == self._batches:
                     self._batches += 1

@@ -19,6 +19,7 @@ from gensocket._memory.flat import Flat, flatten
 from gensocket._server.produce import explain
 from gensocket._server.timing import Timing
 from gensocket._source.chain import configure, may_cut
+from gensocket._source.iterators import opened
 from gensocket.producer import Producer
 
 
@@ -155,12 +156,15 @@ class Replica:
 
         try:
             answered = 0
-            for batch in producer.make_many(requests(), epoch):
-                if not taken:
-                    raise UsageError("The producer's make_many gave more batches than requests.")
-                answer = flatten(batch), Receipt(info=self._new_info(producer))
-                taken.popleft().answer.set_result(answer)
-                answered += 1
+            with opened(producer.make_many(requests(), epoch), producer) as batches:
+                for batch in batches:
+                    if not taken:
+                        raise UsageError(
+                            "The producer's make_many gave more batches than requests."
+                        )
+                    answer = flatten(batch), Receipt(info=self._new_info(producer))
+                    taken.popleft().answer.set_result(answer)
+                    answered += 1
             if taken or not (answered or self._closing):
                 raise UsageError("The producer's make_many gave fewer batches than requests.")
         except BaseException as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gensocket._batch.digest import digest
 from gensocket._batch.tree import copy_batch
+from gensocket._source.iterators import opened
 from gensocket.producer import Producer
 
 
@@ -17,11 +18,11 @@ class Run:
         """Indexed: the requests that the source has read, and not yet answered."""
         self.digest: int | None = 0 if digests else None
         """Of the batches taken so far."""
-        self._iterator: Generator[Any, None, None] = _generate(())
+        self._iterator: Generator[Any, None, None] = _generate((), producer)
         self._ahead: list[Any] = []
 
     def start(self, batches: Iterable[Any]) -> None:
-        self._iterator = _generate(batches)
+        self._iterator = _generate(batches, self.producer)
 
     def noting(self, requests: Iterable[list[int]]) -> Iterator[list[int]]:
         for request in requests:
@@ -50,5 +51,6 @@ class Run:
         self._iterator.close()
 
 
-def _generate(batches: Iterable[Any]) -> Generator[Any, None, None]:
-    yield from batches
+def _generate(batches: Iterable[Any], producer: Producer) -> Generator[Any, None, None]:
+    with opened(batches, producer) as iterator:
+        yield from iterator

@@ -12,12 +12,23 @@ from gensocket.producer import Producer
 T = TypeVar("T")
 
 
+timers: dict[int, Callable[[Iterator[Any]], Any]] = {}
+"""By the `id` of a producer that is being served: a `next` that counts its time for `status`."""
+
+
 @contextlib.contextmanager
-def opened(batches: Iterable[T]) -> Iterator[Iterator[T]]:
-    """An iterator that is closed on leaving the `with`, so that its read-ahead stops then."""
+def opened(batches: Iterable[T], maker: Producer | None = None) -> Iterator[Iterator[T]]:
+    """An iterator that is closed on leaving the `with`, so that its read-ahead stops then.
+
+    `status` charges its time to `maker`, the producer whose batches these are, if that is given.
+    """
     iterator = iter(batches)
+
+    def step(_: None) -> T:  # It may be opened in `setup`, before there is a timer.
+        return timers.get(id(maker), next)(iterator)
+
     try:
-        yield iterator
+        yield iterator if maker is None else map(step, itertools.repeat(None))
     finally:
         # A producer that is its own iterator is closed by whoever set it up.
         if not isinstance(iterator, Producer):

@@ -1,13 +1,14 @@
 """Which samples a source makes, and in what order."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
+from gensocket._source.iterators import opened
 from gensocket.producer import Producer
 
 Lineage = tuple[tuple[int, tuple[int, ...]], ...]
@@ -107,6 +108,8 @@ def epoch_requests(producer: Producer, seed: int, epoch: int) -> Iterator[list[i
 def epoch_batches(producer: Producer, seed: int, epoch: int) -> Iterator[Any]:
     """One epoch of a producer that has been set up, in the order that a server gives it."""
     if producer.indexed:
-        yield from producer.make_many(epoch_requests(producer, seed, epoch), epoch)
+        made: Iterable[Any] = producer.make_many(epoch_requests(producer, seed, epoch), epoch)
     else:
-        yield from producer.batches(epoch)
+        made = producer.batches(epoch)
+    with opened(made, producer) as batches:
+        yield from batches

@@ -99,7 +99,7 @@ class Stage(Producer):
         self, source: Iterable[Any], epoch: int, requests: Iterator[list[int]]
     ) -> Iterator[Any]:
         splitter, stated = splitter_for(self.source), stated_batch_size(self.source)
-        with opened(source) as batches:
+        with opened(source, self.source) as batches:
             for number, (batch, indices) in enumerate(zip(batches, requests, strict=False)):
                 seed = derive_seed(self.transform_seed, epoch, "batch", str(indices or number))
                 hint, samples = len(indices) or stated, None

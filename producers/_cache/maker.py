@@ -62,7 +62,7 @@ class Maker:
     def made(self, requests: list[list[int]], epoch: int) -> Rows:
         """The samples as the source makes them now. They are not stored."""
         rows: Rows = {}
-        with opened(self._source.make_many(iter(requests), epoch)) as batches:
+        with opened(self._source.make_many(iter(requests), epoch), self._source) as batches:
             for indices, batch in zip(requests, batches, strict=True):
                 rows |= self.rows(batch, indices, epoch)
         return rows

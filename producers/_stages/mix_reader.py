@@ -69,7 +69,7 @@ class Feed:
 
     def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
         plans, ahead = tee(self._plans(requests))
-        with opened(self._make(itertools.chain.from_iterable(ahead))) as batches:
+        with opened(self._make(itertools.chain.from_iterable(ahead)), self._source) as batches:
             for plan in plans:
                 parts: list[Part] = []
                 start = 0
@@ -132,7 +132,7 @@ class Feed:
     def _batches(self) -> Iterator[Samples]:
         for epoch in itertools.count():
             empty = True
-            with opened(self._source.batches(epoch)) as batches:
+            with opened(self._source.batches(epoch), self._source) as batches:
                 for batch in batches:
                     check_nesting(batch)
                     samples = self._splitter.split(batch, stated_batch_size(self._source))

@@ -3,8 +3,6 @@
 import copy
 import pickle
 import queue
-import sys
-import threading
 
 import pytest
 from processes import DEADLINE, eventually
@@ -13,6 +11,7 @@ from sources import Numbers, indices, status, take
 from gensocket import Consumer, Producer, Server
 from gensocket import status as command
 from gensocket._cluster.totals import mean_time, summed
+from gensocket._source.iterators import timers
 from gensocket.kit import Stage
 from gensocket.producers.cache import Cache
 from gensocket.producers.map import Map
@@ -21,7 +20,7 @@ from gensocket.producers.replay import Replay
 
 
 class Hold:
-    """Blocks in C, which looks like work, from its second call until it is let go."""
+    """Blocks from its second call until it is let go."""
 
     def __init__(self):
         self.tokens = queue.SimpleQueue()
@@ -81,7 +80,7 @@ def same(source):
 CASES = {
     "the source": (lambda hold: Transforms(same(Held(hold))), 2, "Held"),
     "one of two maps": (lambda hold: same(Map(source=Held(), function=hold)), 1, "Map"),
-    "a plain wrapper": (lambda hold: CallsItsSource(Held(hold)), 1, "Held"),
+    "a plain wrapper": (lambda hold: CallsItsSource(Held(hold)), 0, "CallsItsSource"),
     "one of two alike": (lambda hold: Mix(sources={"a": Held(), "b": Held(hold)}), 2, "b: Held"),
     "a generator": (lambda h: Mix(sources={"a": Held(), "b": generate(h)}), 2, "b: generator"),
     "another's iterator": (HandsOver, 0, "HandsOver"),
@@ -98,12 +97,26 @@ def test_the_stage_that_takes_the_time_is_charged(case):
     build, number, name = CASES[case]
     with Server(build(hold := Hold())):
         try:
-            time = shares_once(lambda time: time["stages"][number]["working"] > 0.7)
+            time = shares_once(lambda time: time["stages"][number]["waiting"] > 0.7)
         finally:
             hold.open()
     assert time["stages"][number]["name"] == name
     ours = sum(stage["working"] + stage["waiting"] for stage in time["stages"])
     assert ours + time["server"] + time["idle"] == pytest.approx(1, abs=0.01)
+
+
+def test_computing_is_told_from_waiting():
+    def spin():
+        while not hold.is_open:
+            pass
+
+    hold = Hold()
+    with Server(same(Held(spin))):
+        try:
+            time = shares_once(lambda time: time["stages"][1]["working"] > 0.02)
+        finally:
+            hold.open()
+    assert time["stages"][0]["working"] + time["stages"][0]["waiting"] < 0.5
 
 
 def test_a_background_thread_is_told_apart_and_so_is_another_server():
@@ -119,15 +132,14 @@ def test_a_background_thread_is_told_apart_and_so_is_another_server():
     assert "\n  Replay " in text and "\n    Held " in text and "(idle)" in text
 
 
-def test_the_producer_and_the_process_are_left_as_they_were():
-    source, interval = Transforms(Numbers()), sys.getswitchinterval()
+def test_the_producer_is_left_as_it_was():
+    source = Transforms(Numbers())
     with Server(source):
         shares_once(lambda time: time["idle"] > 0.7)
         assert vars(source.source).keys() == vars(Numbers()).keys()
         for twin in (copy.deepcopy(source), pickle.loads(pickle.dumps(source))):
             assert type(twin) is Transforms and indices(twin.make_many([[3]], 0)) == [3]
-    assert all(one.name != "gensocket-timing" for one in threading.enumerate())
-    assert sys.getswitchinterval() == interval
+    assert id(source) not in timers
 
 
 def test_hits_and_reuse_are_shown_for_each_source_of_a_mix(tmp_path):
