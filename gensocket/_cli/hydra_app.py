@@ -2,12 +2,10 @@
 
 import contextlib
 import difflib
-import json
 import os
 import re
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
@@ -50,7 +48,8 @@ def run(app: Callable[[], object], *, interrupted: str | None = None) -> None:
     try:
         startup.finish()
         Plugins.instance().register(InstalledConfigs)
-        with short_errors(), _readable_config_dir():
+        with short_errors():
+            _check_utf8()
             app()
     except (KeyboardInterrupt, Terminated):
         print(interrupted or "Stopped.", file=sys.stderr)
@@ -69,33 +68,15 @@ def short_errors() -> Iterator[None]:
         sys.exit(f"error: {printable(describe_mistake(error))}")
 
 
-@contextlib.contextmanager
-def _readable_config_dir() -> Iterator[None]:
-    """Hydra reads only UTF-8, so point it at a converted copy if the user's files are not."""
-    with tempfile.TemporaryDirectory() as copy:
-        for folder in config_dirs():
-            files = [path for depth in range(3) for path in folder.glob("*/" * depth + "*.yaml")]
-            files = [path for path in files if path.is_file() and not path.name.startswith(".")]
-            if not all(map(_is_utf8, files)):
-                for path in files:
-                    target = Path(copy, path.relative_to(folder))
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_text(_unicode(path), encoding="utf-8")
-                sys.argv.append(f"--config-dir={copy}")  # The last one counts.
-        yield
-
-
-def _is_utf8(path: Path) -> bool:
-    data = path.read_bytes()
-    return data.decode(errors="ignore").encode() == data
-
-
-def _unicode(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is in an older encoding. Save it as UTF-8.") from None
+def _check_utf8() -> None:
+    """Hydra reads nothing else, and would not name the file."""
+    for folder in config_dirs():
+        for path in (path for depth in range(3) for path in folder.glob("*/" * depth + "*.yaml")):
+            try:
+                if path.is_file() and not path.name.startswith("."):
+                    path.read_text(encoding="utf-8")
+            except UnicodeDecodeError:
+                raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

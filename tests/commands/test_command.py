@@ -90,18 +90,17 @@ def test_help_lists_every_producer_and_a_users_own(processes, tmp_path):
     assert "  mine              My own\n" in text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_reads_the_same_however_it_was_saved(processes, tmp_path, encoding):
+def test_a_config_may_have_a_byte_order_mark(processes, tmp_path):
     (group := tmp_path / "conf" / "producer").mkdir(parents=True)
-    (group / "mine.yaml").write_bytes("# Café\r\nword: naïve\r\n".encode(encoding))
+    (group / "mine.yaml").write_bytes("# Café\r\nword: naïve\r\n".encode("utf-8-sig"))
     arguments = ("--config-dir", "conf", "producer=mine", "--cfg", "job")
     assert "  word: naïve\n" in processes.call(command_line, tmp_path, *arguments).receive()[1]
 
 
-def test_a_config_in_an_older_encoding_is_refused_by_name(processes, tmp_path):
-    (tmp_path / "mine.yaml").write_bytes("word: naïve\n".encode("cp1252"))
+def test_a_config_in_another_encoding_is_refused_by_name(processes, tmp_path):
+    (tmp_path / "mine.yaml").write_bytes("word: naïve\n".encode("utf-16"))
     said = processes.call(command_line, tmp_path, "--config-dir", ".").receive()
-    assert "mine.yaml is in an older encoding. Save it as UTF-8." in str(said)
+    assert "mine.yaml is not UTF-8. Save it as UTF-8." in str(said)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
