@@ -41,7 +41,7 @@ class Form:
     def __init__(self, data: bytes, device: torch.device) -> None:
         batch, self._on_gpu = loads(data)
         self.lists = column_lists(batch, 1)
-        """An older file's source may not mark its lists."""
+        """How the source's lists were read when the file was begun. They may not be marked."""
         self._example, self._device = Splitter().split(batch, 1, lists=self.lists), device
         columns = self._example.columns
         self._widths = {path: one.nbytes for path, one in columns.items() if _is_fixed(one)}

@@ -109,7 +109,9 @@ def column_lists(node: Any, count: int, path: tuple[Any, ...] = ()) -> dict[Any,
 
     One of that length is a column unless its items are, and one of another length is not.
     """
-    if type(node) is PerSample or not isinstance(node, Mapping | list | tuple):
+    if type(node) is PerSample:
+        return {path: True}
+    if not isinstance(node, Mapping | list | tuple):
         return {}
     found: dict[Any, bool] = {}
     for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):

@@ -14,8 +14,9 @@ from toy_producers import CPU, Counting, Numbers, ReadsAhead, Skipping, column, 
 from gensocket import Consumer, Producer, Server
 from gensocket._base.errors import UsageError
 from gensocket._source.chain import configure
-from gensocket.kit import epoch_batches
+from gensocket.kit import Splitter, epoch_batches
 from gensocket.producers._recording import writer
+from gensocket.producers._recording.codec import column_lists
 from gensocket.producers.mix import Mix
 from gensocket.producers.playback import Playback
 from gensocket.producers.record import Record
@@ -309,3 +310,11 @@ def test_uneven_batches_have_a_size_and_a_length(tmp_path):
     staged = Record(source=Playback(path=tmp_path / "a"), path=tmp_path / "b")
     with Server(staged, "staged"), Consumer("staged") as loader:
         assert [len(batch) for batch in loader] == counts
+
+
+def test_an_older_batchs_unmarked_lists_are_read_by_their_length():
+    loose, pair = [torch.zeros(n) for n in (2, 3)], [torch.zeros(2), torch.ones(2)]
+    batch = {"loose": loose, "pair": pair, "about": ("v1", 2.5, 0), "text": ("a", "b")}
+    last = Splitter().split(batch, 2, lists=column_lists(batch, 2)).take([1]).batch()
+    expected = {"loose": loose[1:], "pair": [x[1:] for x in pair], "about": batch["about"]}
+    assert repr(last) == repr(expected | {"text": ("b",)})
