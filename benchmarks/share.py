@@ -1,17 +1,16 @@
-"""`share` on the ImageNet recipe: runs that start apart, distributed jobs, and one run alone.
+"""`share` on the ImageNet recipe: runs that start apart, and a run that shares nothing.
 
 Every run is a process of its own, with a worker for each core, whose step reads every pixel.
 
 - Three runs start `APART` seconds apart, and each reads for `SECONDS` from the moment that it
-  begins to build its loader. Unshared runs already keep the cores busy while only one of them is
-  there, so over the whole time free sharing would give 3 * 60 / 70 = 2.57 times their images, and
-  3 times while all three run. Both are reported, and the step's share of the CPU time.
-- Two 2-rank jobs read `JOB_EPOCHS` epochs, with an all-reduce in each step. The second starts when
-  the first is halfway through its first epoch. Every image that is opened is counted, against the
-  images that one job receives, which are those that its plain DataLoader would open.
-- One run alone takes turns with its plain DataLoader (see benchmarks.turns). Its first batch is
-  timed in a new interpreter, from after torch's import, so gensocket's own imports count. Both
-  list as many files as ImageNet has, since the data check looks at that list.
+  begins to build its loader. They have one `torch.manual_seed`, or `seed=` and different models.
+  Unshared runs keep the cores busy while only one of them is there, and a run that starts late
+  reads alone what came before, so rates are given for the whole time and for while all three run.
+- With `late_join=True`, a second run starts when the first is halfway through its first epoch.
+  Every image that is opened is counted, against those that one run receives.
+- One run takes turns with its plain DataLoader (see benchmarks.turns), and so does a pair of runs
+  with different seeds. The first batch is timed in a new interpreter, from after torch's import, so
+  gensocket's own imports count. All list as many files as ImageNet has.
 """
 
 import contextlib
@@ -25,22 +24,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
-from benchmarks.processes import CONTEXT, DEADLINE, cpu_seconds, for_ever, started
+from benchmarks.processes import CONTEXT, DEADLINE, for_ever, started
 from benchmarks.turns import Contender, take_turns
 
-NAME = "benchmark-share"
 FILES, BATCH_SIZE = 256, 64
 RUNS, SECONDS, APART, EPOCH = 3, 60.0, 5.0, 8192
-JOB_EPOCHS, JOB_EPOCH = 4, 2048
+LATE_EPOCHS, LATE_EPOCH = 4, 2048
 ALONE_SECONDS, WARM_UP, IMAGENET = 10.0, 8, 1_281_167
+WAYS: dict[str, Any] = {
+    "one manual_seed": {},
+    "seed=0, other models": {"seed": 0},
+    "unshared": None,
+}
 
 
 @dataclass
@@ -48,59 +49,61 @@ class _Log:
     began: float
     steps: list[float]
     """When each step ended."""
-    step_cpu: float
-    other_cpu: float
 
 
 def run(repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         write_jpegs(Path(folder), FILES)
-        return _run_rows(folder, repeats) + _job_rows(folder, repeats) + _lone_rows(folder, repeats)
+        return (
+            _run_rows(folder, repeats) + _late_rows(folder, repeats) + _lone_rows(folder, repeats)
+        )
 
 
 def _run_rows(folder: str, repeats: int) -> list[Row]:
-    pairs = [(_runs(folder, True), _runs(folder, False)) for _ in range(repeats)]
-    sides = dict(zip(("gensocket", "unshared"), zip(*pairs, strict=True), strict=True))
-    work = f"{RUNS} runs of {SECONDS:g} s, started {APART:g} s apart"
+    logs = [{way: _runs(folder, options) for way, options in WAYS.items()} for _ in range(repeats)]
     rows = []
-    for when, margin in (("first start to last end", 0), ("while all run", (RUNS - 1) * APART)):
-        rates = {side: [_rate(logs, margin) for logs in each] for side, each in sides.items()}
-        rows.append(Row(f"{work}: {when}", "images/s in all", rates, "unshared", 2.5))
-    costs: dict[str, list[float]] = {"the step": [], "the loading": []}
-    for logs in sides["unshared"]:
-        batches = sum(len(log.steps) for log in logs)
-        costs["the step"].append(1000 * sum(log.step_cpu for log in logs) / batches)
-        costs["the loading"].append(1000 * sum(log.other_cpu for log in logs) / batches)
-    return [*rows, Row("Their step", "CPU-ms a batch", costs, "the loading", at_most=0.05)]
+    for way in list(WAYS)[:-1]:
+        for when, margin in (("first start to last end", 0), ("while all run", (RUNS - 1) * APART)):
+            sides = {"gensocket": way, "unshared": "unshared"}
+            rates = {side: [_rate(one[key], margin) for one in logs] for side, key in sides.items()}
+            work = f"{RUNS} runs of {SECONDS:g} s, {APART:g} s apart, {way}: {when}"
+            rows.append(Row(work, "images/s in all", rates, "unshared", 3))
+    return rows
 
 
-def _job_rows(folder: str, repeats: int) -> list[Row]:
-    loaded, received = zip(*(_jobs(folder) for _ in range(repeats)), strict=True)
-    work = f"Two 2-rank jobs of {JOB_EPOCHS} epochs, started half an epoch apart"
-    figures = {"gensocket": list(loaded), "one job": list(received)}
-    return [Row(work, "images loaded", figures, "one job", at_most=1.3)]
+def _late_rows(folder: str, repeats: int) -> list[Row]:
+    work = f"`late_join=True`: two runs of {LATE_EPOCHS} epochs, half an epoch apart"
+    figures = {
+        "gensocket": [_late_loads(folder) for _ in range(repeats)],
+        "one run": [float(LATE_EPOCHS * LATE_EPOCH)] * repeats,
+    }
+    return [Row(work, "images loaded", figures, "one run", at_most=1.3)]
 
 
 def _lone_rows(folder: str, repeats: int) -> list[Row]:
     plain = "its plain DataLoader"
-    sides = {"gensocket": True, plain: False}
-    contenders = {
-        side: Contender(partial(_loader, folder, IMAGENET, shared), step=_step)
-        for side, shared in sides.items()
-    }
-    turns = [take_turns(contenders, ALONE_SECONDS, WARM_UP) for _ in range(repeats)]
-    rates = {side: [BATCH_SIZE * turn[side].rate for turn in turns] for side in sides}
-    firsts = alternate({side: partial(_first, folder, sides[side]) for side in sides}, repeats)
+    sides: dict[str, Any] = {"gensocket": {}, plain: None}
+    rows = []
+    for work, runs in (("One run alone", 1), ("A run beside one with another seed", 2)):
+        contenders = {
+            side: Contender(partial(_own_seed, folder, options), runs, step=_step)
+            for side, options in sides.items()
+        }
+        turns = [take_turns(contenders, ALONE_SECONDS, WARM_UP) for _ in range(repeats)]
+        rates = {side: [BATCH_SIZE * turn[side].rate for turn in turns] for side in sides}
+        rows.append(Row(work, "images/s", rates, plain, 0.98))
+    firsts = alternate({side: partial(_first, folder, side != plain) for side in sides}, repeats)
     delays = [ours - theirs for ours, theirs in zip(*firsts.values(), strict=True)]
-    late = {"later by": delays, "allowed": [1.0] * repeats}
-    return [
-        Row("One run alone", "images/s", rates, plain, 0.97),
-        Row("One run alone: its first batch", "s", firsts),
-        Row("One run alone: the first batch's delay", "s", late, "allowed", at_most=1),
-    ]
+    late = {"later by": delays, "allowed": [0.5] * repeats}
+    return [*rows, Row("One run alone: the first batch's delay", "s", late, "allowed", at_most=1)]
 
 
-def _loader(folder: str, size: int, shared: bool, tally: str | None = None) -> Any:
+def _own_seed(folder: str, options: dict[str, Any] | None) -> Any:
+    torch.manual_seed(os.getpid())
+    return _loader(folder, IMAGENET, options)
+
+
+def _loader(folder: str, size: int, options: dict[str, Any] | None, tally: str = "") -> Any:
     recipe = transforms.Compose(
         [
             transforms.RandomResizedCrop(224),
@@ -112,16 +115,14 @@ def _loader(folder: str, size: int, shared: bool, tally: str | None = None) -> A
     images = datasets.ImageFolder(folder, recipe)
     images.samples = images.imgs = (images.samples * (size // len(images) + 1))[:size]
     images.targets = [label for _, label in images.samples]
-    if tally is not None:
+    if tally:
         images.loader = partial(_open_and_count, tally)
-    sampler: Any = DistributedSampler(images) if dist.is_initialized() else None
-    workers = len(os.sched_getaffinity(0))
-    loader = DataLoader(images, BATCH_SIZE, sampler is None, sampler, num_workers=workers)
-    if not shared:
+    loader = DataLoader(images, BATCH_SIZE, True, num_workers=len(os.sched_getaffinity(0)))
+    if options is None:
         return loader
     import gensocket  # Here, to be on the first batch's clock.
 
-    return gensocket.share(loader, name=NAME)
+    return gensocket.share(loader, **options)
 
 
 def _open_and_count(tally: str, path: str) -> Any:
@@ -134,27 +135,26 @@ def _step(batch: Any) -> torch.Tensor:
     return batch[0].sum()
 
 
-def _runs(folder: str, shared: bool) -> list[_Log]:
+def _runs(folder: str, options: dict[str, Any] | None) -> list[_Log]:
     imported, results = CONTEXT.Barrier(RUNS), CONTEXT.Queue()
     with contextlib.ExitStack() as stack:
         for number in range(RUNS):
-            arguments = folder, EPOCH, shared, number * APART, SECONDS, imported, results
+            arguments = folder, options, number, SECONDS, imported, results
             stack.enter_context(started(_one_run, *arguments))
         return [results.get(timeout=SECONDS + DEADLINE) for _ in range(RUNS)]
 
 
 def _one_run(
-    folder: str, size: int, shared: bool, delay: float, seconds: float, imported: Any, results: Any
+    folder: str, options: Any, number: int, seconds: float, imported: Any, results: Any
 ) -> None:
     imported.wait(DEADLINE)
-    time.sleep(delay)
-    log = _Log(time.monotonic(), [], 0, -cpu_seconds(psutil.Process()))
-    for batch in for_ever(_loader(folder, size, shared)):
-        before = time.thread_time()
+    time.sleep(number * APART)
+    log = _Log(time.monotonic(), [])
+    torch.manual_seed(0)
+    torch.nn.Linear(1 + number * bool(options), 1)
+    for batch in for_ever(_loader(folder, EPOCH, options)):
         _step(batch)
-        log.step_cpu += time.thread_time() - before
         if (now := time.monotonic()) > log.began + seconds:
-            log.other_cpu += cpu_seconds(psutil.Process()) - log.step_cpu
             break
         log.steps.append(now)
     results.put(log)
@@ -167,37 +167,30 @@ def _rate(logs: list[_Log], margin: float) -> float:
     return BATCH_SIZE * sum(start < at <= end for log in logs for at in log.steps) / (end - start)
 
 
-def _jobs(folder: str) -> tuple[float, float]:
-    """The images that both jobs opened, and those that each received."""
-    imported, halfway, results = CONTEXT.Barrier(4), CONTEXT.Event(), CONTEXT.Queue()
+def _late_loads(folder: str) -> float:
+    imported, halfway, results = CONTEXT.Barrier(2), CONTEXT.Event(), CONTEXT.Queue()
     with tempfile.TemporaryDirectory() as own, contextlib.ExitStack() as stack:
-        for job, rank in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            arguments = folder, own, job, rank, JOB_EPOCH, JOB_EPOCHS, imported, halfway, results
-            stack.enter_context(started(_one_rank, *arguments))
-        received = [results.get(timeout=JOB_EPOCHS * DEADLINE) for _ in range(4)]
-        if received != [JOB_EPOCHS * JOB_EPOCH // 2] * 4:
-            raise RuntimeError(f"The ranks received {received} images, which is not every epoch.")
-        return Path(own, "tally").stat().st_size, sum(received) / 2
+        for is_late in (False, True):
+            arguments = folder, f"{own}/tally", is_late, imported, halfway, results
+            stack.enter_context(started(_late_run, *arguments))
+        received = [results.get(timeout=LATE_EPOCHS * DEADLINE) for _ in range(2)]
+        if received != [LATE_EPOCHS * LATE_EPOCH] * 2:
+            raise RuntimeError(f"The runs received {received} images, which is not every epoch.")
+        return Path(own, "tally").stat().st_size
 
 
-def _one_rank(
-    folder: str, own: str, job: int, rank: int, size: int, epochs: int, *signals: Any
-) -> None:
+def _late_run(folder: str, tally: str, is_late: bool, *signals: Any) -> None:
     imported, halfway, results = signals
     imported.wait(DEADLINE)
-    if job and not halfway.wait(DEADLINE):
-        raise TimeoutError(f"The first job read no half epoch in {DEADLINE} s.")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{own}/store-{job}", rank=rank, world_size=2)
-    loader, received = _loader(folder, size, True, f"{own}/tally"), 0
-    for epoch in range(epochs):
-        loader.sampler.set_epoch(epoch)
+    if is_late and not halfway.wait(DEADLINE):
+        raise TimeoutError(f"The first run read no half epoch in {DEADLINE} s.")
+    loader, received = _loader(folder, LATE_EPOCH, {"late_join": True}, tally), 0
+    for _ in range(LATE_EPOCHS):
         for batch in loader:
-            dist.all_reduce(_step(batch))
+            _step(batch)
             received += len(batch[0])
-            if 2 * received >= len(loader.sampler):
+            if 2 * received >= LATE_EPOCH:
                 halfway.set()
-    dist.destroy_process_group()
     results.put(received)
 
 
@@ -208,6 +201,6 @@ def _first(folder: str, shared: bool) -> float:
 
 if __name__ == "__main__":  # The interpreter that `_first` starts.
     began = time.monotonic()
-    for _ in _loader(sys.argv[1], IMAGENET, shared=sys.argv[2:] == ["shared"]):
+    for _ in _loader(sys.argv[1], IMAGENET, {} if sys.argv[2:] == ["shared"] else None):
         print(time.monotonic() - began)
         break

@@ -1,8 +1,8 @@
 """Shared loaders and `reconnect` under kills: `python -m benchmarks.soak_share`.
 
 Each part has a count, and 0 leaves it out. The run fails if a pass is not whole, if anything hangs,
-if a takeover holds a run up for 5 s, if a trainer's memory or open files grow over the restarts, or
-if a process, a stream's file or a file in /dev/shm stays. The namespaces take root and iproute2.
+if a shared batch is not the plain loader's or comes 1 s late, if a trainer's memory or open files
+grow over the restarts, or if a process, a stream's file or a file in /dev/shm stays.
 """
 
 import argparse
@@ -10,24 +10,22 @@ import contextlib
 import ctypes
 import os
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 
 import psutil
 
 from benchmarks import soak_processes, soak_share_processes
 from benchmarks.processes import CONTEXT, DEADLINE, running
 from benchmarks.soak import MEMORY_SLACK, Rig, Seat, Stopped, is_over, print_outcome
-from benchmarks.soak_share_processes import LEAVE, SOURCES, WAITS, job_across, run, run_rank
-from benchmarks.two_machines import Machines
+from benchmarks.soak_share_processes import LEAVE, SOURCES, TAKEN, WAITS, run
 from gensocket import ConsumerDropped
 from gensocket.status import streams
 
-LONGEST_TAKEOVER = 5.0
+LONGEST_WAIT = 1.0
 _FILES_SLACK = 16
 """A trainer has a descriptor for each slot that it has read, which depends on timing."""
 _PR_SET_CHILD_SUBREAPER = 36
@@ -39,17 +37,17 @@ class ShareSoak(Rig):
         self.figures: dict[str, float] = {}
 
     def kills(self, count: int) -> None:
-        """Times to kill the serving one of three runs, spread over five kinds of source."""
-        pauses: list[float] = []
+        """Times to kill or stop one of three runs, spread over five kinds of loader."""
         for number, name in enumerate(SOURCES):
-            if turns := len(range(number, count, len(SOURCES))):
-                with self._seated([Seat(name, 1, "own_pace", run) for _ in range(3)]):
-                    pauses += [self._kill_the_serving_run() for _ in range(turns)]
-                    self._leave(self._seats)
-        self.figures["takeover, median s"] = statistics.median(pauses)
-        self.figures["takeover, longest s"] = max(pauses)
-        if max(pauses) >= LONGEST_TAKEOVER:
-            raise Stopped("a takeover took too long")
+            with self._seated([Seat(name, 1, "own_pace", run) for _ in range(3)]):
+                for _ in range(number, count, len(SOURCES)):
+                    self._harm_a_run()
+                self._leave(self._seats)
+        for name, figure in ((WAITS, "longest wait, s"), (TAKEN, "most taken from others")):
+            files = [file for job in self.jobs for file in job.folder.glob(name)]
+            self.figures[figure] = max(float(n) for f in files for n in f.read_text().split())
+        if self.figures["longest wait, s"] > LONGEST_WAIT:
+            raise Stopped("a run waited too long")
 
     def restarts(self, count: int) -> None:
         """Times to stop or kill a server under four jobs with `reconnect`, and start another."""
@@ -88,46 +86,6 @@ class ShareSoak(Rig):
         if last[0] > MEMORY_SLACK * first[0] or last[1] > first[1] + _FILES_SLACK:
             raise Stopped("a trainer's memory or open files grew")
 
-    def departures(self, count: int) -> None:
-        """Times that one of two 2-rank jobs ends, is stopped or loses a rank, and another joins."""
-        rng = self._rng
-        with self._seated([Seat("ranks", 2, "own_pace", run_rank) for _ in range(2)]):
-            for _ in range(count):
-                seat, other = rng.sample(self._seats, 2)
-                if rng.random() < 0.8 or not seat.job.passes:
-                    self._await_passes([seat])
-                time.sleep(rng.random() * 0.3)
-                how = rng.choice(["jobs that ended", "jobs stopped", "ranks killed"])
-                self.counts[how] += 1
-                if how == "jobs that ended":
-                    self._leave([seat])
-                else:
-                    seat.job.expect(ConnectionError)
-                    ending = signal.SIGTERM if how == "jobs stopped" else signal.SIGKILL
-                    self._end(rng.sample(seat.processes, 2), ending)
-                if rng.random() < 0.5:
-                    self._await_passes([other])
-                self._fill(seat)
-            self._await_passes(self._seats)
-            self._leave(self._seats)
-
-    def passes_across(self, count: int) -> None:
-        """Passes of one job whose two ranks are in network namespaces of their own."""
-        job = job_across(Path(mkdtemp(dir=self._folder)), self._rng.getrandbits(32))
-        self.jobs.append(job)
-        command = sys.executable, "-m", soak_share_processes.__name__, job.folder, job.seed
-        with contextlib.ExitStack() as stack:
-            machines = Machines(self._folder, stack)
-            ranks = [
-                psutil.Process(machines.start(name, *map(str, (*command, rank))).pid)
-                for rank, name in enumerate("ab")
-            ]
-            while (done := job.passes) < count and not job.faults():
-                self._await(lambda: job.passes > done or bool(job.faults()), f"a pass of {job}")
-            (job.folder / LEAVE).touch()
-            self._await(lambda: all(map(is_over, ranks)), f"the end of {job}")
-            self.figures["bytes on the link"] = machines.link_bytes()
-
     @contextlib.contextmanager
     def leaving_nothing(self) -> Iterator[None]:
         def found() -> set[object]:
@@ -160,28 +118,18 @@ class ShareSoak(Rig):
                 for seat in seats:
                     seat.job.expect(ConsumerDropped)
 
-    def _kill_the_serving_run(self) -> float:
-        """Returns the longest that another run then waited for a batch."""
-        time.sleep(self._rng.random() * 0.2)
-        if len(serving := streams()) != 1:
-            raise Stopped(f"the runs have {len(serving)} streams")
-        server = psutil.Process(serving[0]["pid"])
-        (seat,) = [seat for seat in self._seats if seat.processes[0] in (server, server.parent())]
-        others = {other: other.job.passes for other in self._seats if other is not seat}
-        self.counts["serving runs killed"] += 1
-        self._end(seat.processes, signal.SIGKILL)
-        if races := self._rng.random() < 0.3:  # The newcomer may be the one to take over.
+    def _harm_a_run(self) -> None:
+        time.sleep(self._rng.random() * 0.3)
+        seat, *others = self._rng.sample(self._seats, len(self._seats))
+        ending = self._rng.choice([signal.SIGKILL, signal.SIGSTOP])
+        self.counts[f"runs' {ending.name}s"] += 1
+        os.killpg(seat.processes[0].pid, ending)
+        self._await_passes(others)
+        if ending == signal.SIGKILL:
             self._fill(seat)
-        for _ in range(2):  # The first may end on batches that were made before.
-            self._await_passes(list(others))
-        if not races:
-            self._fill(seat)
-        self._await(lambda: seat.job.passes > 0, f"a pass of {seat.job}")
-        return max(
-            float(wait)
-            for other, before in others.items()
-            for wait in (other.job.folder / WAITS).read_text().split()[before:]
-        )
+        else:
+            os.killpg(seat.processes[0].pid, signal.SIGCONT)
+        self._await_passes([seat])
 
     def _end(self, processes: list[psutil.Process], ending: signal.Signals) -> None:
         """Their forks and workers must end by themselves."""
@@ -200,7 +148,7 @@ class ShareSoak(Rig):
 
 def _main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak_share", description=__doc__)
-    parts = {"kills": 100, "restarts": 100, "departures": 40, "passes_across": 20}
+    parts = {"kills": 100, "restarts": 100}
     for part, count in parts.items():
         text = f"{getattr(ShareSoak, part).__doc__} (default: {count})"
         parser.add_argument(f"--{part.replace('_', '-')}", type=int, default=count, help=text)
@@ -210,8 +158,6 @@ def _main() -> int:
     counts = {part: count for part in parts if (count := getattr(arguments, part))}
     if not counts or min(counts.values()) < 0:
         parser.error("the counts must be 0 or more, and one of them 1 or more.")
-    if "passes_across" in counts and os.geteuid() != 0:
-        parser.error("network namespaces take root. Leave them out with --passes-across=0.")
     # Orphans become our children, so that one which stays is seen.
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit("This kernel cannot hand orphans to the soak, which would not see them stay.")

@@ -1,130 +1,78 @@
-"""The runs and ranks of benchmarks.soak_share. Each checks every batch and every pass."""
+"""The runs of benchmarks.soak_share. Each compares every pass with its plain DataLoader's."""
 
-import itertools
-import os
 import random
-import sys
+import signal
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils import data
-from torch.utils.data import DataLoader
 
 import gensocket
-from benchmarks.soak_processes import SIZE, WIDTH, Job, Stamped, check_pass, checked_indices, hush
+from benchmarks.soak_processes import Job
+from gensocket.status import shared_loaders
 
-LEAVE, WAITS = "leave", "waits"
-"""Files in a job's folder: a request to end, and the longest wait for a batch in each pass."""
+LEAVE, WAITS, TAKEN = "leave", "waits", "taken"
+"""Files in a job's folder: a request to end, each pass's longest wait, and the part taken."""
+_SIZE, _ROWS = 256, 8
 
 
 class Samples(data.Dataset[Any]):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
     def __len__(self) -> int:
-        return SIZE
+        return _SIZE
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"index": index, "stamp": torch.full((WIDTH // 8,), index)}
-
-
-class Shuffled(data.IterableDataset[Any]):
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(Samples().__getitem__, torch.randperm(SIZE).tolist())
+    def __getitem__(self, index: int) -> torch.Tensor:
+        time.sleep(self.seconds)
+        return torch.rand(8192) + index + random.random()
 
 
-def _weighted(rows: int) -> DataLoader[Any]:
-    sampler = data.WeightedRandomSampler([1.0] * SIZE, SIZE, replacement=False)
-    return DataLoader(Samples(), 32, sampler=sampler)
+class Shuffled(Samples, data.IterableDataset[Any]):
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return map(self.__getitem__, torch.randperm(_SIZE).tolist())
 
 
-SOURCES: dict[str, Callable[[int], Any]] = {
-    "shuffled": lambda rows: DataLoader(Samples(), rows, shuffle=True, num_workers=2),
-    "in-order": lambda rows: DataLoader(Samples(), rows, num_workers=1),
-    "own-sampler": _weighted,
-    "iterable": lambda rows: DataLoader(Shuffled(), 32),
-    "producer": lambda rows: Stamped(),
+SOURCES: dict[str, dict[str, Any]] = {
+    "shuffled": {"shuffle": True, "num_workers": 2},
+    "in-order": {"num_workers": 1},
+    "own-sampler": {"sampler": data.WeightedRandomSampler([1.0] * _SIZE, _SIZE)},
+    "own-collate": {"shuffle": True, "num_workers": 1, "collate_fn": torch.stack},
+    "iterable": {"num_workers": 1},
 }
-"""By the stream's name. They are given a batch size, for those that share whatever it is."""
+
+
+def _loader(name: str, seconds: float) -> data.DataLoader[Any]:
+    dataset = Shuffled(seconds) if name == "iterable" else Samples(seconds)
+    return data.DataLoader(dataset, _ROWS, **SOURCES[name])
+
+
+def _pass(loader: Any) -> Iterator[torch.Tensor]:
+    """All passes are alike, so that a run which has just started meets the others."""
+    random.seed(0)
+    torch.manual_seed(0)
+    yield from loader
+    yield torch.rand(1) + random.random()
 
 
 def run(job: Job, rank: int) -> None:
-    """A script that never calls `close`."""
-    rng = random.Random(job.seed)
-    pause = rng.choice([0.002, 0.004, 0.008])
+    rng, resumed = random.Random(job.seed), [0.0]
+    signal.signal(signal.SIGCONT, lambda *_: resumed.append(time.monotonic()))
     with job.reporting(rank):
-        source = SOURCES[str(job.stream)](rng.choice([32, 32, 24, 50]))
-        sizes = [len(step) for step in torch.arange(SIZE).split(source.batch_size)]
-        loader = gensocket.share(source, name=str(job.stream))
-        while True:
-            steps, longest, asked = [], 0.0, time.monotonic()
-            for batch in loader:
-                longest = max(longest, time.monotonic() - asked)
-                steps.append(checked_indices(batch))
-                if (job.folder / LEAVE).exists():
-                    return
-                time.sleep(rng.random() * pause)
+        expected = list(_pass(_loader(str(job.stream), 0)))
+        loader = gensocket.share(_loader(str(job.stream), 0.001))
+        while not (job.folder / LEAVE).exists():
+            longest, asked = 0.0, time.monotonic()
+            for batch, right in zip(_pass(loader), expected, strict=True):
+                longest = max(longest, time.monotonic() - max(asked, resumed[-1]))
+                if not torch.equal(batch, right):
+                    raise AssertionError("a batch was not the plain DataLoader's")
+                time.sleep(rng.random() * 0.004)
                 asked = time.monotonic()
-            longest = max(longest, time.monotonic() - asked)
-            check_pass([steps], whole=True)
-            check_steps(steps, sizes)
-            if job.stream == "in-order" and list(itertools.chain(*steps)) != list(range(SIZE)):
-                raise AssertionError("a pass was out of order")
-            with open(job.folder / WAITS, "a") as waits:
-                print(longest, file=waits)
+            took = max(one["took"] for one in shared_loaders())
+            for name, figure in ((WAITS, longest), (TAKEN, took)):
+                with open(job.folder / name, "a") as file:
+                    print(figure, file=file)
             job.note("passes")
-
-
-def run_rank(job: Job, rank: int, interface: str = "lo") -> None:
-    """A rank that meets the other in each step. If that one is gone, a ConnectionError ends it."""
-    hush("run's seed")
-    rng = random.Random(job.seed)  # The same in every rank.
-    pause, rows = rng.choice([0.002, 0.008]) * (1 + rank), rng.choice([16, 16, 24])
-    with job.reporting(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-        store = f"file://{job.folder}/store"
-        dist.init_process_group("gloo", store, rank=rank, world_size=job.ranks)
-        sampler: Any = data.DistributedSampler(Samples(), seed=rng.randrange(2))
-        plain = DataLoader(Samples(), rows, sampler=sampler, num_workers=1)
-        sizes = list(map(len, plain.batch_sampler or ()))
-        loader = gensocket.share(plain, name=str(job.stream))
-        for epoch in itertools.count(rng.choice([0, 0, 5])):
-            loader.sampler.set_epoch(epoch)
-            steps = []
-            for batch in loader:
-                steps.append(checked_indices(batch))
-                time.sleep(rng.random() * pause)
-                leaves = torch.tensor(int((job.folder / LEAVE).exists()))
-                _all_reduce(leaves)
-                if leaves:
-                    dist.destroy_process_group()
-                    return
-            check_steps(steps, sizes)
-            seen = torch.tensor(list(itertools.chain(*steps))).bincount(minlength=SIZE)
-            _all_reduce(seen)
-            if not seen.all():
-                raise AssertionError(f"no rank had samples {(seen == 0).nonzero().tolist()}")
-            if rank == 0:
-                job.note("passes")
-
-
-def check_steps(steps: list[list[int]], sizes: list[int]) -> None:
-    if (found := list(map(len, steps))) != sizes:
-        raise AssertionError(f"a pass had steps of {found}, where alone it has {sizes}")
-
-
-def _all_reduce(tensor: torch.Tensor) -> None:
-    try:
-        dist.all_reduce(tensor)
-    except RuntimeError as error:
-        raise ConnectionError("the other rank is gone") from error
-
-
-def job_across(folder: Path, seed: int) -> Job:
-    return Job("across", 2, "own_pace", seed, folder, folder / "checkpoint")
-
-
-if __name__ == "__main__":  # A rank in a network namespace.
-    torch.set_num_threads(1)
-    run_rank(job_across(Path(sys.argv[1]), int(sys.argv[2])), int(sys.argv[3]), "wire")

@@ -53,7 +53,7 @@ class _Team:
         self._trainers = [
             stack.enter_context(running(_train, contender, log)) for log in self._logs
         ]
-        self._groups: set[int] = set()
+        self._groups = {process.pid for process in self._trainers + self._servers}
         stack.callback(self._signal, signal.SIGCONT)
         deadline = time.monotonic() + DEADLINE
         while not all(log[warm_up] for log in self._logs):
@@ -61,11 +61,6 @@ class _Team:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"A contender gave no {warm_up} batches in {DEADLINE} s.")
             time.sleep(0.01)
-        # A fork that serves a shared loader has a process group of its own.
-        for process in self._trainers + self._servers:
-            for member in (process, *process.children(recursive=True)):
-                with contextlib.suppress(ProcessLookupError):
-                    self._groups.add(os.getpgid(member.pid))
         self._signal(signal.SIGSTOP)
         self._cpu_before = self._cpu()
         self._starts: list[float] = []

@@ -22,6 +22,8 @@ class Entry:
     leaves: draws.States
     becomes: bytes | None
     """The dataset's fingerprint afterwards, if the read changed it."""
+    changes: bytes | None
+    """Then what it put into the dataset, if that can be sent."""
     pickles: list[bytes] = field(default_factory=list)
     extents: list[list[tuple[int, int]]] = field(default_factory=list)
     is_plain: bool = True

@@ -2,8 +2,8 @@
 
 A stored result stands in for a read only if the dataset has the same fingerprint, the parts are the
 same, and each generator that the read drew from is in the same state. Taking it moves those
-generators on. A read that also moves an iterator, or changes the dataset, is *owed*: it is made up
-for before the next real read.
+generators on, and adds to the dataset what the read added, as to a cache. A read that moves an
+iterator, or changes the dataset in another way, is *owed*: it is made up for before the next one.
 """
 
 import contextlib
@@ -176,7 +176,7 @@ class _Fetcher:
         if not (claim or check):
             reason = "the runs are too far apart: start them closer, or pass late_join=True"
             exchange.explain(reason, unless_known=True)
-        data, state, before = self._data(), self._state, self._states()
+        data, state, before, then = self._data(), self._state, self._states(), self._look
         with contextlib.ExitStack() as unless_stored:
             if claim:
                 unless_stored.enter_context(claim[1])
@@ -190,12 +190,12 @@ class _Fetcher:
                 if look.words & _PEEKS and not self._terms.is_seeded:
                     drawn = after
                 changes = look.digest != state
-                self._counts["changes"] += changes
                 keys, needs = (
                     [part.key for part in parts],
                     {place: before[place] for place in drawn},
                 )
-                entry = Entry(data, keys, needs, drawn, look.digest if changes else None)
+                added = then.changes() if changes and then and then.digest == state else None
+                entry = Entry(data, keys, needs, drawn, look.digest if changes else None, added)
                 # A change that another process made may have come before the read, or after it.
                 is_sound = len(self._states()) == len(after) and not (changes and look.is_volatile)
                 if check and is_sound:
@@ -213,20 +213,35 @@ class _Fetcher:
         if not (found := self._open(offer, parts, self._data(), before)):
             return None
         entry, places = found
-        if entry.becomes and self._terms.is_lasting:
-            raise _Alone("reading changes the dataset: give it workers that are not persistent")
         results = entry.load(self._terms.path, offer, places, self._is_lazy and entry.is_plain)
+        is_behind = entry.becomes and not self._follow(entry)
+        if is_behind and self._terms.is_lasting:
+            raise _Alone("reading changes the dataset: give it workers that are not persistent")
         parts = parts[: len(results)]
         self._exchange.passed([part.name for part in parts])
         self._exchange.count(samples := sum(part.samples for part in parts), offer.seat)
         self._trust[offer.seat] -= 1
-        if self._is_iterable or entry.becomes or self._owed:
+        if self._is_iterable or is_behind or self._owed:
             self._owed.append((parts, draws.changed(self._left if self._owed else {}, before)))
             self._seconds["credit"] += self._cost(samples) / 4
         self._state, self._left = entry.becomes or self._state, before | entry.leaves
         draws.put(self._generators(), entry.leaves)
         self._note_draws(before, self._left)
         return results
+
+    def _follow(self, entry: Entry) -> bool:
+        """Change the dataset as the entry's read did. If it does not come out the same, undo it."""
+        look = self._look
+        if self._is_iterable or self._owed or not (look and entry.changes):
+            return False
+        with contextlib.ExitStack() as unless_same:
+            unless_same.callback(look.undo)
+            look.apply(entry.changes)
+            if self._examine(deep=False).digest == entry.becomes:
+                unless_same.pop_all()
+                return True
+        self._look = look
+        return False
 
     def _open(
         self, offer: Offer, parts: list[Part], data: bytes, states: draws.States
@@ -304,23 +319,20 @@ class _Fetcher:
                 self._reader.read(parts)
 
     def _examine(self, *, deep: bool) -> Fingerprint:
-        """Bulk is digested again while that costs little, or if a read has changed anything."""
+        """Bulk is digested again if `deep`, and otherwise as often as costs little."""
         began, seconds = time.thread_time(), self._seconds
-        is_cheap = seconds["deep"] < _DEEP_LOOKS * seconds["read"]
-        earlier = None if deep or is_cheap or self._counts["changes"] else self._look
+        is_extra = deep or not self._look or seconds["deep"] < _DEEP_LOOKS * seconds["read"]
         limit = max(1.0, 0.1 * self._cost(self._terms.samples))
         try:
-            look = Fingerprint(self._dataset, limit, earlier)
+            look = Fingerprint(self._dataset, limit, self._look, is_extra)
         except TimeoutError:
             raise _Alone("the dataset holds too much to compare: keep its data in files") from None
         if look.unseen:
             fix = "leave it out in __getstate__ if no sample depends on it"
             raise _Alone(f"the dataset holds a {look.unseen[0]}, which cannot be compared: {fix}")
-        spent = time.thread_time() - began
-        seconds["deep"] += 0 if earlier else spent
-        if earlier or get_worker_info() is None or self._counts["changes"] > 1:
-            seconds["look"] += spent if self._look else 0
-            self._counts["look"] += 1
+        kind = "deep" if is_extra and (get_worker_info() or not self._look) else "look"
+        seconds[kind] += time.thread_time() - began
+        self._counts[kind] += 1
         self._look, self._state = look, look.digest
         return look
 

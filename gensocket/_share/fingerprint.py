@@ -38,14 +38,18 @@ _NUMBERS = {type(None), bool, int, float}
 
 
 class Fingerprint:
-    """Long collections and large arrays are *bulk*. They keep the digests that `earlier` found
-    while their length stays, and with `seconds=0` they count by their length alone.
+    """Long collections and large arrays are *bulk*. Unless `deep`, they keep the digests that
+    `earlier` found while their length stays. With `seconds=0` they count by their length alone.
 
     Raises `TimeoutError` once it has taken `seconds`.
     """
 
     def __init__(
-        self, value: Any, seconds: float = math.inf, earlier: "Fingerprint | None" = None
+        self,
+        value: Any,
+        seconds: float = math.inf,
+        earlier: "Fingerprint | None" = None,
+        deep: bool = False,
     ) -> None:
         self.generators: dict[int, Any] = {id(one): one for one in GLOBAL}
         """Their states are left out."""
@@ -58,8 +62,11 @@ class Fingerprint:
         self.uncopied: dict[int, Any] = {}
         """Its bulk, and the objects that only stand for something outside."""
         self._bulk: dict[int, tuple[Any, bytes, list[Any]]] = {}
-        self._known = earlier._bulk if earlier else {}
+        self.is_edited = bool(earlier and earlier.is_edited)
+        """Whether bulk has been seen to change in place. From then on it is always digested."""
+        self._known, self._deep = earlier._bulk if earlier else {}, deep or self.is_edited
         self._contents: list[tuple[Any, Any]] = []
+        """Each container with a copy of it, or a long dict with its length."""
         self._deadline = time.thread_time() + seconds if seconds else None
         digest = _Digest(self._deadline)
         _Walker(digest, self).dump(value)
@@ -70,24 +77,44 @@ class Fingerprint:
     def rewound(self) -> Iterator[None]:
         """Meanwhile, what was looked at has the contents that it had then, apart from bulk."""
         now = [(live, copy.copy(live)) for live, _ in self._contents]
-        _fill(self._contents)
+        self.undo()
         try:
             yield
         finally:
             _fill(now)
 
-    def _keep(self, live: Any) -> Any:
-        self._contents.append((live, copy.copy(live)))
-        return live
+    def changes(self) -> bytes | None:
+        """What has been put in its dicts and attributes since, if all is of built-in types."""
+        found = {}
+        for place, (live, then) in enumerate(self._contents):
+            if type(then) is int:
+                new = [*itertools.islice(reversed(live.items()), max(0, len(live) - then))][::-1]
+            else:
+                items = live.items() if type(live) is dict else ()
+                new = [(key, one) for key, one in items if then.get(key, then) is not one]
+            found |= {place: new} if new else {}
+        with contextlib.suppress(pickle.PicklingError, ValueError, RecursionError):
+            _PlainPickler(file := io.BytesIO()).dump(found)
+            return file.getvalue()
+        return None
+
+    def apply(self, changes: bytes) -> None:
+        """Make the `changes` of an equal fingerprint."""
+        for place, new in pickle.loads(changes).items():
+            self._contents[place][0].update(new)
+
+    def undo(self) -> None:
+        _fill(self._contents)
 
     def _of_bulk(self, value: Any, stamp: Any) -> Any:
         self.uncopied[id(value)] = value
         if self._deadline is None:
             return stamp
         known = self._bulk.get(id(value)) or self._known.get(id(value))
-        if known is None or known[0][0] != stamp:
-            count = len(self.generators)
-            digest = self._digest_whole(value)
+        is_as_long = known is not None and known[0][0] == stamp
+        if not (known and is_as_long) or (self._deep and id(value) not in self._bulk):
+            count, digest = len(self.generators), self._digest_whole(value)
+            self.is_edited |= bool(known and is_as_long and known[1] != digest)
             known = (stamp, value), digest, list(self.generators.values())[count:]
         self._bulk[id(value)] = known
         self.generators |= {id(one): one for one in known[2]}
@@ -119,8 +146,8 @@ class _Digest:
 class _PlainPickler(pickle.Pickler):
     """For built-in types alone. With no memo it is several times as fast."""
 
-    def __init__(self, digest: _Digest) -> None:
-        super().__init__(digest, 5)
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, 5)
         self.fast = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -133,6 +160,9 @@ class _Reducer(pickle.Pickler):
     def __init__(self, digest: _Digest, found: Fingerprint) -> None:
         super().__init__(digest, 5)
         self._found = found
+
+    def _keep(self, live: Any) -> None:
+        """Nothing inside bulk is kept."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is str:
@@ -178,8 +208,7 @@ class _Reducer(pickle.Pickler):
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(parts, str):
             return parts, _library(getattr(value, "__module__", None))
-        if isinstance(self, _Walker) and hasattr(value, "__dict__"):
-            found._keep(vars(value))
+        self._keep(getattr(value, "__dict__", {}))
         return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
     def _array(self, value: Any) -> Any:
@@ -202,7 +231,8 @@ class _Reducer(pickle.Pickler):
         if value.nbytes > _BULK_BYTES:
             return about, found._of_bulk(value, value.nbytes)
         data = _bytes_of(value)
-        return about, bytes(found._keep(data) if data.flags.writeable else data)
+        self._keep(data if data.flags.writeable else [])
+        return about, bytes(data)
 
     def _function(self, function: Any) -> Any:
         code, enclosed = function.__code__, {}
@@ -219,8 +249,7 @@ class _Reducer(pickle.Pickler):
             scope = function.__globals__ if is_global else enclosed
             if name in scope and name != "__name__":
                 used.append(bytecode.narrowed(name, scope[name], steps)[1])
-        if id(function.__globals__) not in self._found.uncopied:
-            self._found.uncopied[id(function.__globals__)] = self._found._keep(function.__globals__)
+        self._keep(function.__globals__)
         for name, taken in imports:
             if not _library(name) and (imported := sys.modules.get(name)):
                 used += [getattr(imported, one, None) for one in taken] or [imported]
@@ -229,6 +258,11 @@ class _Reducer(pickle.Pickler):
 
 class _Walker(_Reducer):
     """Also sees built-in values, which it keeps from depending on their identity or hash."""
+
+    def _keep(self, live: Any, length: int | None = None) -> None:
+        if id(live) not in (kept := vars(self).setdefault("kept", set())):
+            kept.add(id(live))
+            self._found._contents.append((live, length or copy.copy(live)))
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -241,12 +275,14 @@ class _Walker(_Reducer):
             is_plain = all(type(item) is str or type(item) in _NUMBERS for item in value)
             return ["set", sorted(value, key=repr) if is_plain else list(value)]
         if kind in (list, tuple, dict, bytes, bytearray) and len(value) > _BULK_ITEMS:
+            if kind is dict:
+                self._keep(value, len(value))
             # The first items show where relative paths lead.
             count = 0 if id(value) in self._found.uncopied else 2
             some = list(itertools.islice(value.values() if kind is dict else value, count))
             return [self._found._of_bulk(value, len(value)), some]
         if kind in (list, dict):
-            self._found._keep(value)
+            self._keep(value)
         return None
 
 
@@ -300,7 +336,10 @@ def _surroundings(words: set[str]) -> list[Any]:
 
 def _fill(contents: list[tuple[Any, Any]]) -> None:
     for live, then in contents:
-        if isinstance(live, dict):
+        if type(then) is int:
+            while len(live) > then:
+                live.popitem()
+        elif isinstance(live, dict):
             for key in live.keys() - then.keys():
                 del live[key]
             live.update(then)

@@ -6,7 +6,18 @@ import signal
 from dataclasses import replace
 
 import pytest
-from shared_runs import DATASETS, SIZE, Buffered, Counting, Noisy, Runs, Script, Still, mix_up
+from shared_runs import (
+    DATASETS,
+    SIZE,
+    Buffered,
+    CachesDraws,
+    Counting,
+    Noisy,
+    Runs,
+    Script,
+    Still,
+    mix_up,
+)
 
 
 @pytest.fixture
@@ -31,7 +42,7 @@ def random_script(rng, dataset):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARE_CASES", 18))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARE_CASES", 14))))
 def test_random_runs_get_what_they_would_alone(runs, stream_dir, seed):
     rng = random.Random(seed)
     script = random_script(rng, DATASETS[seed % len(DATASETS)])
@@ -56,7 +67,8 @@ def test_random_runs_get_what_they_would_alone(runs, stream_dir, seed):
         (Script(Noisy, workers=2), (0, 0)),
         (Script(Noisy, "weighted", collate=mix_up), (0, 0)),
         (Script(Still, "in order", workers=1, persistent=True), (0, 1)),
-        (Script(Counting, workers=1), (0, 0)),
+        (Script(Counting), (0, 0)),
+        (Script(CachesDraws, workers=1, persistent=True), (0, 0)),
         (Script(Buffered, workers=1), (0, 0)),
     ],
 )

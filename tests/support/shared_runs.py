@@ -63,11 +63,20 @@ class Counting(Noisy):
 
 class CachesDraws(Noisy):
     def __init__(self):
-        self.kept = {}
+        self.kept = dict.fromkeys(range(99, 340))  # It becomes a long one.
 
     def __getitem__(self, index):
         load()
-        return self.kept.setdefault(index % 30, random.random()) * self.scale
+        return self.kept.setdefault(index % 30 + 400 * random.randrange(3), random.random()) * self.scale
+
+
+class Remembers(Noisy):
+    def __init__(self):
+        self.recent = [0]
+
+    def __getitem__(self, index):
+        self.recent.append(index)
+        return super().__getitem__(index) | {"other": self.recent.pop(0)}
 
 
 class Buffered(data.IterableDataset):
@@ -84,7 +93,7 @@ class Buffered(data.IterableDataset):
                 yield torch.tensor(waiting.pop(random.randrange(5)))
 
 
-DATASETS = [Noisy, Still, OwnGenerator, Counting, CachesDraws, Buffered]
+DATASETS = [Noisy, Still, OwnGenerator, Counting, CachesDraws, Remembers, Buffered]
 
 
 def mix_up(samples):
