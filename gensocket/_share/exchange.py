@@ -6,6 +6,7 @@ store samples, each for those that have yet to pass there. A name is a hint and 
 fetcher decides whether a stored part is the one that it needs.
 """
 
+import contextlib
 import io
 import math
 import os
@@ -18,7 +19,7 @@ import numpy as np
 
 from gensocket._memory.shm import available_bytes
 from gensocket._share import seats
-from gensocket._share.store import SLOT_BYTES, TRAIL, Store
+from gensocket._share.store import SEATS, SLOT_BYTES, SLOTS, TRAIL, Store
 
 _PART_OF_MEMORY = 0.25
 _FOR_BACKLOGS, _NEAR = 0.75, 16
@@ -84,6 +85,14 @@ class Exchange:
         trail, (_, slot, made) = self.store.trails[self._seat], claim or (0, 0, 0)
         for name in names:
             trail[name % TRAIL] = name, self._visits(self._seat, name) + 1, slot, made
+
+    def turn(self, name: int) -> contextlib.AbstractContextManager[object]:
+        """Keeps two runs that come to `name` together from both claiming it."""
+        for _ in range(20):  # Its holder may be stopped.
+            if lock := self.store.lock(SLOTS + SEATS + name % 2**32):
+                return lock
+            time.sleep(0.001)
+        return contextlib.nullcontext()
 
     def claim(self, names: Sequence[int], size: int) -> tuple[Offer, io.FileIO] | None:
         """A locked slot for about `size` bytes, if someone will want them and there is room."""

@@ -123,7 +123,7 @@ class _Fetcher:
 
     def _next(self, parts: list[Part]) -> list[Any]:
         """The results of the first of `parts`, and of as many more as come the same way."""
-        has_partner, check = False, None
+        has_partner, check, offers = False, None, []
         with self._or_alone():
             has_partner = self._shares and self._exchange.meet(parts[0].name)
             if self._shares and (has_partner or self._owed):
@@ -140,7 +140,7 @@ class _Fetcher:
         if self._owed:
             self._make_up()
         if self._shares and has_partner:
-            return self._read_for_others(parts, check)
+            return self._read_for_others(parts, offers, check)
         if not self._shares:
             self._exchange.count(sum(part.samples for part in parts))
             return self._reader.read(parts)
@@ -163,16 +163,20 @@ class _Fetcher:
         self._counts.update(read=1, samples=samples)
         return results
 
-    def _read_for_others(self, parts: list[Part], check: Offer | None) -> list[Any]:
+    def _read_for_others(
+        self, parts: list[Part], seen: list[Offer], check: Offer | None
+    ) -> list[Any]:
         """Read up to the next part that is on offer. Store it, or compare it with `check`."""
         exchange = self._exchange
         if check is None:
             offered = (n for n, part in enumerate(parts) if n and exchange.offers(part.name))
             parts = parts[: next(offered, len(parts))]
         names, claim = [part.name for part in parts], None
-        with self._or_alone():
+        with self._or_alone(), exchange.turn(names[0]):
+            if not set(exchange.offers(names[0])) <= set(seen):
+                return []
             claim = None if check else exchange.claim(names, self._size)
-        exchange.passed(names, claim and claim[0])
+            exchange.passed(names, claim[0] if claim else None)
         if not (claim or check):
             reason = "the runs are too far apart: start them closer, or pass late_join=True"
             exchange.explain(reason, unless_known=True)

@@ -35,6 +35,7 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synch
 _WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType)
 _WRAPPED = ("fget", "func", "__func__", "__self__")
 _NUMBERS = {type(None), bool, int, float}
+_is_installed = functools.cache(libraries.is_installed_file)
 
 
 class Fingerprint:
@@ -122,7 +123,7 @@ class Fingerprint:
 
     def _digest_whole(self, value: Any) -> bytes:
         digest = _Digest(self._deadline)
-        if isinstance(value, torch.Tensor | np.ndarray):
+        if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
             digest.write(_bytes_of(value))
             return digest.hash.digest()
         try:
@@ -204,6 +205,8 @@ class _Reducer(pickle.Pickler):
         if hasattr(type(value), "from_buffer") and hasattr(value, "_b_base_"):  # Of ctypes.
             found.is_volatile = True
             return bytes(value)
+        if type(value).__name__ == "Pattern" and hasattr(value, "named_lists"):
+            return value.pattern, value.flags, value.named_lists  # `regex` compiles in hash order.
         reduce = copyreg.dispatch_table.get(type(value))
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(parts, str):
@@ -240,7 +243,8 @@ class _Reducer(pickle.Pickler):
             with contextlib.suppress(ValueError):  # It has no value yet.
                 enclosed[name] = cell.cell_contents
         module = function.__globals__.get("__name__")
-        if libraries.is_installed(function):  # It may enclose a user's function.
+        if str(module).startswith("gensocket.") or _is_installed(code.co_filename):
+            # It may enclose a user's function.
             return module, _library(module), function.__qualname__, code.co_firstlineno, enclosed
         digest, words, reads, imports = _read(code, function.__globals__.get("__package__"))
         self._found.words |= words
@@ -266,6 +270,8 @@ class _Walker(_Reducer):
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
+        if kind in _NUMBERS:
+            return None
         if kind is str:
             if len(value) > _BULK_BYTES:
                 return self._found._of_bulk(value, len(value))
@@ -281,6 +287,10 @@ class _Walker(_Reducer):
             count = 0 if id(value) in self._found.uncopied else 2
             some = list(itertools.islice(value.values() if kind is dict else value, count))
             return [self._found._of_bulk(value, len(value)), some]
+        is_column = str(kind.__module__).startswith(("pandas", "pyarrow"))
+        if is_column or (kind is np.ndarray and value.dtype == object):  # Pickling copies them.
+            size = getattr(value, "nbytes", 0)
+            return self._found._of_bulk(value, size) if size > _BULK_BYTES else None
         if kind in (list, dict):
             self._keep(value)
         return None
@@ -316,7 +326,7 @@ def _library(module: str | None) -> str | None:
         return sys.version
     loaded = vars(sys.modules[top]) if top in sys.modules else {}
     file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), "")
-    return f"{file} {os.path.getmtime(file)}" if libraries.is_installed_file(file) else None
+    return f"{file} {os.path.getmtime(file)}" if _is_installed(file) else None
 
 
 def _bytes_of(array: Any) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import logging
 import os
+import sys
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from gensocket._base.checks import one_line
 from gensocket._share.store import SEATS, SLOTS, Store, find, join
 from gensocket._wire.address import stream_dir
 
-log = logging.getLogger("gensocket")
 _OTHER_ORDER = "other random numbers: pass seed=0 to both"
 _ENOUGH = 0.5
 _taken: dict[tuple[int, Path, int], tuple[str, int]] = {}
@@ -87,4 +86,4 @@ def summary(figures: dict[str, Any]) -> str:
 def _report(store: Store, seat: int) -> None:
     if store.seats["met"][seat]:
         figures = _figures(store, seat)
-        log.warning("gensocket: %s %s.", figures["name"], summary(figures))
+        print(f"gensocket: {figures['name']} {summary(figures)}.", file=sys.stderr)
