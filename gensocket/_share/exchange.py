@@ -137,6 +137,7 @@ class Exchange:
     def settle(self, offer: Offer, parts: int) -> None:
         """This run no longer needs so many of the slot's parts."""
         self.store.owed[self._seat, offer.slot] -= parts
+        self.store.follows[self._seat, offer.seat] = _STRAYS
         self._row["reached"] = offer.made
 
     def count(self, samples: int, giver: int | None = None) -> None:

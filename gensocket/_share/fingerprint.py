@@ -63,7 +63,7 @@ class Fingerprint:
         self.uncopied: dict[int, Any] = {}
         """Its bulk, and the objects that only stand for something outside."""
         self._bulk: dict[int, tuple[Any, bytes, list[Any]]] = {}
-        self.is_edited = bool(earlier and earlier.is_edited)
+        self.is_edited: bool = bool(earlier and earlier.is_edited)
         """Whether bulk has been seen to change in place. From then on it is always digested."""
         self._known, self._deep = earlier._bulk if earlier else {}, deep or self.is_edited
         self._contents: list[tuple[Any, Any]] = []
@@ -86,7 +86,7 @@ class Fingerprint:
 
     def changes(self) -> bytes | None:
         """What has been put in its dicts and attributes since, if all is of built-in types."""
-        found = {}
+        found: dict[int, Any] = {}
         for place, (live, then) in enumerate(self._contents):
             if type(then) is int:
                 new = [*itertools.islice(reversed(live.items()), max(0, len(live) - then))][::-1]
@@ -197,8 +197,9 @@ class _Reducer(pickle.Pickler):
             return dict(getattr(value, "__dict__", value))
         if isinstance(value, (*_LOCKS, io.TextIOWrapper, io.BufferedReader, io.BufferedWriter)):
             found.uncopied[id(value)] = value
+            file: Any = value
             reads = isinstance(value, io.IOBase) and not value.closed and value.readable()
-            return (value.name, value.tell()) if reads else ()
+            return (file.name, file.tell()) if reads else ()
         if isinstance(value, multiprocessing.sharedctypes.SynchronizedBase):
             found.uncopied[id(value)] = value
             return value.get_obj()
@@ -220,7 +221,7 @@ class _Reducer(pickle.Pickler):
             owner = owner.base
         is_tensor = isinstance(value, torch.Tensor)
         layout = value.stride() if is_tensor else value.strides
-        about = type(value), str(value.dtype), str((tuple(value.shape), layout))
+        about: Any = type(value), str(value.dtype), str((tuple(value.shape), layout))
         if isinstance(owner, np.memmap) and owner.filename and owner.mode != "c":
             found.uncopied[id(value)] = value  # It is a file, and may be far larger than memory.
             return about, str(owner.filename), owner.offset + value.ctypes.data - owner.ctypes.data

@@ -69,7 +69,7 @@ def mark(loader: Any, name: str | None, seed: int | None) -> None:
     new.epochs = new.epochs or getattr(loader.timeout, "epochs", None)
     vars(loader)["timeout"] = new
     batches = loader.batch_sampler
-    sampler = batches.sampler if type(batches) is BatchSampler else loader._index_sampler
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else loader._index_sampler
     if new.epochs and is_plain_shuffle(sampler):
         shuffle = Shuffle(sampler.data_source, new.epochs)
         batches = batches and BatchSampler(shuffle, batches.batch_size, batches.drop_last)

@@ -56,7 +56,7 @@ class Packed(pickle.Pickler):
         if not value.is_contiguous():
             order.sort(key=value.stride, reverse=True)
         dense = value.permute(order).contiguous()
-        data = dense.view(-1).view(torch.uint8).numpy()
+        data: Any = dense.view(-1).view(torch.uint8).numpy()
         if len(data) >= _APART_BYTES:
             self.arrays.append(data)
         return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(dense.shape), order)
