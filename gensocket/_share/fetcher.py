@@ -19,6 +19,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
 
+from gensocket._memory.recycle import keep_freed_batches
 from gensocket._share import draws
 from gensocket._share.entries import Entry
 from gensocket._share.exchange import Exchange, Offer
@@ -61,6 +62,8 @@ class Terms:
 
 def new_fetcher(terms: Terms, is_iterable: bool, dataset: Any, *options: Any) -> Any:
     """`options` are those of torch's fetchers."""
+    if get_worker_info():
+        keep_freed_batches()
     kind = SeededReader if terms.is_seeded else Reader
     new_reader = functools.partial(kind, is_iterable, dataset, *options)
     try:
