@@ -339,7 +339,8 @@ def _bytes_of(array: Any) -> np.ndarray:
 
 def _surroundings(words: set[str]) -> list[Any]:
     """The environment variables that it names, and where its relative paths lead."""
-    variables = {name: os.environ[name] for name in sorted(words.intersection(os.environ))}
+    named = sorted(words.intersection(os.environ) - {"_"})  # The shell sets that to each command.
+    variables = {name: os.environ[name] for name in named}
     tops = {word.partition("/")[0] for word in words if len(word) < 4096}
     here = tops.intersection([".", "..", *os.listdir()])
     return [variables, sorted(map(os.path.realpath, here)), str(torch.get_default_dtype())]

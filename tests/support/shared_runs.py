@@ -67,7 +67,10 @@ class CachesDraws(Noisy):
 
     def __getitem__(self, index):
         load()
-        return self.kept.setdefault(index % 30 + 400 * random.randrange(3), random.random()) * self.scale
+        return (
+            self.kept.setdefault(index % 30 + 400 * random.randrange(3), random.random())
+            * self.scale
+        )
 
 
 class Remembers(Noisy):
