@@ -62,7 +62,7 @@ class Store:
         )
 
     def lock(self, number: int, *, shared: bool = False) -> io.FileIO | None:
-        """Hold a slot, or past those a seat or a name, until the result is closed. It never waits."""
+        """Hold a slot, or past those a seat or a name, until the result is closed."""
         file = close_in_children(io.FileIO(f"/proc/self/fd/{self._file.fileno()}", "r+"))
         try:
             set_lock(file, number, shared=shared)
