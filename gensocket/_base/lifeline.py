@@ -34,21 +34,17 @@ class TiedProcess(BaseProcess):
         self._held = held
 
     def run(self) -> None:
-        self.tie()
+        fd = self._line.fileno()
+        fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+        if self._line.poll():  # It closed before the kernel was asked.
+            os._exit(1)
         self.prepare()
         super().run()
 
     def prepare(self) -> None:
         """In the child, once it is tied."""
-
-    def tie(self) -> None:
-        """In the child. If it leads a process group, the whole group is tied."""
-        fd, pid = self._line.fileno(), os.getpid()
-        fcntl.fcntl(fd, fcntl.F_SETOWN, -pid if os.getpgrp() == pid else pid)
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
-        if self._line.poll():  # It closed before the kernel was asked.
-            os._exit(1)
 
 
 def _terminate(reference: "weakref.ref[TiedProcess]") -> None:
