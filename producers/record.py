@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,6 @@ from gensocket.kit import (
     stated_batch_size,
     tee,
 )
-from gensocket.producers._recording.folder import as_folder
 from gensocket.producers._recording.writer import Writer, check_unused
 from gensocket.producers._stages.common import is_endless, probing
 
@@ -53,7 +53,7 @@ class Record(Stage):
         super().__init__(source, batch_size)
         if shard_mb != math.inf:
             checks.number("shard_mb", shard_mb, above=0)
-        self._folder, self._shard_bytes = as_folder(path), shard_mb * 2**20
+        self._folder, self._shard_bytes = Path(checks.location("path", path)), shard_mb * 2**20
         self._limit = None if max_samples is None else checks.whole("max_samples", max_samples)
         self._config: dict[str, Any] | None = None
         self._writer: Writer | None = None

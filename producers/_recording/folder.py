@@ -12,15 +12,6 @@ VERSION = 1
 MANIFEST = "manifest.json"
 
 
-def as_folder(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise UsageError(
-            f"path must name a folder, not {path!r}. If its name is a number, start it with ./, "
-            "as in path=./2024."
-        )
-    return Path(path).expanduser().absolute()
-
-
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.safetensors"
 
