@@ -119,7 +119,7 @@ class Splitter:
                     f"{key_name(path)} is {len(items)} items of one kind. If they are samples, "
                     "make it a gensocket.PerSample(items). If they are fields, make it a dict"
                 )
-        if hint in rows.values() or (at_most and hint and count > hint):
+        if hint is not None and (hint in rows.values() or (at_most and count > hint)):
             count = hint
         for path in (path for path, length in rows.items() if length != count):
             return f"{key_name(path)} has {rows[path]} rows in a batch of {count} samples"

@@ -7,14 +7,13 @@ import hashlib
 import importlib
 import itertools
 import logging
-import marshal
 import os
 import random
 import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +25,7 @@ _SILENT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), thre
 # `from random import randint` names a method of one of these, whose state is each process's own.
 _GLOBAL_GENERATORS = {id(random._inst), id(np.random.mtrand._rand), id(torch.default_generator)}
 _LONGEST, _MOST_ITEMS = 60, 32
-_QUICK_BYTES, _QUICK_PLAIN, _QUICK_OBJECTS = 2**24, 2**16, 2**9
-_QUICK_TABLE, _QUICK_LIST, _CHUNK = 2**27, 2**28, 2**12
+_SKIMMED = 2**9
 
 
 @dataclass
@@ -40,8 +38,6 @@ class Description:
     """What could not be looked into, such as an open file. Only its type is among the facts."""
     texts: dict[str, list[str]] = field(default_factory=dict)
     """The strings and paths that were met, in full. No file that they name has been read."""
-    names: set[str] = field(default_factory=set)
-    """The globals and attributes that a user's code names, and `cuda` if a tensor is there."""
     by_type: dict[int, Any] = field(default_factory=dict)
     """The instances of `by_type` that were met, by their id."""
 
@@ -64,13 +60,7 @@ class Description:
 class _Rules:
     leave_out: Callable[[Any, str], bool]
     by_type: tuple[type, ...]
-    quick: bool | Literal["skim"]
-    wholes: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
-    """By a list's id, since a dataset may hold one under two names."""
-
-    def thinned(self, value: Any, most: int) -> Any:
-        """Evenly spaced items of a long sequence, if speed matters."""
-        return value[:: -(-len(value) // most)] if self.quick and len(value) > most else value
+    skim: bool
 
 
 def describe(
@@ -79,18 +69,17 @@ def describe(
     leave_out: Callable[[Any, str], bool] = lambda owner, attribute: False,
     *,
     by_type: tuple[type, ...] = (),
-    quick: bool | Literal["skim"] = False,
+    skim: bool = False,
 ) -> Description:
     """What `value` is: its class, its attributes at any depth, and the contents of its arrays.
 
     A user's functions and classes count by their bytecode and by the globals and enclosed values
     that they read: of `args`, only `args.size` if that is all they take. Installed ones count by
     their name and release. `name` starts each path, and `leave_out` drops an object's attribute.
-    Instances of `by_type` count by their type alone. With `quick`, what would take long to
-    digest whole counts by its length and by evenly spaced items. With `"skim"`, so does any list of
-    over 65,536 items.
+    Instances of `by_type` count by their type alone. `skim` is for finding those quickly: it
+    leaves out the contents of arrays, and looks at 512 evenly spaced items of a long list or dict.
     """
-    walk = _Walk(_Rules(leave_out, by_type, quick), {})
+    walk = _Walk(_Rules(leave_out, by_type, skim), {})
     walk.add(value, name)
     return walk.found
 
@@ -116,25 +105,6 @@ def _plain_texts(value: Any) -> list[str] | None:
     return None
 
 
-def _whole(items: list[Any] | tuple[Any, ...]) -> str | None:
-    """A digest of all items, if they are plain and small enough. `repr` takes ten times as long."""
-    some = items[:: -(-len(items) // _QUICK_OBJECTS)]
-    rows = (item if type(item) in (list, tuple) else (item,) for item in some)
-    cells = [cell for row in rows for cell in row if not isinstance(cell, np.number | np.bool_)]
-    if _plain_texts(cells) is None:
-        return None
-    digest = hashlib.sha256()
-    try:
-        # Later versions of the format depend on which items are the same object.
-        if len(marshal.dumps(some, 2)) * len(items) > _QUICK_LIST * len(some):
-            return None
-        for start in range(0, len(items), _CHUNK):
-            digest.update(marshal.dumps(items[start : start + _CHUNK], 2))
-    except ValueError:  # An item between those that were looked at is not plain.
-        return None
-    return _digest(digest.digest())
-
-
 class _Walk:
     def __init__(self, rules: _Rules, met: dict[int, Any]) -> None:
         self.found, self._rules, self._met = Description(), rules, met
@@ -151,20 +121,9 @@ class _Walk:
         facts, kind = self.found.facts, type(value)
         if isinstance(value, os.PathLike) and kind.__module__.startswith("pathlib"):
             value, kind = os.fspath(value), str
-        if self._rules.quick and kind in (list, tuple) and len(value) > _QUICK_OBJECTS:
-            if id(value) not in self._rules.wholes:
-                skims = self._rules.quick == "skim" and len(value) > _QUICK_PLAIN
-                items = self._rules.thinned(value, _CHUNK) if skims else value
-                self._rules.wholes[id(value)] = value, _whole(items)
-            if whole := self._rules.wholes[id(value)][1]:
-                facts[f"len({path})"], facts[path] = str(len(value)), whole
-                some = self._rules.thinned(value, _QUICK_OBJECTS)
-                self.found.texts[path] = _plain_texts(some) or []
-                return
-        if self._rules.quick and kind in (list, tuple, bytes, str) and len(value) > _QUICK_PLAIN:
-            facts[f"len({path})"] = str(len(value))
-            is_text = kind in (bytes, str)
-            value = self._rules.thinned(value, _QUICK_BYTES // 16 if is_text else _QUICK_PLAIN)
+        if self._rules.skim and kind in (list, tuple, dict) and len(value) > _SKIMMED:
+            items = list(value.values()) if kind is dict else value
+            value, kind = list(items[:: -(-len(items) // _SKIMMED)]), list
         if (kind is not dict or len(value) > _MOST_ITEMS) and (
             texts := _plain_texts(value)
         ) is not None:
@@ -217,8 +176,6 @@ class _Walk:
 
     def _items(self, items: list[tuple[Any, Any]], kind: str, path: str) -> None:
         if len(items) > _MOST_ITEMS:
-            if len(some := self._rules.thinned(items, _QUICK_OBJECTS)) < len(items):
-                self.found.facts[f"len({path})"], items = str(len(items)), some
             parts = (self._fold(_Walk(self._rules, self._met), list(i), path) for i in items)
             self.found.facts[path] = _digest(kind + "".join(parts))
             return
@@ -232,7 +189,6 @@ class _Walk:
         """One digest for `value`, whose parts get no path of their own."""
         walk.add(value, path)
         self.found.unseen.update(walk.found.unseen)
-        self.found.names |= walk.found.names
         self.found.by_type |= walk.found.by_type
         self.found.texts.setdefault(path, []).extend(itertools.chain(*walk.found.texts.values()))
         return walk.found.digest
@@ -242,34 +198,22 @@ class _Walk:
         whole = value
         while isinstance(getattr(whole, "base", None), np.ndarray):
             whole = whole.base
-        if isinstance(whole, np.memmap) and whole.filename:  # It may be far larger than memory.
+        if self._rules.skim:
+            self.found.facts[path] = about
+        elif isinstance(whole, np.memmap) and whole.filename:  # It may be far larger than memory.
             start = whole.offset + value.ctypes.data - whole.ctypes.data
             self._add([os.fspath(whole.filename), about, start, value.strides], path)
         elif isinstance(value, torch.Tensor):
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-            dense = self._some_rows(dense)
-            self.found.names |= {"cuda"} if value.is_cuda else set()
             flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
             flat.view(dense.shape).copy_(dense.as_subclass(torch.Tensor))
             data = flat.view(torch.uint8).numpy()
             self.found.facts[path] = f"{_digest(data)} {about}"
         elif value.dtype.hasobject or value.dtype.kind == "U":
-            rows = self._rules.thinned(value, _QUICK_OBJECTS) if value.ndim else value
-            self._add([about, rows.tolist()], path)
-            if value.ndim and len(rows) < len(value) and value.nbytes <= _QUICK_TABLE:
-                whole = (
-                    _whole(value.tolist()) if value.dtype.hasobject else _digest(value.tobytes())
-                )
-                self.found.facts[f"{path}[:]"] = whole or "#"
+            self._add([about, value.tolist()], path)
         else:
-            data = np.ascontiguousarray(self._some_rows(value)).reshape(-1).view(np.uint8)
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             self.found.facts[path] = f"{_digest(data)} {about}"
-
-    def _some_rows(self, array: Any) -> Any:
-        """Labels, which a script may edit a few at a time, have one or two dimensions."""
-        if array.nbytes <= (_QUICK_TABLE if array.ndim <= 2 else _QUICK_BYTES):
-            return array
-        return self._rules.thinned(array, max(1, len(array) * _QUICK_BYTES // array.nbytes))
 
     def _function(self, function: Any, path: str) -> None:
         code, enclosed = function.__code__, {}
@@ -282,7 +226,6 @@ class _Walk:
                 self.add(value, f"{path}.{name}")
             return
         self.found.facts[path] = _digest(bytecode.listing(code))
-        self.found.names |= bytecode.names(code)
         self.found.texts[path] = texts = bytecode.texts(code)
         if "__file__" in code.co_names:  # It may name files that lie beside its own.
             folder = os.path.dirname(function.__globals__.get("__file__", ""))

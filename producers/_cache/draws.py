@@ -47,7 +47,7 @@ def _dataset_draws(source: Any, indices: list[int]) -> bool:
 
 def _advances(fetch: Callable[[], Any], owner: Any) -> bool:
     """Whether each call moves a generator on. Code that seeds one ends in the same state."""
-    held = list(describe(owner, "", by_type=_GENERATORS, quick="skim").by_type.values())
+    held = list(describe(owner, "", by_type=_GENERATORS, skim=True).by_type.values())
     states, torchs = set(), set()
     for _ in range(3):
         fetch()
