@@ -21,6 +21,7 @@ _MINUTES = {
     "image_folder": 3,
     "diffusion": 3,
     "variations": 1,
+    "chat": 10,
     "encode": 2,
     "teacher": 15,
     "replay": 4,
