@@ -29,7 +29,7 @@ class Mix(Producer):
 
     Each source runs through its own epochs, with a seed of its own. Batches lose the fields in
     `drop`, and gain `source`, a position in `info()["sources"]`. Where sources name different
-    classes, `labels` is "by_name" or "as_is". A mix of indexed sources is indexed.
+    classes, or only some do, `labels` is "by_name" or "as_is". A mix of indexed sources is indexed.
     """
 
     endless = True
@@ -150,8 +150,7 @@ class Mix(Producer):
             info["classes"] = self._labels.classes
         if any(one.get("pixels") == "uint8" for one in infos.values()):
             info["pixels"] = "uint8"
-        theirs = [text for one in infos.values() for text in one.get("warnings", ())]
-        if warnings := theirs + self._labels.warnings:
+        if warnings := [text for one in infos.values() for text in one.get("warnings", ())]:
             info["warnings"] = warnings
         if any("skipped" in one for one in infos.values()):
             info["skipped"] = sum(one.get("skipped", 0) for one in infos.values())

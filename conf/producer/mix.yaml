@@ -6,7 +6,7 @@ defaults:
 _target_: gensocket.producers.mix.Mix
 batch_size: 64  # samples in a batch
 drop: []  # fields to leave out, such as those that only some sources have
-labels: null  # if sources name different classes: by_name gives each name its own label; or as_is
+labels: null  # if sources' class names differ or are missing: by_name numbers each name; or as_is
 weights:  # each source's share of the samples; 0 turns a source off
   real: 1
   synthetic: 1

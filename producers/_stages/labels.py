@@ -1,15 +1,12 @@
 """Giving each class of a mix's sources a label of its own."""
 
 import dataclasses
-import logging
 from typing import Any
 
 import torch
 
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producers._tensors import upload
-
-logger = logging.getLogger(__name__)
 
 
 class Labels:
@@ -18,7 +15,6 @@ class Labels:
     def __init__(self, rule: str | None) -> None:
         self._rule = rule if rule is None else checks.one_of("labels", rule, "by_name", "as_is")
         self.classes: list[str] = []
-        self.warnings: list[str] = []
         self._numbers: dict[str, list[int]] = {}
         """By source, the mix's label for each of its own."""
 
@@ -48,8 +44,11 @@ class Labels:
                 "labels=as_is if these are two names for one class."
             )
         elif named[longest] and self._rule is None:
-            self.warnings = [f"{numbered} name no classes, so the mix keeps labels and names none."]
-            logger.warning(self.warnings[0])
+            raise UsageError(
+                f"{longest!r} names its classes and {numbered[0]!r} does not, so a label may mean "
+                "two classes. Set labels=as_is if the numbers agree. Otherwise give that source or "
+                "its dataset a list of classes, and set labels=by_name."
+            )
 
     def renumbered(self, name: str, samples: Samples) -> Samples:
         if not (self._numbers and (path := _path(samples))):

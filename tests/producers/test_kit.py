@@ -140,7 +140,8 @@ def test_stages_leave_a_list_of_batches_as_it_was():
 def test_names_let_a_dataset_of_pairs_mix_with_a_generator():
     pairs = TensorDataset(torch.full((6, 3, 32, 32), 2.0), torch.arange(6))
     real = Map(source=DataLoader(pairs, 4), names=["image", "label"])
-    with closing(Mix(sources={"real": real, "made": Shapes(resolution=32)})) as mix:
+    sources = {"real": real, "made": Shapes(resolution=32)}
+    with closing(Mix(sources=sources, labels="as_is")) as mix:
         mix.setup(CPU, 0)
         batch = mix.make(list(range(12)), 0)
     assert batch["label"][batch["source"] == 0].tolist() == list(range(6))

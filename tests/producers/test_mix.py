@@ -166,7 +166,7 @@ def test_bad_options(options, message):
     ("theirs", "labels", "classes", "numbers"),
     [
         ("xyz", None, "xyz", [-1, 0, 1]),
-        ("", None, "", [-1, 0, 1]),
+        ("", "as_is", "", [-1, 0, 1]),
         ("pq", "as_is", "", [-1, 0, 1]),
         ("px", "by_name", "xyp", [-1, 2, 0]),
     ],
@@ -182,6 +182,8 @@ def test_each_class_has_a_label_of_its_own(theirs, labels, classes, numbers, for
     assert [label[source == n].tolist() for n in (0, 1)] == [[-1, 0, 1], numbers]
     assert mix.info().get("classes", []) == list(classes)
     assert mix.info()["source_info"]["a"]["classes"] == ["x", "y"]
+    with pytest.raises(UsageError, match="labels=as_is") if labels else contextlib.nullcontext():
+        first(Mix(sources=sources), 1)
 
 
 class Jittered:
