@@ -13,6 +13,7 @@ from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.loading import named_runner, own_runner
 from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Inputs, Request
 from gensocket.producers._encode.sequence import SequenceModel
+from gensocket.producers._encode.sound import Sound
 from gensocket.producers._encode.vocabulary import agree_on_vocabulary
 from gensocket.producers._files.files import Warnings
 from gensocket.producers._models.checkpoint import DTYPES, check_dtype, dtype_for
@@ -165,6 +166,9 @@ class Encode(Stage):
             fields = self._run(fill(inputs), fill(beside))
             if "attention_mask" in beside | inputs and not given.is_text(first):
                 fields.pop("attention_mask", None)  # The batch has it.
+        elif isinstance(self._run, Sound) and self._request.sample_rate:
+            beside = {"length": batch.get("length")} if isinstance(batch, Mapping) else {}
+            fields = self._run(fill(inputs), **fill(beside))
         else:
             fields = self._run(fill(inputs))
         if is_empty:

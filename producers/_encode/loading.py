@@ -164,6 +164,7 @@ def _transformers(
     elif scores and not re.search("For[A-Z]|LMHead", saved):
         saved = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     module, missing = checkpoint.model(saved or "AutoModel", request.precision)
+    missing = [name for name in missing if not name.endswith("masked_spec_embed")]  # For training.
     # Many checkpoints have no pooler, which only pooled features would need.
     if needed := [name for name in missing if not name.startswith("pooler.")]:
         raise UsageError(

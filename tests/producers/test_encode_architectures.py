@@ -210,6 +210,34 @@ def test_sound_goes_through_the_feature_extractor(tmp_path):
         first(Encode(source=source, model=tmp_path, field="audio"))
 
 
+def test_a_short_clip_is_heard_without_its_padding(tmp_path):
+    sizes = dict(conv_dim=[8], conv_kernel=[10], conv_stride=[5], num_conv_pos_embedding_groups=2)
+    extractor = t.Wav2Vec2FeatureExtractor()
+    model = saved("Wav2Vec2Model", BODY | sizes, extractor, tmp_path)
+    weights = {name: one for name, one in model.state_dict().items() if "masked_spec" not in name}
+    model.save_pretrained(tmp_path, state_dict=weights)  # As the published checkpoints are.
+    length = torch.tensor([80, 200, 125])
+    waves = torch.rand(3, 200) * (torch.arange(200) < length[:, None])
+    source = Table(audio=waves, length=length)
+    source.info = lambda: {"sample_rate": 16000}
+    pooled = Encode(source=source, model=tmp_path, field="audio")
+    [batch] = first(Encode(source=pooled, model=tmp_path, field="audio", output="hidden"))
+    for row, end in enumerate(length):
+        inputs = extractor(waves[row, :end].numpy(), sampling_rate=16000, return_tensors="pt")
+        alone, is_real = model(**inputs).last_hidden_state[0], batch["attention_mask"][row] == 1
+        close(batch["features"][row], alone.mean(0))
+        close(batch["hidden"][row, is_real], alone)
+        assert not batch["hidden"][row, ~is_real].any()
+
+
+def test_a_clip_that_the_extractor_would_cut_is_refused(tmp_path):
+    options = BART | dict(max_source_positions=50, num_mel_bins=8)
+    saved("WhisperModel", options, t.WhisperFeatureExtractor(8, chunk_length=1), tmp_path)
+    assert encoded(tmp_path, {"audio": torch.rand(2, 16000)}, "audio")["features"].shape == (2, 16)
+    with pytest.raises(UsageError, match="cuts off a clip of 2 s"):
+        encoded(tmp_path, {"audio": torch.rand(2, 32000)}, "audio")
+
+
 def test_images_are_not_given_raw_to_a_model_that_takes_any_array(tmp_path):
     options = dict(d_model=8, d_latents=8, num_latents=2, num_self_attends_per_block=1)
     saved("PerceiverModel", options, t.PerceiverImageProcessor(), tmp_path)
