@@ -2,7 +2,8 @@
 
 The server and each trainer are processes. A step is a sleep, of 10 ms for the fastest, so the
 trainers do not compete for cores. The source is shuffled, has 100 batches of 32 samples, and sleeps
-4 ms for each batch. The trainers start together, and all stop once the slowest has had a pass. Each
+4 ms for each batch. The trainers start together, and all stop once the slowest has had a pass,
+except the latecomers, which read for 8 s. The stream has no seed. Each
 checks that no batch is torn, and that every pass has each sample once.
 
 A trainer's rate runs from its first batch to its last. Its rate alone is taken in the same repeat,
@@ -23,7 +24,7 @@ from benchmarks.harness import Row
 from benchmarks.processes import CONTEXT, DEADLINE, started
 
 BATCHES, BATCH_SIZE = 100, 32
-STEP, MAKING, ALONE = 0.01, 0.004, 2.0
+STEP, MAKING, ALONE, LATE_SECONDS = 0.01, 0.004, 2.0, 8.0
 THREE, EIGHT = (1, 2, 10), (1, 1.4, 2, 2.7, 3.7, 5.2, 7.2, 10)
 """Step times, as multiples of `STEP`."""
 
@@ -51,12 +52,13 @@ class Outcome:
 
 
 def run(repeats: int) -> list[Row]:
-    alone, own, waiting, eight = [], [], [], []
+    alone, own, waiting, eight, late = [], [], [], [], []
     for _ in range(repeats):
         alone.append([_race((step,), "wait", ALONE).rates[0] for step in THREE])
         own.append(_race(THREE, "own_pace"))
         waiting.append(_race(THREE, "wait"))
         eight.append(_race(EIGHT, "own_pace"))
+        late.append(_race((1, 1, 1, 1), "wait", LATE_SECONDS, apart=0.37))
     rows = []
     for number, step in enumerate(THREE):
         figures = {
@@ -65,26 +67,31 @@ def run(repeats: int) -> list[Row]:
             "alone": [rates[number] for rates in alone],
         }
         work = f"Step times of 1, 2 and 10: the trainer at {step}"
-        rows.append(Row(work, "samples/s", figures, "alone", at_least=0.95))
+        rows.append(Row(work, "samples/s", figures, "alone", at_least=0.97))
     fastest = "read by the fastest trainer"
     for work, outcomes, at_most in (
-        ("Step times of 1, 2 and 10", own, 1.15),
-        ("Eight step times from 1 to 10", eight, 1.4),
+        ("Step times of 1, 2 and 10, `own_pace`", own, 1.1),
+        ("Eight step times from 1 to 10, `own_pace`", eight, 1.1),
+        ("Four that join 0.37 s apart, `wait`", late, 1.1),
     ):
         figures = {"made": [o.made for o in outcomes], fastest: [o.most for o in outcomes]}
-        rows.append(Row(f"{work}, `own_pace`", "samples", figures, fastest, at_most=at_most))
+        rows.append(Row(work, "samples", figures, fastest, at_most=at_most))
     return rows
 
 
-def _race(steps: tuple[float, ...], on_lag: str, seconds: float | None = None) -> Outcome:
-    """Run until every trainer has had a whole pass, or for `seconds`."""
+def _race(
+    steps: tuple[float, ...], on_lag: str, seconds: float | None = None, apart: float = 0
+) -> Outcome:
+    """Run until every trainer has had a whole pass, or for `seconds` from the first's start."""
     name, made = f"own-pace-{os.getpid()}", CONTEXT.RawValue("q")
     passes, results = CONTEXT.RawArray("q", len(steps)), CONTEXT.Queue()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(started(_serve, name, made, len(steps)))
+        stack.enter_context(started(_serve, name, made, 1 if apart else len(steps)))
         for number, step in enumerate(steps):
-            arguments = name, on_lag, step * STEP, seconds, number, passes, results
+            left = seconds and seconds - number * apart
+            arguments = name, on_lag, step * STEP, left, number, passes, results
             stack.enter_context(started(_train, *arguments))
+            time.sleep(apart)
         reports = []
         for _ in steps:
             if isinstance(report := results.get(timeout=DEADLINE), Exception):

@@ -123,7 +123,7 @@ def exit_on_sigterm() -> None:
 
 
 def train(job: Job, rank: int) -> None:
-    hush("too few for", "lost its server")
+    hush("made for it alone", "lost its server")
     rng = random.Random(job.seed)  # The same in every rank.
     if rng.random() < 0.5:  # As a script that saves a checkpoint when it is preempted.
         exit_on_sigterm()
@@ -206,11 +206,12 @@ def checked_indices(batch: Any) -> list[int]:
 
 
 def check_pass(by_rank: list[list[list[int]]], whole: bool) -> None:
-    """Ranks take equal steps and no sample twice, and lose only a tail too short to deal out."""
+    """Ranks take equal steps and every sample, with repeats only to fill their last step."""
     if len({tuple(map(len, steps)) for steps in by_rank}) != 1:
         raise AssertionError("the ranks took different steps")
     seen = [index for steps in by_rank for step in steps for index in step]
-    if len(set(seen)) != len(seen) or (whole and len(seen) != SIZE - SIZE % len(by_rank)):
+    padding = -SIZE % len(by_rank) if len(set(seen)) == SIZE else 0
+    if len(seen) != len(set(seen)) + padding or (whole and len(set(seen)) != SIZE):
         raise AssertionError(f"a pass gave {len(seen)} samples, {len(set(seen))} distinct")
 
 

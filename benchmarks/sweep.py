@@ -75,9 +75,9 @@ def shared(
     together = functools.partial(gensocket.share, config, device=device, min_consumers=len(MODELS))
     with together(connect_timeout=_PATIENCE) as warm_up:
         name = warm_up.info["name"]
-        step(next(iter(warm_up)))
-    # The stream is emptying, so it drops what it has made ahead, and rewinds.
-    while any(s["name"] == name and s["trainers"] for s in streams()):
+        # More than a look, so that the stream lets its first batches go and must make them again.
+        step(list(itertools.islice(warm_up, 8))[-1])
+    while any(s["name"] == name and (s["trainers"] or s["state"] != "idle") for s in streams()):
         time.sleep(0.01)
     start.wait(_PATIENCE)
     began = time.monotonic()

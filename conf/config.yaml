@@ -7,13 +7,13 @@ defaults:
   - _self_
 
 name: default  # What trainers pass to Consumer.
-seed: 0  # Fixes the order, the noise and the augmentations.
+seed: null  # With one, each trainer gets the same batches whoever else comes. null: the data of 0.
 device: null  # Where batches are shared: cpu, cuda, cuda:1. null leaves them where they are made.
 epochs: null  # Whole passes that each trainer gets before the server exits. null: for ever.
 min_consumers: 1  # Hold the first batch until this many trainers have asked for it...
 start_timeout: 60  # ...or until this many seconds after the first did.
-slots: 8  # Batches in the pool: how far the fastest trainer can lead the slowest.
-late_join: true  # Let trainers join a shuffled source mid-epoch.
+slots: 8  # Batches kept for trainers in step: how far the fastest trainer can lead the slowest.
+late_join: true  # Let trainers in any order join a shuffled source mid-epoch.
 max_stall: null  # Drop a trainer that makes others wait this many seconds inside a pass.
 rows_are_samples: null  # May batches be cut and joined? null: yes, unless a collate_fn makes them.
 

@@ -14,7 +14,7 @@ epochs: null  # ...or this many passes, whichever comes first. With neither: 200
 batch_size: null  # Samples in a step. null takes the producer's batches.
 seed: 0  # Fixes what the model draws from torch, NumPy and Python, such as its first weights.
 data_seed: null  # Fixes the data. null: 0, or the running stream's own seed.
-late_join: true  # false: a run that overlaps this one cannot change its order.
+late_join: true  # As for python -m gensocket, for a producer that this command starts.
 device: auto  # cpu, cuda:1, or auto, which deals a sweep's jobs out over the GPUs.
 data_device: null  # Where a producer that this command starts runs. null: a GPU if there is one.
 held_out: {}  # The producer's keys that differ for held-out data. With no other path or split: split=test.

@@ -21,7 +21,7 @@ from gensocket._client.session import Session
 from gensocket._client.shard import Shard
 from gensocket._client.slots import Slots
 from gensocket._memory.devices import gpu_index
-from gensocket._schedule.members import Cohort, Terms
+from gensocket._schedule.jobs import Cohort, ReadOptions
 
 __all__ = ["Consumer"]
 
@@ -39,16 +39,19 @@ class Consumer:
         copy: If `False`, a batch is the shared slot itself. Do not change it, or use it after
             asking for the next.
         connect_timeout: Seconds to wait for the stream to appear.
-        join: Mid-epoch, `"epoch"` waits for the next one, `"now"` takes a short first pass, and
-            `"auto"` starts at once if it can still have a whole epoch.
-        on_lag: `"wait"` makes the stream wait for this trainer. `"skip"` loses batches instead.
+        order: `"fixed"` gives the batches of a lone trainer, whoever else comes. `"any"` gives
+            each sample once a pass, and shares with whoever is there. `None` is fixed on a stream
+            that was given a seed, unless `join` or `on_lag` is set.
+        join: In any order and mid-epoch, `"epoch"` waits for the next one, `"now"` takes a short
+            first pass, and `"auto"` starts at once if it can still have a whole epoch.
+        on_lag: `"wait"` keeps it in step with those at its position. `"skip"` loses batches.
             `"own_pace"` waits for no other trainer, holds none up, and loses nothing.
         grace: Seconds that others wait while this trainer is between passes.
         shard: `(rank, world_size)`, `"auto"` to ask `torch.distributed`, or `False` for a
             distributed process that wants every sample.
         job: The name that the ranks of one job share.
-        keep_tail: With `shard`, for validation: drop no sample, though some ranks may then have
-            one step fewer than others.
+        keep_tail: With `shard`, for validation: repeat no sample to even the ranks out, though
+            some may then have one step fewer than others.
         label: This trainer's name in `status` and the logs. By default, its script's.
         fields: Take, and copy, only these parts of each batch: keys, positions or dotted paths.
         reconnect: If the server dies or is stopped, wait this many seconds for another of that
@@ -70,6 +73,7 @@ class Consumer:
         device: str | torch.device | None = None,
         copy: bool = True,
         connect_timeout: float = 60,
+        order: Literal["fixed", "any"] | None = None,
         join: Literal["auto", "epoch", "now"] = "auto",
         on_lag: Literal["wait", "skip", "own_pace"] = "wait",
         grace: float = 60,
@@ -81,10 +85,10 @@ class Consumer:
         reconnect: float | None = None,
     ) -> None:
         steps = steps_per_epoch
-        terms = Terms(
+        options = ReadOptions(
             join=checks.one_of("join", join, "auto", "epoch", "now"),
-            skip=checks.one_of("on_lag", on_lag, "wait", "skip", "own_pace") == "skip",
-            own_pace=on_lag == "own_pace",
+            on_lag=checks.one_of("on_lag", on_lag, "wait", "skip", "own_pace"),
+            order=None if order is None else checks.one_of("order", order, "fixed", "any"),
             grace=checks.seconds("grace", grace),
             step_size=None if batch_size is None else checks.whole("batch_size", batch_size),
             steps=None if steps is None else checks.whole("steps_per_epoch", steps),
@@ -94,7 +98,12 @@ class Consumer:
         )
         if keep_tail and drop_last:
             raise UsageError("keep_tail keeps the samples that drop_last drops. Pass only one.")
-        if not checks.flag("copy", copy) and (batch_size or shard or terms.skip):
+        if order == "fixed" and (on_lag == "skip" or join != "auto"):
+            raise UsageError(
+                "With order='fixed' a trainer starts at its own position and misses nothing, so it "
+                "does not combine with join or on_lag='skip'. Leave one out."
+            )
+        if not checks.flag("copy", copy) and (batch_size or shard or on_lag == "skip"):
             raise UsageError(
                 "copy=False lends the producer's own batch, so it does not combine with "
                 "batch_size, shard or on_lag='skip'. Leave those out, or use copy=True."
@@ -104,13 +113,13 @@ class Consumer:
         link = Link(
             name,
             (label or _script()).encode(errors="backslashreplace").decode()[:120],
-            terms,
+            options,
             Slots("as made" if device is None else gpu_index(device), check_fields(fields)),
             checks.seconds("connect_timeout", connect_timeout),
             None if reconnect is None else checks.seconds("reconnect", reconnect),
             self._revive,
         )
-        self._session = Session(link, terms, Shard(shard, job, name), copy=copy)
+        self._session = Session(link, Shard(shard, job, name), copy=copy)
         self._close = weakref.finalize(self, self._session.close)
 
     @property
@@ -130,7 +139,7 @@ class Consumer:
     def __iter__(self) -> Iterator[Any]:
         """A new pass, which begins with its first `next` and ends any pass before it."""
         session = self._session
-        yield from announced(session.one_pass(), lambda: session.state.passes)
+        yield from announced(session.one_pass(), lambda: session.passes)
 
     def __len__(self) -> int:
         """Batches in a whole pass. Raises `TypeError` if the stream does not know."""
@@ -150,7 +159,7 @@ class Consumer:
         return self._session.save()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from `state`. If it cannot, it warns and starts afresh."""
+        """Make the next pass go on from `state`. If it cannot do so exactly, that pass raises."""
         self._session.load(saved.load(state))
 
     def close(self) -> None:

@@ -38,6 +38,9 @@ class Producer:
     endless: bool = False
     """Sequential: `batches` never ends, so a late trainer need not wait for the next epoch."""
 
+    depends_on_timing: bool = False
+    """Sequential: its batches depend on when they are made, so no seed can fix them."""
+
     rows_are_samples: bool = True
     """Each field has one row per sample, so batches may be cut and joined."""
 

@@ -22,7 +22,7 @@ def serve(
     min_consumers: int = 1,
     start_timeout: float = 60,
     device: str | torch.device | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     slots: int = Options.slots,
     late_join: bool = True,
     max_stall: float | None = None,
@@ -37,10 +37,11 @@ def serve(
         min_consumers: Hold the first batch until this many trainers have asked for it.
         start_timeout: Seconds after the first did, when the stream starts without the rest.
         device: Where batches are shared. `None` leaves each tensor where it was made.
-        seed: Fixes the order, and is passed to `Producer.setup`.
-        slots: Batches in the pool, and so how far the fastest trainer can lead the slowest.
-        late_join: Let trainers join a shuffled source mid-epoch. If `False`, the order depends
-            on the seed and the epoch alone.
+        seed: With one, a trainer's batches follow from it and the trainer's position alone. With
+            none the data is that of seed 0, and a late trainer joins the others where they are.
+        slots: Batches kept for trainers in step, and so how far the fastest can lead the slowest.
+        late_join: If `False`, every epoch has its own order even for trainers in any order, and
+            those that come late wait for the next.
         max_stall: Drop a trainer that makes others wait this many seconds inside a pass.
         rows_are_samples: Whether batches may be cut and joined along their first axis. `None`
             leaves it to the source: they may, unless a `collate_fn` of yours makes them.
@@ -79,7 +80,7 @@ class Server:
         min_consumers: int = 1,
         start_timeout: float = 60,
         device: str | torch.device | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         slots: int = Options.slots,
         late_join: bool = True,
         max_stall: float | None = None,

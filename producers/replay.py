@@ -71,7 +71,7 @@ class Replay(Buffered):
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
         if self.reuse == "auto":
-            self.size = None
+            self.size, self.depends_on_timing = None, True
             self._held.enter_context(quick_switches())
             self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size, self.endless)
         else:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gensocket._batch.samples import Samples
-from gensocket._batch.tree import Path, rebuild, unmarked
+from gensocket._batch.tree import Path, copy_batch, rebuild, unmarked
 from gensocket._client.slots import Slots
 from gensocket._memory import runtime
 
@@ -27,6 +27,8 @@ class Collector:
         self._filled = 0
         self._like: Samples | None = None
         self._columns: dict[Path, Any] = {}
+        self._spare: Collector | None = None
+        """Another rank's sample, while this one has none."""
 
     def add(self, samples: Samples, start: int, stop: int) -> None:
         """Take this rank's share of those rows. Raises `Unjoinable` before it takes any."""
@@ -38,6 +40,9 @@ class Collector:
             self._like.check_joins(samples)
         first = start + (self._rank - self.seen) % self._world_size
         piece = samples.take(slice(first, stop, self._world_size))
+        if not (self._filled or piece.count or self._spare):
+            self._spare = Collector(self._slots, 1, 0, 1)
+            self._spare.add(samples, start, start + 1)
         for path, rows in piece.columns.items():
             column = self._columns[path]
             if isinstance(rows, torch.Tensor):
@@ -52,23 +57,24 @@ class Collector:
         self._filled += piece.count
         self.seen += stop - start
 
-    def rows(self, keep_tail: bool) -> int:
-        """The samples that this rank has, or without `keep_tail` that every rank has."""
-        return self._filled if keep_tail else self.seen // self._world_size
-
-    def batch(self, rows: int) -> Any:
-        """The batch of the first `rows` samples."""
-        assert self._like is not None
+    def batch(self, *, pad: bool) -> list[Any]:
+        """This rank's batch, if any. With `pad`, a sample is repeated if others have one more."""
+        if self._like is None or not self._filled:
+            return self._spare.batch(pad=False) if pad and self._spare else []
+        filled = self._filled
+        rows = -(-self.seen // self._world_size) if pad else filled
         for path, like in self._like.columns.items():
             column = self._columns[path]
             if isinstance(like, np.ndarray):
-                column = (np.concatenate(column) if len(column) > 1 else column[0])[:rows]
+                column = np.concatenate(column) if len(column) > 1 else column[0]
+                column = np.concatenate([column, column[:1]]) if rows > filled else column
             elif not isinstance(like, torch.Tensor):
-                column = rebuild(like, column[:rows])
-            elif rows < self._rows:  # A view would keep, and save, the unfilled rows too.
+                column = rebuild(like, column + copy_batch(column[: rows - filled]))
+            elif filled < self._rows:  # A view would keep, and save, the unfilled rows too.
+                column[filled:rows] = column[: rows - filled]
                 column = column[:rows].clone()
             self._like.columns[path] = column
-        return unmarked(self._like.batch())
+        return [unmarked(self._like.batch())]
 
     def _room(self, column: Any) -> Any:
         if not isinstance(column, torch.Tensor):

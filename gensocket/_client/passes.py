@@ -9,26 +9,28 @@ from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.samples import Samples, Unjoinable
 from gensocket._batch.splitter import Splitter
 from gensocket._client.collector import Collector
-from gensocket._client.inbox import PassReader
-from gensocket._client.rejoin import RejoiningReader
+from gensocket._client.reader import PassReader
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
-from gensocket._client.turns import Turns, cannot_cut, cannot_join, warn_of_tail
-from gensocket._schedule.endings import ONE_SHOT
-from gensocket._schedule.members import Position, Terms
-from gensocket._schedule.window import Mark, following
-from gensocket._wire.protocol import Description, Record, Started
+from gensocket._client.whole_batches import WholeBatches, cannot_cut, cannot_join
+from gensocket._schedule.jobs import ReadOptions
+from gensocket._schedule.position import BatchId, following
+from gensocket._schedule.scheduler import ONE_SHOT
+from gensocket._wire.protocol import Record, StreamInfo
+
+Row = tuple[BatchId, int]
+"""A batch, and how many of its samples have been used."""
 
 
 @dataclass(slots=True)
 class Step:
     batch: Any
-    position: Position
+    position: Row
     """Where the trainer is once it has this batch."""
-    resting: Mark
+    resting: BatchId
     """The first batch that it has not touched."""
     final: bool
-    borrowed: Mark | None = None
+    borrowed: BatchId | None = None
 
 
 class Losses:
@@ -39,7 +41,7 @@ class Losses:
         self.expected: tuple[int, int] | None = None
 
     def see(self, record: Record, size: int | None) -> None:
-        epoch = record.mark[0]
+        epoch = record.id[0]
         if self.expected is not None:
             epochs = (epoch - self.expected[0]) * (size or 0)
             self.missed += max(0, epochs + record.start - self.expected[1])
@@ -51,41 +53,44 @@ class Reading:
 
     def __init__(
         self,
-        reader: PassReader | RejoiningReader,
+        reader: PassReader,
         slots: Slots,
-        started: Started,
-        stream: Description,
+        stream: StreamInfo,
         losses: Losses | None,
+        *,
+        flows: bool,
+        is_refused: bool,
     ) -> None:
-        self.position = started.position
+        """If it `flows`, it goes on past an epoch's end. If it `is_refused`, it raises there."""
+        self.position = self._start = reader.tracker.batch, reader.tracker.offset
         self._reader = reader
         self._slots = slots
-        self._started = started
         self._stream = stream
         self._losses = losses
-        if losses is not None and started.until is not None:
-            losses.expected = (started.until[0] - 1, 0)
+        self._flows = flows
+        self._is_refused = is_refused
+        if losses is not None and not flows:
+            losses.expected = (self._start[0][0], 0)
 
     def whole(self, *, copy: bool, drop_last: bool) -> Iterator[Step]:
         """The batches as they were made."""
         slots = self._slots
-        for record, after, final in self._records():
+        for record, views, after, final in self._records():
             short = drop_last and self._is_short(record)
-            if record.slot is None or short or (record.count == 0 and self._stream.traits.indexed):
+            if record.slot is None or short or (record.count == 0 and self._stream.spec.indexed):
                 self._reader.release(after)
                 continue
-            views = self._reader.views(record)
             batch = slots.own(views) if copy else slots.borrow(views)
             slots.copier.wait()
             slots.copier.recycler.end_batch()
             if copy:
                 self._reader.release(after)
-            yield Step(batch, (after, 0), after, final, None if copy else record.mark)
+            yield Step(batch, (after, 0), after, final, None if copy else record.id)
             if not copy:
                 slots.settle()
                 self._reader.release(after)
 
-    def cut(self, rows: int, seat: Seat, terms: Terms) -> Iterator[Step]:
+    def cut(self, rows: int, seat: Seat, options: ReadOptions) -> Iterator[Step]:
         """Batches of `rows` samples for each rank.
 
         At the producer's own size, a step whose batches cannot be cut or joined goes to the ranks
@@ -94,32 +99,34 @@ class Reading:
         stream, slots, rank, world_size = self._stream, self._slots, seat.rank, seat.world_size
         wanted, made = rows * world_size, stream.batch_size or 0
         is_own_size = rows == made
-        if stream.size is not None and stream.traits.indexed and self._started.until is not None:
+        if stream.size is not None and stream.spec.indexed and not self._flows:
             rows = min(rows, stream.size)
         collector = Collector(slots, rows, rank, world_size)
-        turns: Turns | None = None  # The step's batches, if it began with a whole one.
+        turns: WholeBatches | None = None  # The step's batches, if it began with a whole one.
         in_turn = False
 
-        def flush(position: Position, resting: Mark, final: bool) -> Iterator[Step]:
+        def flush(position: Row, resting: BatchId, final: bool) -> Iterator[Step]:
             nonlocal collector, turns, in_turn
             if turns is not None and in_turn:
-                batches = turns.batch(terms)
+                batches = turns.batch(options)
             else:
-                batches = _collected(collector, wanted, world_size, terms)
+                batches = _collected(collector, wanted, options)
             collector, turns, in_turn = Collector(slots, rows, rank, world_size), None, False
             slots.copier.recycler.end_batch()
             while batches:
                 yield Step(batches.pop(), position, resting, final)
 
-        for record, after, final in self._records():
-            at = self._started.position[1] if record.mark == self._started.position[0] else 0
-            views, samples = self._views(record) if record.count > at else None, None
+        for record, views, after, final in self._records():
+            at, samples = self._start[1] if record.id == self._start[0] else 0, None
+            if self._losses is not None and record.count > at:
+                views = slots.own(views, marks=True)  # A skipping trainer keeps no slot in a step.
+                slots.copier.wait()
             if record.count <= at or self._losses is not None:
                 self._reader.release(after)
             while at < record.count:
                 if is_own_size and not (at or collector.seen or in_turn):
                     is_tail = not stream.whole and self._batches_left(record) < world_size
-                    turns = Turns(slots, rank, world_size, is_tail=is_tail)
+                    turns = WholeBatches(slots, rank, world_size, is_tail=is_tail)
                     in_turn = stream.whole or (world_size == 1 and record.count == made)
                 stop = min(record.count, at + wanted - collector.seen)
                 try:
@@ -136,13 +143,13 @@ class Reading:
                     if turns is not None and not turns.is_full:
                         in_turn = True
                     elif collector.seen and (is_own_size or divides):
-                        yield from flush((record.mark, 0), record.mark, False)
+                        yield from flush((record.id, 0), record.id, False)
                         continue
                     elif isinstance(error, Unjoinable):
                         raise cannot_join(error, stream, rows, world_size) from None
                     else:
                         raise cannot_cut(error, made) from None
-                is_left_out = in_turn and terms.drop_last and self._is_short(record)
+                is_left_out = in_turn and options.drop_last and self._is_short(record)
                 if turns is not None and not is_left_out:
                     turns.add(record, views, is_needed=in_turn)
                 at = record.count if in_turn else stop
@@ -150,24 +157,23 @@ class Reading:
                 if used_up and self._losses is None:
                     self._reader.release(after)
                 if turns.is_full if turns and in_turn else collector.seen == wanted:
-                    position = (after, 0) if used_up else (record.mark, at)
+                    position = (after, 0) if used_up else (record.id, at)
                     yield from flush(position, after, final and used_up)
         yield from flush(self.position, self.position[0], True)
 
-    def _records(self) -> Iterator[tuple[Record, Mark, bool]]:
-        """Each record, the mark after it, and whether it ends the pass."""
-        until, final = self._started.until, False
+    def _records(self) -> Iterator[tuple[Record, Any, BatchId, bool]]:
+        """Each record, its views, the batch after it, and whether it ends the pass."""
+        final = False
         while not final:
-            record = self._reader.next()
-            after = following(record.mark, record.last)
-            final = until is not None and after >= until
-            if final and self._started.partial:
+            record, views = self._reader.next()
+            after, final = following(record.id, record.last), record.last and not self._flows
+            if final and self._is_refused:
                 self._reader.release(after)
                 raise StreamEnded(f"Stream {self._stream.info['name']!r} has ended. {ONE_SHOT}")
             if self._losses is not None:
                 self._losses.see(record, self._stream.size)
             self.position = (after, 0)
-            yield record, after, final
+            yield record, views, after, final
 
     def _is_short(self, record: Record) -> bool:
         """Whether it is the remainder of an epoch."""
@@ -176,17 +182,8 @@ class Reading:
 
     def _batches_left(self, record: Record) -> float:
         """In this pass, with `record`."""
-        until, batches, (epoch, number) = self._started.until, self._stream.batches, record.mark
-        if until is None or batches is None:
-            return math.inf
-        return (until[0] - epoch) * batches + until[1] - number
-
-    def _views(self, record: Record) -> Any:
-        batch = self._reader.views(record)
-        if self._losses is not None:  # A skipping trainer keeps no slot between steps.
-            batch = self._slots.own(batch, marks=True)
-            self._slots.copier.wait()
-        return batch
+        batches = self._stream.batches
+        return math.inf if self._flows or batches is None else batches - record.id[1]
 
 
 def _split(batch: Any, record: Record) -> Samples:
@@ -198,11 +195,8 @@ def _split(batch: Any, record: Record) -> Samples:
     return samples
 
 
-def _collected(collector: Collector, wanted: int, world_size: int, terms: Terms) -> list[Any]:
+def _collected(collector: Collector, wanted: int, options: ReadOptions) -> list[Any]:
     """This rank's batch, if there is one."""
-    if collector.seen < wanted and terms.drop_last:
+    if collector.seen < wanted and options.drop_last:
         return []
-    if not terms.keep_tail:
-        warn_of_tail(collector.seen % world_size, "samples", world_size)
-    rows = collector.rows(terms.keep_tail)
-    return [collector.batch(rows)] if rows else []
+    return collector.batch(pad=not options.keep_tail)

@@ -59,8 +59,8 @@ class Dispatcher:
             task.add_done_callback(finished)
 
         def take(want: Want) -> None:
-            ticket, epoch, indices, own_pace = want
-            if own_pace:
+            ticket, epoch, indices, is_aside = want
+            if is_aside:
                 start(self._deliver(machine, ticket, self.recent.aside(indices, epoch)))
             else:
                 in_step.put_nowait(want)
@@ -116,7 +116,7 @@ class Dispatcher:
                     item = self.recent.add(indices, epoch)
                     break
                 if machine.report.pacing:
-                    # Its server has one thread, which would stand still for own-pace trainers too.
+                    # Its server has one thread, which would stand still for its other groups too.
                     return self.recent.aside(indices, epoch, is_early=True)
                 if machine.report.reading and wait.is_due():
                     names = ", ".join(other.name for other in slow)

@@ -11,8 +11,9 @@ from gensocket._base.errors import GensocketError
 from gensocket._cluster.remote_source import RemoteSource, Want
 from gensocket._cluster.replica import Outline
 from gensocket._memory.flat import Flat
-from gensocket._schedule.members import Member
-from gensocket._schedule.window import START, Mark
+from gensocket._schedule.group import Group
+from gensocket._schedule.jobs import Job
+from gensocket._schedule.position import START, BatchId
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
 
@@ -24,7 +25,7 @@ PULSE = 0.25
 class Orders:
     start: bool = False
     """Enough trainers have asked for a batch, over all the machines."""
-    skip_to: Mark | None = None
+    skip_to: BatchId | None = None
     """Where the stream has got to, for a machine that it has left behind."""
     failure: str | None = None
     cluster: dict[str, Any] | None = None
@@ -40,12 +41,12 @@ class Report:
     holding: bool = False
     """A trainer here expects the stream to wait for it."""
     pacing: bool = False
-    """A trainer here goes at its own pace, so the server must not be kept waiting."""
+    """A group here is not in step with other machines, so the server must not be held up."""
     served: bool = False
     """A trainer here has had all of its epochs."""
     owed: bool = False
     """A trainer here has passes left."""
-    frontier: Mark = START
+    frontier: BatchId = START
     rate: float = 0.0
     failure: str | None = None
 
@@ -57,14 +58,13 @@ class MachineServer:
         self._source = RemoteSource()
         self.engine = Engine(self._source, options, background=True)
         self._stream = self.engine.stream
-        self._source.on_errand = lambda: self._stream.on_errand
+        self._source.is_aside = self._is_aside
         self._scheduler = self._stream.scheduler
-        self._last_read: dict[Member, float] = {}
+        self._last_read: dict[Job, float] = {}
         self._info_version = -1
-        with self._stream.lock:
-            self._scheduler.keep_open(True)
+        self._scheduler.kept_open = True
 
-    def open(self, outline: Outline, ahead: int, info: dict[str, Any], at: Mark | None) -> None:
+    def open(self, outline: Outline, ahead: int, info: dict[str, Any], at: BatchId | None) -> None:
         """Start asking for batches: from `at`, if the stream has left its start behind."""
         if at is not None:
             # A server reads no further ahead than its last epoch, and `info` needs a batch.
@@ -87,41 +87,51 @@ class MachineServer:
             self._stream.cluster = orders.cluster
         with self._stream.lock:
             if orders.start:
-                self._scheduler.open_gate()
+                self._scheduler.open_barrier()
             stream, mark = self._stream.description, orders.skip_to
             if mark and stream and "fields" in stream.info:
-                self._scheduler.skip_to(mark if stream.traits.endless else (mark[0], 0))
+                self._scheduler.skip_to(mark if stream.spec.endless else (mark[0], 0))
         wants = tuple(self._source.wants(PULSE))
         with self._stream.lock:
             return self._report(wants, time.monotonic())
 
     def close(self, failure: str | None = None) -> None:
         with self._stream.lock:
-            self._scheduler.keep_open(False)
+            self._scheduler.kept_open = False
             if failure is not None and self._scheduler.failure is None:
                 self._scheduler.fail(failure)
         self._stream.stop()
         self._source.fail("The stream was stopped.")
         self.engine.close()
 
+    def _in_step(self) -> Group | None:
+        """The group that other machines keep in step with: the first of those that wait."""
+        bound = (group for group in self._scheduler.groups if group.binds)
+        return max(bound, key=lambda group: group.head, default=None)
+
+    def _is_aside(self) -> bool:
+        with self._stream.lock:
+            task = self._scheduler.task
+            return task is not None and task.group is not self._in_step()
+
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
-        scheduler, members = self._scheduler, self._scheduler.members
-        # One that has only asked counts, because gates open a pulse apart on different machines.
-        active = [m for m in members if m.reading or m.asking]
-        self._last_read = {m: now if m in active else self._last_read.get(m, now) for m in members}
-        placed = [m for m in members if m in active or m.place]
-        present = [m for m in placed if now - self._last_read[m] <= m.terms.grace]
-        error, epochs = self.engine.control.error, self._stream.options.epochs
+        scheduler, jobs, in_step = self._scheduler, self._scheduler.jobs, self._in_step()
+        # One that has only asked counts, because barriers open a pulse apart on different machines.
+        active = [job for job in jobs if job.reading or job.asking]
+        self._last_read = {j: now if j in active else self._last_read.get(j, now) for j in jobs}
+        placed = [job for job in jobs if job in active or job.group]
+        present = [job for job in placed if now - self._last_read[job] <= job.options.grace]
+        error = self.engine.control.error
         return Report(
             wants=wants,
-            trainers=len(members),
-            asking=sum(bool(m.asking or m.started) for m in members),
-            reading=any(m.reading for m in members),
-            holding=any(m.terms.on_lag == "wait" for m in present),
-            pacing=any(m.terms.own_pace for m in present),
+            trainers=len(jobs),
+            asking=sum(job.asking or job.has_started for job in jobs),
+            reading=any(job.reading for job in jobs),
+            holding=any(job.options.on_lag == "wait" for job in present),
+            pacing=any(job.group not in (None, in_step) for job in present),
             served=scheduler.someone_done,
-            owed=any(m.reading or epochs is None or m.passes < epochs for m in members),
-            frontier=scheduler.window.frontier,
+            owed=any(job.reading or scheduler.has_pass(job) for job in jobs),
+            frontier=in_step.frontier if in_step else START,
             rate=self._stream.made.rate(now),
             failure=scheduler.failure or (None if error is None else repr(error)),
         )

@@ -14,14 +14,14 @@ from gensocket._source.iterators import opened, read_ahead
 from gensocket.producer import Producer
 
 Want = tuple[int, int, list[int], bool]
-"""A ticket, an epoch, the samples of one batch, and whether it is for own-pace trainers alone."""
+"""A ticket, an epoch, the samples of one batch, and whether no other machine keeps step with it."""
 
 
 class RemoteSource(Producer):
     """The server's thread calls the `Producer` methods. Any thread may call the others."""
 
     def __init__(self) -> None:
-        self.on_errand: Callable[[], bool] = bool
+        self.is_aside: Callable[[], bool] = bool
         self._changed = threading.Condition()
         self._outline: Outline | None = None
         self._ahead = 0
@@ -69,7 +69,7 @@ class RemoteSource(Producer):
         def ask(indices: list[int]) -> int:
             with self._changed:
                 self._answers[ticket := next(self._tickets)] = None
-                self._unsent.append((ticket, epoch, indices, self.on_errand()))
+                self._unsent.append((ticket, epoch, indices, self.is_aside()))
                 self._changed.notify_all()
             return ticket
 

@@ -34,9 +34,11 @@ def serve_on_ray(
     check_indexed(producer)
     declare_rows(producer, options.rows_are_samples)
     _check_replicable(producer, settings.replicas or 1)
-    recipe = Recipe(_pickle(ray, producer), os.getcwd(), sys.path, options.seed, options.config)
+    recipe = Recipe(
+        _pickle(ray, producer), os.getcwd(), sys.path, options.seed or 0, options.config
+    )
     if settings.address is not None:
-        # Each machine would cut the order for its own late trainers, and share no batch.
+        # Each machine would draw batches for its own trainers, and share none.
         options = dataclasses.replace(options, late_join=False)
     options = dataclasses.replace(options, saved_name=type(producer).__qualname__)
 

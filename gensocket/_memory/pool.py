@@ -69,7 +69,7 @@ class Pool:
         self, slot: int, packing: Packing, count: int, replace: bool, cuttable: bool = True
     ) -> Stored:
         """Put a batch in a slot. It is all there, on every device, when this returns."""
-        while slot >= len(self._slots):  # Own-pace trainers' queues add slots as they fill.
+        while slot >= len(self._slots):  # Further groups add slots as they fill.
             self._slots.append({})
             self._peeking.append(threading.Lock())
         with self._peeking[slot], self.lock:

@@ -1,29 +1,40 @@
 """Every transition of a stream: events come in as calls, and `advance` gives the actions."""
 
+import itertools
+import math
 from dataclasses import dataclass
-from typing import Any
 
-from gensocket._schedule import delivery, endings, joining, own_pace, rejoining, stalls
-from gensocket._schedule.endings import ONE_SHOT
-from gensocket._schedule.filling import Filling
-from gensocket._schedule.gates import Gates
-from gensocket._schedule.members import (
+from gensocket._schedule import stalls
+from gensocket._schedule.barrier import Barriers
+from gensocket._schedule.group import Entry, Group
+from gensocket._schedule.jobs import (
     Action,
+    Deliver,
     Dismiss,
     Ending,
-    Gate,
-    Member,
+    Job,
     Notice,
     Phase,
-    Position,
-    Reader,
-    Resume,
+    Rank,
+    ReadOptions,
     Start,
-    Terms,
 )
-from gensocket._schedule.pacer import Pacer
-from gensocket._schedule.queues import Errand
-from gensocket._schedule.window import START, Mark, Task, Traits, Window, between
+from gensocket._schedule.placement import flows, place
+from gensocket._schedule.position import LOOK, START, BatchId, Position, SourceSpec
+from gensocket._schedule.slots import Batch, Slots
+from gensocket._schedule.supply import Supply, Task
+
+ONE_SHOT = (
+    "Its source is a one-shot iterator, which has no whole epoch left to give this trainer. "
+    "Serve something that can be iterated again, start the trainers together (min_consumers), "
+    "or, if the source is endless, pass join='now'."
+)
+_PASSED = "its source is a one-shot iterator, which has passed that place"
+_APART = (
+    "{} is at another place than the other trainers, so its batches are made for it alone. To "
+    "share them, start the trainers together (min_consumers), put a cache stage on the source, or "
+    "read with order='any'."
+)
 
 
 @dataclass(frozen=True)
@@ -35,446 +46,459 @@ class Rules:
     min_consumers: int = 1
     start_timeout: float = 60.0
     max_stall: float | None = None
-    rewind: bool = False
-    """Go back to the start whenever the last trainer leaves."""
-    lazy: bool = False
-    """Make nothing until the first trainer attaches."""
 
 
 class Scheduler:
     """Decides who is owed which batch, which slot is free, and when a pass ends."""
 
+    supply: Supply
+
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self.window = Window(rules.slots)
-        self.pacer = Pacer(self.window)
-        self.members: list[Member] = []
-        self.in_step: list[Member] = []
-        """The members that read the window. The others go at their own pace."""
-        self.readers: dict[int, Reader] = {}
+        self.spec = SourceSpec()
+        self.slots = Slots()
+        self.groups: list[Group] = []
+        """Empty until the source is set up. With no job placed, one is kept for whoever comes."""
+        self.jobs: list[Job] = []
+        self.ranks: dict[int, Rank] = {}
+        self.barriers = Barriers(rules.min_consumers, rules.start_timeout)
+        self.task: Task | None = None
         self.failure: str | None = None
-        self._task: Task | Errand | None = None
-        self._turns = self._windows_turn = 0
-        self._ready = False
-        self._paused = rules.lazy
-        """Nothing is made until the next trainer attaches."""
         self.someone_done = False
-        self._kept_open = False
-        self._gates = Gates(rules.min_consumers, rules.start_timeout)
-        self._filling = Filling(self.window, self.in_step, rules.epochs)
+        self.kept_open = False
+        """While other machines read on, the stream is not `finished` here."""
+        self._first = START
+        self._paused = self._has_made = False
+        self._epoch_length = 0
         self._changed = False
+        """Whether more has happened than that batches were made and released."""
+        self._moved: set[Group] = set()
         self._actions: list[Action] = []
 
     # The producer's events
 
-    def ready(self, traits: Traits) -> None:
+    def ready(self, spec: SourceSpec) -> None:
         """The source is set up."""
-        self.window.traits = traits
-        self.pacer = Pacer(self.window)
-        self._ready = self._changed = True
-        for member in list(self.members):
-            if member.terms.own_pace and traits.no_own_pace:
-                self._dismiss(member, "refused", traits.no_own_pace)
-            else:
-                self._give_queue(member)
+        self.spec, self._epoch_length, self._changed = spec, spec.batches, True
+        self.supply = Supply(spec, self.rules.slots, self.slots, self.groups)
+        self._refresh(self._new_group(Position(self._first), spec.draws and not spec.seeded))
+        for job in list(self.jobs):
+            if self._refuses(job.options):
+                self._dismiss(job, "refused", spec.no_own_pace)
 
-    @property
-    def making(self) -> bool:
-        return self._task is not None
+    def hungry(self) -> Group | None:
+        """The group that the producer should work for now."""
+        is_free = self.groups and self.task is None and not (self._paused or self.failure)
+        return self.supply.hungry() if is_free else None
 
-    def has_task(self) -> bool:
-        """Whether the producer should make a batch now."""
-        if not self._ready or self.making or self._paused or self.failure:
-            return False
-        return self._window_fills() or bool(self.pacer.wanted(window_fills=False))
+    def take_task(self) -> Task | None:
+        """Answer it with `made`, `give_up` or `fail`."""
+        if (group := self.hungry()) is None:
+            return None
+        self.task = self.supply.task(group)
+        return self.task
 
-    def task(self) -> Task | Errand:
-        """Take the task that `has_task` promised. Answer it with `made`, `give_up` or `fail`."""
-        fills, window = self._window_fills(), self.window
-        queue = min(self.pacer.wanted(fills), key=lambda queue: queue.turn, default=None)
-        self._turns += 1
-        if queue is not None and not (fills and self._windows_turn <= queue.turn):
-            queue.turn = self._turns
-            if not (self.in_step or window.traits.repeats) and window.head[1]:
-                # The lane can then have the source itself, and needs no copy of it.
-                window.seek((window.head[0] + (window.frontier > (window.head[0], 0)), 0))
-            self._task = self.pacer.errand(queue)
-            return self._task
-        while not window.free:
-            window.evict()
-        self._windows_turn = self._turns
-        self._task = window.task(member.cut for member in self.in_step if member.cut)
-        return self._task
+    def made(self, batch: Batch | None) -> None:
+        """The task's batch is in its slot. With `None`, the source has only got nearer to it."""
+        assert self.task is not None
+        self.supply.made(self.task, batch)
+        self.task, self._has_made = None, self._has_made or batch is not None
+        self._moved.update(self.groups)
+        if batch is not None and batch.last and not self.spec.indexed:
+            self._epoch_length, self._changed = batch.id[1] + 1, True
 
-    def made(
-        self,
-        task: Task | Errand,
-        payload: Any,
-        *,
-        last: bool,
-        empty: bool = False,
-        samples: Any = (),
-        digests: tuple[int | None, int | None] = (None, None),
-    ) -> None:
-        """The batch is in its slot, or (`empty`) there is none to put there."""
-        self._task, self._changed = None, True
-        if isinstance(task, Errand):
-            self.pacer.made(task, None if empty else payload, last=last, digest=digests[1])
-            return
-        self.window.add(task, payload, last=last, empty=empty, samples=samples, digests=digests)
-        for queue in self.pacer.queues:
-            self.pacer.feed(queue)
-
-    def give_up(self, task: Task | Errand, why: str) -> None:
+    def give_up(self, why: str) -> None:
         """The task needs one more iterator, and the source cannot have it."""
-        for member in list(self.members):
-            if member.queue and (isinstance(task, Task) or member.queue.lane is task.lane):
-                self._dismiss(member, "refused", why)
-        self._task, self._changed = None, True
-        if isinstance(task, Errand):
-            self.window.spares.drop(task.slot)
-        else:
-            self.window.free.appendleft(task.slot)
-
-    def in_use(self) -> tuple[set[int], set[int]]:
-        """The lanes worth keeping open, the window's as 0, and the epochs that may be read."""
-        window, pacer = self.window, self.pacer
-        can_reopen = window.traits.indexed or window.traits.seeks or not window.head[1]
-        is_idle = self.members and not self.in_step and can_reopen
-        lanes = {lane.id for lane in pacer.lanes} | (set() if is_idle else {0})
-        marks = [window.head, *(entry.mark for entry in window.entries)]
-        # After the window has gone back, readers are ahead of it.
-        marks += [reader.sent for member in self.in_step for reader in member.reading]
-        marks += [member.place[0] for member in self.in_step if member.place]
-        return lanes, {epoch for epoch, _ in marks} | pacer.epochs()
+        assert self.task is not None
+        for job in list(self.task.group.jobs):
+            self._dismiss(job, "refused", why)
+        self.made(None)
 
     def fail(self, text: str) -> None:
-        """The source raised. Each reader hears of it once it has had the batches before."""
-        self.failure = text
-        self._task = None
-        self._changed = True
+        """The source raised. Each rank hears of it once it has had the batches before."""
+        self.failure, self.task, self._changed = text, None, True
 
-    # The trainers' events. One may come from a reader that has not yet heard of its dismissal.
+    # The trainers' events. One may come from a rank that has not yet heard of its dismissal.
 
-    def attach(self, id: int, label: str, terms: Terms, rank: int = 0) -> str | None:
-        """A reader has connected, and has no place until it asks. Returns why not, if refused."""
-        if terms.own_pace and self.window.traits.no_own_pace:
-            return self.window.traits.no_own_pace
-        mates = (m for m in self.members if m.terms.job == terms.job and not m.missing)
-        member = next(mates, None) if terms.job is not None else None
-        if member is None:
-            member = Member(label, terms)
-            self.members.append(member)
-            self.in_step += [] if terms.own_pace else [member]
-            self._give_queue(member)
-        elif rank in member.readers or member.terms != terms:
-            problem = "is already attached" if rank in member.readers else "has other options"
+    def attach(self, id: int, label: str, options: ReadOptions, number: int = 0) -> str | None:
+        """A rank has connected, and has no place until it asks. Returns why not, if refused."""
+        if self._refuses(options):
+            return self.spec.no_own_pace
+        mates = (job for job in self.jobs if job.options.job == options.job and not job.missing)
+        job = next(mates, None) if options.job is not None else None
+        if job is None:
+            self.jobs.append(job := Job(label, options))
+        elif number in job.ranks or job.options != options:
+            problem = "is already attached" if number in job.ranks else "has other options"
             return (
-                f"Rank {rank} of job {terms.job!r} {problem}. Give the ranks of one job the same "
-                "Consumer options, and give each job its own job= name."
+                f"Rank {number} of job {options.job!r} {problem}. Give the ranks of one job the "
+                "same Consumer options, and give each job its own job= name."
             )
-        ticket = terms.cohort.ticket if terms.cohort else ""
-        member.readers[rank] = self.readers[id] = Reader(id, rank, member, ticket)
-        self._paused = False
-        self._changed = True
+        self.barriers.enter(job, options.cohort)
+        job.ranks[number] = self.ranks[id] = Rank(id, number, job)
+        self._paused, self._changed = False, True
         return None
 
-    def ask(self, id: int, now: float, resume: Resume | None = None, thread: int = 0) -> None:
-        """The reader wants a new pass."""
-        if (reader := self.readers.get(id)) is None:
+    def ask(
+        self, id: int, now: float, position: Position, exact: bool, passes: int = 0, thread: int = 0
+    ) -> None:
+        """The rank has finished so many `passes`, and wants one from `position`."""
+        if (rank := self.ranks.get(id)) is None or rank.phase is not Phase.IDLE:
             return
-        reader.thread = thread
-        if reader.phase is not Phase.IDLE:
-            return
-        reader.phase, reader.waiting_since = Phase.ASKING, now
-        self.window.lent.pop(id, None)
-        reader.member.borrowed = None
-        if reader.rank == 0:
-            reader.member.resume = resume
-            if resume is not None:
-                reader.member.passes = resume.passes
+        rank.phase, rank.waiting_since, rank.thread = Phase.ASKING, now, thread
+        self._lend(rank, None)
+        if rank.number == 0:
+            rank.job.position, rank.job.exact, rank.job.passes = position, exact, passes
         self._changed = True
 
     def release(
-        self, id: int, mark: Mark, now: float, waiting: bool = False, thread: int = 0
+        self, id: int, batch: BatchId, now: float, waiting: bool = False, thread: int = 0
     ) -> None:
-        """The reader is done with all before `mark`, and may be `waiting` for that batch."""
-        if (reader := self.readers.get(id)) is None:
+        """The rank is done with all before `batch`, and may be `waiting` for that one."""
+        rank = self.ranks.get(id)
+        if rank is None or rank.phase is not Phase.READING or (group := rank.job.group) is None:
             return
-        if reader.phase is not Phase.READING:
-            return
-        mark, reader.thread = min(mark, reader.sent), thread
-        self._let_go(reader, mark)
-        if mark > reader.cursor:
-            reader.cursor, reader.member.stalled = mark, 0.0
-            self.window.lent.pop(id, None)
-            if (queue := reader.member.queue) is None:
-                self.window.frontier = max(self.window.frontier, mark)
-            else:
-                self.pacer.release(queue, min(mate.cursor for mate in reader.member.reading))
-                self._changed |= self.pacer.feed(queue)
-        if waiting and mark == reader.sent and reader.waiting_since is None:
-            reader.waiting_since = now
-            self._changed = True
-        self._changed |= reader.member.missing is not None
+        batch, rank.thread = min(batch, rank.sent), thread
+        if batch > rank.cursor:
+            rank.cursor, rank.job.stalled = batch, 0.0
+            group.frontier = max(group.frontier, batch)
+            if rank.lent is not None:
+                self._lend(rank, None)
+        if waiting and batch == rank.sent and rank.waiting_since is None:
+            rank.waiting_since, self._changed = now, True
+        self._changed |= rank.job.missing is not None
+        self._moved.add(group)
 
     def stop(
-        self, id: int, position: Position | None, finished: bool, borrowed: Mark | None = None
+        self, id: int, reached: BatchId, then: BatchId, finished: bool, borrowed: BatchId | None
     ) -> None:
-        """The reader's pass is over at `position`. It may still be looking at `borrowed`."""
-        if (reader := self.readers.get(id)) is None:
+        """The rank's pass is over, and its next will begin at `then`. It may read `borrowed`."""
+        if (rank := self.ranks.get(id)) is None:
             return
-        member = reader.member
-        was_reading = reader.phase is Phase.READING
-        reader.phase, reader.waiting_since = Phase.IDLE, None
-        self._changed = True
-        if not was_reading:
+        job, group, was_reading = rank.job, rank.job.group, rank.phase is Phase.READING
+        rank.phase, rank.waiting_since, self._changed = Phase.IDLE, None, True
+        if not was_reading or group is None:
             return
-        member.reading.remove(reader)
-        self.window.lent.pop(id, None)
-        for entry in (*(member.queue or self.window).entries, *reader.kept):
-            if entry.mark == borrowed and entry.slot is not None:
-                self.window.lent[id] = entry.slot
-                member.borrowed = borrowed if finished else None
-        self._let_go(reader, reader.sent)
-        position = min(position or (reader.cursor, 0), (reader.sent, 0))
-        position = max(position, (reader.cursor, 0), member.floor)
-        member.place = member.floor = position
-        member.whole &= finished
-        member.stalled = 0.0
-        if member.queue is None:
-            self.window.frontier = max(self.window.frontier, position[0])
-        if member.reading:
+        job.reading.remove(rank)
+        self._lend(rank, next((e.batch for e in group.entries if e.id == borrowed), None))
+        reached = max(rank.cursor, min(reached, rank.sent))
+        group.frontier, job.stalled = max(group.frontier, reached), 0.0
+        then = min(then, reached if then[1] else (reached[0] + 1, 0))
+        rank.cursor = max(then, reached)
+        job.broke_at = job.broke_at if finished else reached
+        if job.reading:
             return
-        member.passes += member.whole
-        if member.queue is not None:
-            own_pace.end_pass(self.pacer, member, self._passes_left(member))
-        if not self._has_pass(member):
-            member.place, self.someone_done = None, True
-        elif not (
-            member.queue or joining.flows(self.window, member) or self.window.traits.one_shot
-        ):
-            member.place = (joining.whole_from(self.window, position[0]), 0)
+        for mate in job.ranks.values():
+            mate.cursor = then
+        job.passes += job.broke_at is None
+        self.someone_done |= not self.has_pass(job)
+        is_kept = group.oldest <= job.cursor and (job.cursor <= group.head or not group.lacking)
+        if is_kept and self.has_pass(job) and job.options.on_lag != "skip":
+            self._count_epochs(job)
+        else:
+            self._leave(job)
 
     def detach(self, id: int) -> None:
-        """The reader has closed, or died."""
-        if id in self.window.lent:
-            self.window.spoil([self.window.lent.pop(id)])
-        reader = self.readers.pop(id)
-        self._let_go(reader, reader.sent)
-        member = reader.member
-        del member.readers[reader.rank]
-        self._changed = True
-        if reader.phase is Phase.READING:
-            member.reading.remove(reader)
-        if member.readers:
-            member.missing = member.missing or f"rank {reader.rank}"
-            if reader.phase is Phase.READING:
-                self._drop_job(member)
+        """The rank has closed, or died."""
+        rank = self.ranks.pop(id)
+        job, self._changed = rank.job, True
+        if rank.lent is not None:
+            self.slots.spoil(rank.lent)
+            self._lend(rank, None)
+        del job.ranks[rank.number]
+        if rank.phase is Phase.READING:
+            job.reading.remove(rank)
+        if job.ranks:
+            job.missing = job.missing or f"rank {rank.number}"
+            if rank.phase is Phase.READING:
+                self._drop_job(job)
             return
-        self.members.remove(member)
-        member.place = None
-        if member.queue is not None:
-            self.pacer.leave(member.queue)
-        elif member in self.in_step:
-            self.in_step.remove(member)
-        is_back = reader.ticket and any(r.ticket == reader.ticket for r in self.readers.values())
-        if member.terms.cohort and not member.started and not is_back:
-            self._gates.of(member.terms.cohort).gone += 1
-        if self.rules.rewind and not self.members:
-            self._gates.reset()
-            self.pacer.rewind()
-            if self.window.frontier != START and not self.window.traits.one_shot:
-                self.window.seek(START)
-                self._paused = True
+        self._leave(job)
+        self.jobs.remove(job)
+        if not self.jobs:
+            self.barriers.forget_open()
 
     # The cluster's events
 
-    def open_gate(self) -> None:
+    def open_barrier(self) -> None:
         """Enough trainers have asked, if those on other machines are counted."""
-        self._changed |= not self._gates.main.is_open
-        self._gates.main.is_open = True
+        self._changed |= not self.barriers.main.is_open
+        self.barriers.main.is_open = True
 
-    def skip_to(self, mark: Mark) -> None:
-        """Whoever comes next starts at `mark`. It is ignored once a trainer may have a place."""
-        if mark > self.window.oldest and not (self._ready and self.members):
-            self.window.seek(mark)
-            self._paused = self._ready  # A new server makes a batch, which `info` needs.
-
-    def keep_open(self, keep: bool) -> None:
-        """While other machines read on, the stream is not `finished` here."""
-        self._kept_open = keep
+    def skip_to(self, batch: BatchId) -> None:
+        """Whoever comes next starts at `batch`. It is ignored once a trainer may have a place."""
+        if not self.groups:
+            self._first = batch
+        elif not self.jobs and batch > self.groups[0].oldest:
+            self.groups[0].jump(batch)
+            self._paused = True
 
     # What follows from them
 
     def advance(self, now: float) -> list[Action]:
-        """The actions that are due. After nothing but releases, this costs nothing."""
-        while self._changed:
-            self._changed = False
-            self._send_away()
-            if self._ready:
+        """The actions that are due."""
+        while self._changed or self._moved:
+            if self._changed:
+                self._changed = False
+                self._send_away()
                 self._start_passes(now)
-                self._filling.catch_up()
-                for member in self.members:
-                    if member.reading:
-                        self._actions += delivery.deliver(self.window, member)
+                self._moved.update(self.groups)
+                for group in self.groups:
+                    self._count_jobs(group)
+            moved, self._moved = self._moved, set()
+            for group in self.groups:
+                if group in moved:
+                    self._refresh(group)
+            if len(self.groups) > 1:
+                self._regroup()
         actions, self._actions = self._actions, []
         return actions
 
     def tick(self, elapsed: float) -> None:
-        """Time has passed: charge it to whoever holds the others up."""
-        self._changed |= any(member.asking for member in self.members)
-        waiting = {m for m in self.in_step for r in m.reading if r.waiting_since is not None}
-        for member in self.blockers() if waiting else ():
-            if not waiting - {member}:
-                continue
-            member.stalled += elapsed
-            verdict, text = stalls.verdict(member, waiting - {member}, self.rules.max_stall)
-            if verdict == "move on":
-                member.place = member.borrowed = None
-                self._changed = True
-                if text:
-                    self.warn(member, text)
-            elif verdict == "drop job":
-                self._drop_job(member)
-            elif verdict == "drop":
-                self._actions.append(Notice([], text))
-                self._dismiss(member, "dropped", text)
+        """Time has passed: charge it to whoever holds others up."""
+        self._changed |= len(self.groups) > 1 or any(job.asking for job in self.jobs)
+        for group in self.groups:
+            reading = [rank for job in group.holders for rank in job.reading]
+            waiting = [rank for rank in reading if rank.waiting_since is not None]
+            if (behind := group.waits_for) is None:
+                group.seconds += elapsed * bool(reading)
+            elif waiting:
+                is_in_vain = any(stalls.is_forgotten(job, waiting) for job in behind.jobs)
+                behind.held_up += math.inf if is_in_vain else elapsed
+            for job in self.blockers(group) if waiting else ():
+                if others := [rank for rank in waiting if rank.job is not job]:
+                    self._charge(job, elapsed, others)
+            is_awaited = any(other.waits_for is group for other in self.groups)
+            is_costly = group.made_alone > 2 * self.rules.slots and not is_awaited
+            if is_costly and group is not self.groups[0] and any(j.exact for j in group.jobs):
+                group.made_alone = -math.inf  # It is said once.
+                self._warn(group.jobs[0], _APART.format(group.jobs[0].label))
 
-    def blockers(self) -> list[Member]:
-        """The members for whom the producer is standing still."""
-        fills = isinstance(self._task, Task)
-        if fills or self.failure or self.window.exhausted or self._filling.has_room():
+    def blockers(self, group: Group) -> list[Job]:
+        """The jobs for which the producer is standing still, as far as `group` is concerned."""
+        if self.failure or group.head[0] >= group.end or group.unread() < self.rules.slots:
             return []
-        return [member for member in self.in_step if member.holds(self.window.oldest)]
+        slowest = min((job.cursor for job in group.holders), default=None)
+        return [job for job in group.holders if job.cursor == slowest]
 
-    def gate_of(self, member: Member) -> Gate | None:
-        """The closed gate that `member` stands at, if any."""
-        return self._gates.before(member)
-
-    def warn(self, member: Member, text: str) -> None:
-        self._actions.append(Notice([reader.id for reader in member.readers.values()], text))
+    def has_pass(self, job: Job) -> bool:
+        if self.rules.epochs is not None and job.passes >= self.rules.epochs:
+            return False
+        if not self._is_exhausted():
+            return True
+        group = self.groups[0]
+        return (job.cursor if job.group else group.tail) < group.head
 
     @property
     def finished(self) -> bool:
         """Whether someone has had all the passes, and no one attached has any left."""
-        drained = self.window.exhausted and self.window.frontier >= self.window.head
+        is_drained = self._is_exhausted() and self.groups[0].frontier >= self.groups[0].head
         return (
-            not self._kept_open
-            and (self.someone_done or drained)
-            and not any(member.reading or self._has_pass(member) for member in self.members)
+            not self.kept_open
+            and (self.someone_done or is_drained)
+            and not any(job.reading or self.has_pass(job) for job in self.jobs)
         )
 
-    def _let_go(self, reader: Reader, mark: Mark) -> None:
-        while reader.kept and reader.kept[0].mark < mark:
-            self.window.spares.drop(reader.kept.pop(0).slot)
+    def _refuses(self, options: ReadOptions) -> bool:
+        is_fixed = options.order == "fixed" and not self.spec.no_fixed
+        return options.on_lag == "own_pace" and bool(self.spec.no_own_pace) and not is_fixed
 
-    def _has_pass(self, member: Member) -> bool:
-        return endings.has_pass(self.window, member, self.rules.epochs)
+    def _is_exhausted(self) -> bool:
+        return self.spec.one_shot and self.groups[0].head[0] > 0
 
-    def _passes_left(self, member: Member) -> float:
-        return endings.passes_left(self.window, member, self.rules.epochs)
-
-    def _give_queue(self, member: Member) -> None:
-        if self._ready and member.terms.own_pace:
-            made, terms = self.window.traits.batch_size, member.terms
-            per_step = -(-(terms.step_size or made) * terms.world_size // made)
-            member.queue = self.pacer.join(per_step, self._passes_left(member))
-            self.pacer.feed(member.queue)
-
-    def _window_fills(self) -> bool:
-        """Whether the window wants a batch. It reads ahead for all but own-pace members."""
-        if self.window.exhausted or (self.members and not self.in_step):
-            return False
-        return self._filling.has_room() and self._filling.is_wanted(self.window.head)
+    # Passes
 
     def _start_passes(self, now: float) -> None:
-        asking = [member for member in self.members if not member.reading and member.asking]
-        self._actions += self._gates.update(asking, now)
-        if not asking:
-            return
-        # A resumed trainer goes first, since it can only move a stream that no one is on. So does
-        # the earliest of them, since the others can wait for their places and it cannot.
-        asking.sort(key=lambda m: (0, m.resume.position) if m.resume else (1, (START, 0)))
-        is_owed = False  # Someone waits for its turn, so the window's readers start no more passes.
-        for member in sorted(asking, key=lambda m: not (m.resume and m.resume.rejoins)):
-            rejoins = member.resume is not None and member.resume.rejoins
-            if self.gate_of(member) is None and (rejoins or member.queue or not is_owed):
-                is_owed |= not self._start(member)
-            elif is_owed and member.place and member in self.blockers():
-                member.place, member.borrowed, self._changed = None, None, True
-                self.warn(member, rejoining.MOVED)
+        asking = [job for job in self.jobs if job.asking] if self.groups else []
+        self._actions += self.barriers.update(self.jobs, asking, now)
+        for job in asking:
+            if self.barriers.before(job) is None:
+                self._start(job)
 
-    def _start(self, member: Member) -> bool:
-        """Begin its pass or send it away, unless it has to wait for its turn."""
-        others = [other for other in self.in_step if other is not member]
-        rejoins = member.resume is not None and member.resume.rejoins
-        placed = [other for other in others if other.place]
-        plan: joining.Plan | str
-        if member.queue is not None:
-            plan = own_pace.plan(self.pacer, self.window, member, self._passes_left(member))
-        else:
-            plan = (rejoining if rejoins else joining).plan(self.window, member, others)
-        for other in (other for other in placed if other.place is None):
-            self.warn(other, rejoining.MOVED)
-        if plan == "wait":
-            return False
-        if isinstance(plan, str) or (rejoins and not plan.resumed):
-            self._dismiss(member, "lost", rejoining.OUT_OF_REACH)
-            return True
-        if plan.partial and (self.window.exhausted or member.terms.join == "epoch"):
-            self._dismiss(member, "ended", ONE_SHOT)
-            return True
-        member.until, member.place, member.floor = plan.until, None, plan.position
-        member.whole, member.resume, member.stalled = True, None, 0.0
-        member.started += 1
-        for reader in member.readers.values():
-            reader.phase, reader.waiting_since = Phase.READING, None
-            reader.cursor = reader.sent = plan.position[0]
-            member.reading.append(reader)
+    def _start(self, job: Job) -> None:
+        spec, position = self.spec, job.position
+        group, start = place(job, self.groups, spec)
+        if job.exact and start != position.batch:
+            return self._dismiss(job, "lost", _PASSED)
+        is_short = spec.one_shot and start != position.batch and not flows(job, spec)
+        if is_short and job.options.join == "epoch":
+            return self._dismiss(job, "ended", ONE_SHOT)
+        is_as_asked = start == position.batch and (
+            job.exact or position.begins_epoch or group in (None, job.group)
+        )
+        self._leave(job)
+        if group is None:
+            is_drawn = position.had is not None or (spec.draws and not job.exact)
+            is_drawn &= position.had is not None or position.begins_epoch
+            # Alone, it keeps to its own epoch, and takes nothing of a later one.
+            self._drop([g for g in self.groups if not g.jobs and g.head[0] > start[0]])
+            group = self._new_group(position if is_as_asked else Position(start), is_drawn)
+        if job.options.on_lag == "skip":
+            group.frontier = max(group.frontier, start)
+        group.jobs.append(job)
+        job.group, job.has_started, job.broke_at, job.stalled = group, True, None, 0.0
+        job.until = None if flows(job, spec) else (start[0] + 1, 0)
+        for rank in job.ranks.values():
+            rank.phase, rank.cursor, rank.sent = Phase.READING, start, start
+            if job.options.on_lag != "skip":  # One that skips has just asked for its first batch.
+                rank.waiting_since = None
+            job.reading.append(rank)
             self._actions.append(
-                Start(reader.id, plan.position, plan.until, plan.resumed, plan.partial)
+                Start(rank.id, None if is_as_asked else start, bool(group.lacking))
             )
-        holding = [m for m in self.in_step if member.terms.skip or not m.terms.skip]
-        if self.window.traits.indexed and (why := joining.why_far(self.window, member, holding)):
-            self.warn(member, f"{member.label} waits for {why}.")
-        return True
+        self._count_epochs(job)
+        self._count_jobs(group)
+        self._refresh(group)
+
+    def _count_epochs(self, job: Job) -> None:
+        epochs = None if flows(job, self.spec) else self.rules.epochs
+        job.end = math.inf if epochs is None else job.cursor[0] + epochs - job.passes
+
+    def _leave(self, job: Job) -> None:
+        if job.group is not None:
+            job.group.jobs.remove(job)
+            job.group, self._changed = None, True
 
     def _send_away(self) -> None:
         """Dismiss those who wait for what will never come."""
-        window = self.window
-        is_over = self.failure or window.exhausted
-        for member in list(self.members):
-            queue = member.queue
-            if member.reading and not (is_over or queue or member.missing):
-                continue
-            starved = is_over and endings.is_starved(window, member)
-            if self.failure and (starved or (queue is None and window.head == START)):
-                self._dismiss(member, "failed", self.failure)
-            elif queue is not None and self.pacer.astray(queue):
-                self._dismiss(member, "dropped", own_pace.ASTRAY)
-            elif window.exhausted and starved:
-                self._dismiss(member, "ended", ONE_SHOT)
-            elif member.missing:
-                if not member.reading or any(r.cursor > member.floor[0] for r in member.reading):
-                    self._drop_job(member)
-            elif member.asking and not self._has_pass(member):
+        is_over = self.failure or self._is_exhausted()
+        for job in list(self.jobs):
+            if self.failure and not self._has_made:
+                self._dismiss(job, "failed", self.failure)
+            elif is_over and _is_starved(job):
+                self._dismiss(job, "failed" if self.failure else "ended", self.failure or ONE_SHOT)
+            elif job.missing:
+                broke_at = job.broke_at or (math.inf, 0)
+                if not job.reading or any(rank.cursor > broke_at for rank in job.reading):
+                    self._drop_job(job)
+            elif job.asking and not self.has_pass(job):
                 self.someone_done = True
                 text = f"It serves each trainer {self.rules.epochs} passes (epochs)."
-                self._dismiss(member, "ended", ONE_SHOT if window.exhausted else text)
+                self._dismiss(job, "ended", ONE_SHOT if self._is_exhausted() else text)
 
-    def _drop_job(self, member: Member) -> None:
-        text = f"{member.label} lost {member.missing}, so its other ranks cannot go on."
-        self._dismiss(member, "dropped" if self._has_pass(member) else "ended", text)
+    def _charge(self, job: Job, elapsed: float, waiting: list[Rank]) -> None:
+        job.stalled += elapsed
+        verdict, text = stalls.verdict(job, waiting, self.rules.max_stall)
+        if verdict == "move on":
+            self._leave(job)
+            if text:
+                self._warn(job, text)
+        elif verdict == "drop job":
+            self._drop_job(job)
+        elif verdict == "drop":
+            self._actions.append(Notice([], text))
+            self._dismiss(job, "dropped", text)
 
-    def _dismiss(self, member: Member, ending: Ending, text: str) -> None:
-        # Unlike a reader that left, these are alive and may read what they were told of.
-        entries = (member.queue or self.window).entries
-        for reader in member.reading:
-            told = [*between(entries, reader.cursor, reader.sent), *reader.kept]
-            self.window.spoil(entry.slot for entry in told)
-            reader.phase = Phase.IDLE
-        member.reading.clear()
-        for reader in list(member.readers.values()):
-            self.detach(reader.id)
-            self._actions.append(Dismiss(reader.id, ending, text))
+    def _warn(self, job: Job, text: str) -> None:
+        self._actions.append(Notice([rank.id for rank in job.ranks.values()], text))
+
+    def _drop_job(self, job: Job) -> None:
+        text = f"{job.label} lost {job.missing}, so its other ranks cannot go on."
+        self._dismiss(job, "dropped" if self.has_pass(job) else "ended", text)
+
+    def _dismiss(self, job: Job, ending: Ending, text: str) -> None:
+        # Unlike a rank that left, these are alive and may read what they were told of.
+        for rank in job.reading:
+            for entry in job.group.between(rank.cursor, rank.sent) if job.group else ():
+                self.slots.spoil(entry.batch)
+            rank.phase = Phase.IDLE
+        job.reading.clear()
+        for rank in list(job.ranks.values()):
+            self.detach(rank.id)
+            self._actions.append(Dismiss(rank.id, ending, text))
+
+    # Groups
+
+    def _new_group(self, position: Position, is_drawn: bool) -> Group:
+        group = Group(self.slots, position, self.supply.lacking(position) if is_drawn else None)
+        self.groups.append(group)
+        self._count_jobs(group)
+        return group
+
+    def _drop(self, groups: list[Group]) -> None:
+        for group in groups:
+            self.groups.remove(group)
+            group.jump()
+
+    def _count_jobs(self, group: Group) -> None:
+        """Work out what changes only when a job comes, goes or ends a pass."""
+        end = max((job.end for job in group.jobs), default=self.rules.epochs or math.inf)
+        group.end = 1 if self.spec.one_shot else end
+        is_free = not (group.binds or any(job.exact for job in group.jobs))
+        if group.allows_gaps and not is_free:
+            group.jump(group.head)
+        group.allows_gaps = self.spec.endless and is_free
+
+    def _refresh(self, group: Group) -> None:
+        """After its ranks or the producer have moved on."""
+        cursors = [rank.cursor for job in group.holders for rank in job.ranks.values()]
+        tail = max(group.oldest, min(cursors, default=group.frontier))
+        # The first batches stay for a while, so that a look at them costs no sharing.
+        is_look = group.oldest == START and tail <= (0, min(LOOK, self.rules.slots - 1))
+        group.tail = START if is_look and not group.lacking else tail
+        if tail > group.head and tail[1] == 0 and not self.spec.one_shot:
+            group.jump(tail)  # No one wants the rest of the epoch.
+            group.lacking = group.lacking and self.supply.lacking(Position(tail), but=group)
+        if len(self.groups) > 1:
+            self.supply.feed(group)
+        told: dict[tuple[BatchId, BatchId | None], list[Rank]] = {}
+        for job in group.jobs:
+            if job.options.on_lag == "skip":
+                self._offer_one(job, group)
+                continue
+            for rank in job.reading:
+                if rank.sent < group.head:
+                    told.setdefault((rank.sent, job.until), []).append(rank)
+        for span, ranks in told.items():
+            self._send(ranks, group.between(*span))
+
+    def _offer_one(self, job: Job, group: Group) -> None:
+        """A skipping job gets one batch when it asks: the newest, if it has fallen behind."""
+        if not job.reading or any(rank.waiting_since is None for rank in job.reading):
+            return
+        cursor, until = job.reading[0].sent, job.until
+        entries = group.between(cursor, until)
+        if cursor < group.oldest and entries:
+            entries = [next((e for e in entries[::-1] if e.batch.payload), entries[-1])]
+        elif until is not None and cursor < until <= group.oldest:
+            entries = [Entry(cursor, True, 0, 0, Batch(cursor))]
+        for rank in job.reading if entries else ():
+            self._lend(rank, entries[0].batch)
+        self._send(job.reading, entries[:1])
+
+    def _send(self, ranks: list[Rank], entries: list[Entry]) -> None:
+        if entries:
+            after = entries[-1].after
+            for rank in ranks:
+                rank.sent, rank.waiting_since = after, None
+            self._actions.append(Deliver([rank.id for rank in ranks], entries))
+
+    def _lend(self, rank: Rank, batch: Batch | None) -> None:
+        batch = batch if batch and batch.payload else None
+        if batch is not None:
+            self.slots.hold(batch)
+        if rank.lent is not None:
+            self.slots.drop(rank.lent)
+        rank.lent = batch
+
+    def _regroup(self) -> None:
+        """Merge the groups that have met, drop empty ones, and let each wait for one behind."""
+        bound = [g for g in self.groups if g.binds and g.holders and not g.lacking]
+        bound.sort(key=lambda group: group.oldest)
+        for behind, group in itertools.pairwise(bound):
+            if behind.jobs and behind.absorb(group):
+                self._changed = True
+        self._drop([group for group in self.groups if not group.jobs][: len(self.groups) - 1])
+        facts = self._epoch_length, self.rules.slots, self.rules.max_stall
+        for group in self.groups:
+            others = (other for other in bound if other.jobs and group in bound)
+            group.waits_for = next(
+                (o for o in others if stalls.is_just_behind(o, group, *facts)), None
+            )
+
+
+def _is_starved(job: Job) -> bool:
+    """Whether it waits, and each of its ranks has had all that was made for it."""
+    if job.group is None or not any(rank.waiting_since is not None for rank in job.reading):
+        return False
+    return not any(job.group.between(rank.cursor, job.until) for rank in job.reading)

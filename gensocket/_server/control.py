@@ -1,40 +1,32 @@
 """The control thread: it turns messages into scheduler events, and actions into messages."""
 
-import contextlib
 import itertools
 import logging
 import time
+from collections import deque
 from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from gensocket._base.checks import one_line
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
-from gensocket._schedule.members import (
-    Action,
-    Deliver,
-    Dismiss,
-    Ending,
-    Notice,
-    Resume,
-    Start,
-)
+from gensocket._schedule.group import Entry
+from gensocket._schedule.jobs import Action, Deliver, Dismiss, Ending, Notice, Start
+from gensocket._schedule.position import Position
 from gensocket._server.copies import CopyThread
-from gensocket._server.ledgers import Ledgers, started
 from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
-from gensocket._wire import ledger, protocol
+from gensocket._wire import protocol
 from gensocket._wire.listener import Client, Listener
 
 log = logging.getLogger("gensocket")
 _TICK = 0.1
 _ADDRESS_CHECK = 2.0
-_MAX_SAVED = 2**30
+_MAX_POSITION = 2**30
 _LINGER = 10.0
 _LINGER_UNMADE = 2.0
 
@@ -48,12 +40,12 @@ class Control:
         self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
-        self._ledgers = Ledgers()
+        self._answers: deque[tuple[Client, Any]] = deque()
         self._peeks = Peeks(stream, self._listener)
         self._host_thread = CopyThread(stream)
         self._ids = itertools.count()
         self._reporter = Reporter(stream, self._trainers)
-        self._described: protocol.Description | None = None
+        self._described: protocol.StreamInfo | None = None
         self._ticked = self._occupied = self._checked = time.monotonic()
         self._failed: float | None = None
         self._told = 0
@@ -75,7 +67,6 @@ class Control:
             self._listener.close(*ending)
             self._peeks.close()
             self._host_thread.close()
-            self._ledgers.close()
             self._trainers.clear()
             self._by_client.clear()
 
@@ -105,14 +96,15 @@ class Control:
                 self._scheduler.tick(elapsed)
                 notices += self._reporter.tick(elapsed)
             actions = self._scheduler.advance(now)
-            if self._scheduler.has_task():
+            if self._scheduler.hungry():
                 stream.nudge()
             over = self._is_over(now)
         if stream.description is not self._described:
             self._described = stream.description
-            for trainer in self._trainers.values():
-                self._listener.send(trainer.client, self._described)
-        self._ledgers.write(actions, self._trainers)
+            self._listener.send(self._described, *self._by_client)
+        while self._answers:
+            client, value = self._answers.popleft()
+            self._listener.send(protocol.Answer(value), client)
         for action in actions + notices:
             self._act(action, now)
         self._host_thread.finish()
@@ -128,43 +120,39 @@ class Control:
             return True
         if scheduler.failure is None:
             return scheduler.finished
-        head = scheduler.window.head
         if self._failed is None:
             self._failed = now
             if self._exit_on_failure:
                 log.error("The source failed: %s", one_line(scheduler.failure.splitlines()[-1]))
-        if not self._exit_on_failure or any(m.has_unread(head) for m in scheduler.members):
+        if not self._exit_on_failure or any(g.jobs and g.unread() for g in scheduler.groups):
             return False
         # Trainers that were started with the server deserve the error, not a missing stream.
         linger = _LINGER if self._stream.made.total else _LINGER_UNMADE
-        all_told = self._told >= options.min_consumers and not scheduler.members
+        all_told = self._told >= options.min_consumers and not scheduler.jobs
         return (all_told and options.idle_exit is None) or now - self._failed >= linger
 
     def _handle(self, client: Client, message: Any) -> None:
         trainer, now = self._by_client.get(client), time.monotonic()
         match message:
-            case protocol.Release(number, mark, waiting, thread) if trainer:
+            case protocol.Release(number, batch, waiting, thread) if trainer:
                 if number == trainer.number:
                     with self._stream.lock:
-                        self._scheduler.release(trainer.id, mark, now, waiting, thread)
-            case protocol.Ask(number, resume, thread) if trainer and self._fits(resume):
-                trainer.number, trainer.epoch = number, None
-                if trainer.saved:
-                    with contextlib.suppress(msgspec.DecodeError):  # It is then not resumed.
-                        saved = msgspec.msgpack.decode(trainer.saved, type=Resume)
-                        resume = saved if self._fits(saved) else None
-                trainer.saved.clear()
+                        self._scheduler.release(trainer.id, batch, now, waiting, thread)
+            case protocol.Ask() if trainer and (position := self._position(trainer, message)):
+                trainer.number = message.number
                 with self._stream.lock:
-                    self._scheduler.ask(trainer.id, now, resume, thread)
-            case protocol.Saved(part) if trainer and len(trainer.saved) < _MAX_SAVED:
-                trainer.saved += part
-            case protocol.Stop(position, finished, borrowed) if trainer:
+                    facts = position, message.exact, message.passes, message.thread
+                    self._scheduler.ask(trainer.id, now, *facts)
+            case protocol.Part(data) if trainer and len(trainer.parts) < _MAX_POSITION:
+                trainer.parts += data
+            case protocol.Stop(reached, then, finished, borrowed) if trainer:
                 with self._stream.lock:
-                    self._scheduler.stop(trainer.id, position, finished, borrowed)
+                    self._scheduler.stop(trainer.id, reached, then, finished, borrowed)
+            case protocol.Remake() | protocol.Uncut() if trainer and self._can_answer(message):
+                self._stream.questions.append((message, partial(self._answer, client)))
+                self._stream.nudge()
             case protocol.Fetch() if client in self._peeks.ready:
                 self._peeks.hand_over(client)
-            case protocol.Fetch(ledger.BLOCK) if trainer:
-                self._lend_ledger(trainer)
             case protocol.Fetch() if trainer:
                 self._fetch(trainer, message)
             case protocol.Attach() if not trainer:
@@ -172,7 +160,7 @@ class Control:
             case protocol.Peek(samples):
                 self._peeks.waiting[client] = samples
             case protocol.Query():
-                self._listener.send(client, protocol.Report(self.status()))
+                self._listener.send(protocol.Report(self.status()), client)
             case _:
                 self._listener.disconnect(
                     client, "refused" if message else None, "Unexpected message."
@@ -182,53 +170,63 @@ class Control:
                     self._forget(trainer)
                     self._detach(trainer)
 
-    def _fits(self, resume: Resume | None) -> bool:
-        stream = self._described
-        if resume is None or stream is None:
-            return resume is None
-        return not stream.traits.indexed or resume.fits(stream.batches)
+    def _position(self, trainer: Trainer, ask: protocol.Ask) -> Position | None:
+        data, trainer.parts = trainer.parts + ask.position, bytearray()
+        try:
+            position = msgspec.msgpack.decode(data, type=Position)
+        except msgspec.DecodeError:
+            return None
+        return position if self._described and position.fits(self._described.spec) else None
+
+    def _can_answer(self, message: protocol.Remake | protocol.Uncut) -> bool:
+        spec = self._scheduler.spec
+        if isinstance(message, protocol.Remake):
+            return spec.seeks
+        (epoch, number), firsts = message.batch, [first for first, _ in message.cuts]
+        is_a_pass = number >= 0 and message.batch < message.until <= (epoch + 1, number)
+        return spec.indexed and not spec.endless and is_a_pass and min([1, *firsts]) > 0
+
+    def _answer(self, client: Client, value: Any) -> None:
+        """Called on the producer's thread."""
+        self._answers.append((client, value))
+        with self._stream.lock:
+            self._stream.ring()
 
     def _attach(self, client: Client, message: protocol.Attach, now: float) -> None:
         if len(self._trainers) >= MAX_TRAINERS:
             text = f"It has {MAX_TRAINERS} trainers, which is the limit. Serve a second stream."
             self._listener.disconnect(client, "refused", text)
             return
-        id, terms, pid = next(self._ids), message.terms, client.peer.pid
+        id, options, pid = next(self._ids), message.options, client.peer.pid
         label = f"{one_line(message.label)} (pid {pid})"
-        member = label if terms.job is None else f"job {one_line(terms.job)}"
+        job = label if options.job is None else f"job {one_line(options.job)}"
         with self._stream.lock:
-            refusal = self._scheduler.attach(id, member, terms, message.rank)
+            refusal = self._scheduler.attach(id, job, options, message.rank)
         if refusal is not None:
             self._listener.disconnect(client, "refused", refusal)
             return
-        trainer = Trainer(id, label, client, pid, Meter(now), terms.own_pace)
+        trainer = Trainer(id, label, client, pid, Meter(now))
         self._trainers[id] = self._by_client[client] = trainer
-        self._listener.send(client, protocol.Attached())
+        self._listener.send(protocol.Attached(), client)
         if self._described is not None:
-            self._listener.send(client, self._described)
+            self._listener.send(self._described, client)
         log.info("%s joined; %d attached.", label, len(self._trainers))
 
     def _detach(self, trainer: Trainer) -> None:
         with self._stream.lock:
-            if trainer.id in self._scheduler.readers:  # It may have gone with its job.
+            if trainer.id in self._scheduler.ranks:  # It may have gone with its job.
                 self._scheduler.detach(trainer.id)
 
     def _forget(self, trainer: Trainer) -> None:
         del self._trainers[trainer.id], self._by_client[trainer.client]
-        self._ledgers.forget(trainer.id)
         if all(other.transport != "host-copy" for other in self._trainers.values()):
             self._stream.pool.drop_host_copies()
         log.info("%s left; %d attached.", trainer.label, len(self._trainers))
 
-    def _lend_ledger(self, trainer: Trainer) -> None:
-        if (reader := self._scheduler.readers.get(trainer.id)) is not None:
-            fd = self._ledgers.open(trainer.id, reader.member)
-            self._listener.hand_over(trainer.client, protocol.Handover(ledger.BLOCK, 0), fd)
-
     def _fetch(self, trainer: Trainer, message: protocol.Fetch) -> None:
         pool = self._stream.pool
         with pool.lock:
-            batches = [*pool.intact.values(), *trainer.lent]
+            batches = list(pool.intact.values())
         found = ((s, b, r) for s in batches for b, r in zip(s.blocks, s.regions, strict=True))
         match = next((match for match in found if match[1].id == message.block), None)
         if match is None:
@@ -256,40 +254,33 @@ class Control:
             self._listener.hand_over(trainer.client, handover, block.fd)
 
     def _act(self, action: Action, now: float) -> None:
-        if isinstance(action, Notice):
-            log.warning("%s", action.text)
-            for id in action.readers:
-                if id in self._trainers:
-                    self._listener.send(self._trainers[id].client, protocol.Warn(action.text))
-            return
-        trainer = self._trainers.get(action.reader)
+        trainers = self._trainers
         match action:
-            case Deliver() if trainer:
-                self._deliver(trainer, action, now)
-            case Start() if trainer:
-                self._listener.send(trainer.client, started(trainer, action))
-            case Dismiss(_, ending, text) if trainer:
+            case Deliver(ranks, entries):
+                records = [self._record(entry) for entry in entries]
+                count = sum(record.count for record in records)
+                told = [trainers[id] for id in ranks if id in trainers]
+                for trainer in told:
+                    trainer.meter.add(count, now)
+                self._listener.send(protocol.Ready(records), *[trainer.client for trainer in told])
+            case Start(id, moved_to, is_drawn) if id in trainers:
+                started = protocol.Started(trainers[id].number, moved_to, is_drawn)
+                self._listener.send(started, trainers[id].client)
+            case Dismiss(id, ending, text) if id in trainers:
                 self._told += ending == "failed"
-                self._listener.disconnect(trainer.client, ending, text)
-                self._forget(trainer)
+                self._listener.disconnect(trainers[id].client, ending, text)
+                self._forget(trainers[id])
+            case Notice(ranks, text):
+                log.warning("%s", text)
+                clients = (trainers[id].client for id in ranks if id in trainers)
+                self._listener.send(protocol.Warn(text), *clients)
 
-    def _deliver(self, trainer: Trainer, action: Deliver, now: float) -> None:
-        records, lineages = [], {}
-        for entry in action.entries:
-            end = self._stream.epoch_size or 0
-            record, stored = entry.payload or (protocol.Record(entry.mark, True, end), None)
-            if trainer.own_pace:  # The batch may have another place in another's pass.
-                record = msgspec.structs.replace(
-                    record,
-                    mark=entry.mark,
-                    last=entry.last,
-                    samples=np.asarray(entry.samples, np.int64).tobytes(),
-                    epoch=record.mark[0],
-                )
-            records.append(record)
-            trainer.meter.add(record.count, now)
-            trainer.lent = [stored] if stored else []
-            if entry.mark[0] != trainer.epoch:
-                trainer.epoch = entry.mark[0]
-                lineages[trainer.epoch] = entry.lineage
-        self._listener.send(trainer.client, protocol.Ready(trainer.number, records, lineages))
+    def _record(self, entry: Entry) -> protocol.Record:
+        batch, head = entry.batch, (entry.id, entry.last, entry.before, entry.checksum)
+        if batch.payload is None:
+            return protocol.Record(*head, self._stream.epoch_size or 0)
+        start, *place = batch.payload[0]
+        if not self._scheduler.spec.draws:
+            return protocol.Record(*head, start, *place)
+        start = entry.id[1] * self._scheduler.spec.batch_size
+        return protocol.Record(*head, start, *place, batch.samples.tobytes())  # type: ignore[call-arg]

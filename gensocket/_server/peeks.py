@@ -78,7 +78,7 @@ class Peeks:
         file, parts = made.result()
         if client.is_open and parts and (description := self._stream.description):
             self.ready[client] = file
-            self._listener.send(client, protocol.Peeked(parts, description.info))
+            self._listener.send(protocol.Peeked(parts, description.info), client)
             return
         file.close()
         if client.is_open:  # The batch was overwritten first.

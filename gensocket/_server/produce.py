@@ -15,12 +15,11 @@ from gensocket._base.signals import Terminated
 from gensocket._batch import fields
 from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
-from gensocket._schedule.queues import Errand
-from gensocket._schedule.window import Task
+from gensocket._schedule.supply import Task
 from gensocket._server.source import Made, Source
 from gensocket._server.stream import Stream
-from gensocket._source.twins import NoTwin
-from gensocket._wire.protocol import Description, Record
+from gensocket._source.source_copies import NoCopy
+from gensocket._wire.protocol import Remake, StreamInfo
 
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
@@ -38,7 +37,6 @@ class ProducerLoop:
         self._described_at = 0.0
         self._is_described = True
         """Whether `info` has been asked since the latest batch."""
-        self._start = 0
         self._skipped = 0
         self._callers_gpu = runtime.chosen_index()
         """Each thread has its own current GPU, and a new one starts on the first."""
@@ -48,8 +46,11 @@ class ProducerLoop:
         try:
             self._setup()
             self.set_up.put(None)
-            while (task := self._stream.next_task(self._catch_up)) is not None:
-                self._make(task)
+            while not self._stream.stopping:
+                if (task := self._stream.next_task(self._catch_up)) is not None:
+                    self._make(task)
+                elif self._stream.questions:
+                    self._answer()
         except (KeyboardInterrupt, Terminated):
             self._stream.stop()
             raise
@@ -74,7 +75,7 @@ class ProducerLoop:
         stream.epoch_size = self._source.size
         self._describe()
         with stream.lock:
-            stream.scheduler.ready(self._source.traits)
+            stream.scheduler.ready(self._source.spec)
             stream.ring()
 
     def _choose_device(self) -> torch.device:
@@ -85,78 +86,64 @@ class ProducerLoop:
         wants_gpu = self._stream.options.device is None
         return gpu if wants_gpu and runtime.any_gpu() else torch.device("cpu")
 
-    def _make(self, task: Task | Errand) -> None:
+    def _answer(self) -> None:
+        (message, reply), source = self._stream.questions.popleft(), self._source
+        if isinstance(message, Remake):
+            reply(source.remake_first())
+        else:
+            reply(source.uncut(message.batch, message.until, message.cuts))
+
+    def _make(self, task: Task) -> None:
         stream, source = self._stream, self._source
-        mark = task.mark if isinstance(task, Task) else (task.lane.epoch, 0)
-        if isinstance(task, Task) and (mark[1] == 0 or source.traits.indexed):
-            self._start = mark[1] * (source.batch_size or 0)
         try:
             made = source.make(task)
-        except NoTwin as error:
+        except NoCopy as error:
             with stream.lock:
-                stream.scheduler.give_up(task, str(error))
+                stream.scheduler.give_up(str(error))
                 stream.ring()
             return
-        if made.is_end or (isinstance(task, Errand) and not task.is_wanted):
-            self._publish(task, made, Record(mark, made.is_end, self._start), None)
+        if made is None or made.batch.last:
+            self._publish(made)
             return
-        batch, (count, uncuttable) = made.batch, source.examine(made)
-        packing = stream.pool.pack(batch)
+        batch, count = made.batch, made.count
+        packing = stream.pool.pack(made.data)
         self._skipped = 0 if count else self._skipped + 1
-        if source.traits.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
+        if source.spec.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
             raise UsageError(
                 f"The producer skipped every sample of {self._skipped} batches in a row. "
                 "Its log says why."
             )
-        stored = stream.pool.write(task.slot, packing, count, task.replace, not uncuttable)
+        stored = stream.pool.write(task.slot, packing, count, task.replace, not made.uncuttable)
         if not self._facts:
             where = next((region for region in stored.regions if region.gpu), None)
             self._facts = {
-                "fields": fields.plain(fields.fields(batch, count)),
+                "fields": fields.plain(fields.fields(made.data, count)),
                 "device": f"cuda:{runtime.uuids().index(where.gpu or '')}" if where else "cpu",
                 "transport": "cuda-ipc" if where and where.on_gpu else "shm",
             }
             source.batch_size = source.batch_size or count
             self._describe()
-        made.batch = None
-        del batch, packing
-        last = False
+        made.data = None
+        del packing
+        place = made.start, count, task.slot, stored.regions, stored.skeleton, made.uncuttable
+        batch.payload = place, stored
         try:
-            last = source.is_last(task, count)
+            batch.last = source.is_last(task, made)
         finally:  # The batch is good, even if looking past it raises.
-            record = Record(
-                mark,
-                last,
-                self._start,
-                count,
-                task.slot,
-                stored.regions,
-                stored.skeleton,
-                uncuttable,
-                order=made.order,
-            )
-            self._publish(task, made, record, stored)
+            self._publish(made)
 
-    def _publish(self, task: Task | Errand, made: Made, record: Record, stored: Any) -> None:
-        stream, traits, now = self._stream, self._source.traits, time.monotonic()
-        if isinstance(task, Task):
-            self._start += record.count
-            if record.last and not traits.indexed:
-                stream.epoch_size = self._start
+    def _publish(self, made: Made | None) -> None:
+        stream, now = self._stream, time.monotonic()
+        is_last = made is not None and made.batch.last
+        if made is not None and is_last and not self._source.spec.indexed:
+            stream.epoch_size = made.start + made.count
         self._is_described = False
         # First, so that what the epoch's end brought reaches a trainer with its last batch.
-        if record.last or now - self._described_at > _INFO_INTERVAL:
+        if is_last or now - self._described_at > _INFO_INTERVAL:
             self._describe()
         with stream.lock:
-            stream.made.add(record.count, now)
-            stream.scheduler.made(
-                task,
-                (record, stored),
-                last=record.last,
-                empty=stored is None,
-                samples=made.samples if traits.cuts else (),
-                digests=made.digests,
-            )
+            stream.made.add(made.count if made else 0, now)
+            stream.scheduler.made(made.batch if made else None)
             stream.ring()
 
     def _catch_up(self) -> None:
@@ -172,19 +159,20 @@ class ProducerLoop:
                 "name": stream.options.name,
                 "size": source.size,
                 "batch_size": source.batch_size,
-                "endless": source.traits.endless,
-                "seed": stream.options.seed,
+                "endless": source.spec.endless,
+                "seed": stream.options.seed or 0,
                 "config": stream.options.config,
             }
         )
-        description = Description(
-            source.traits,
+        description = StreamInfo(
+            source.spec,
             source.size,
             source.batches,
             source.batch_size,
             source.identity,
             stream.run,
             info | self._facts,
+            source.first,
             bool(source.whole),
         )
         self._described_at, self._is_described = time.monotonic(), True

@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gensocket._base.waits import Wait
-from gensocket._memory.pool import Stored
-from gensocket._schedule.joining import why_far
-from gensocket._schedule.members import Member, Notice, Phase, Reader
-from gensocket._schedule.window import between
+from gensocket._schedule.jobs import Job, Notice, Phase, Rank
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire.listener import Client
 
@@ -29,15 +26,10 @@ class Trainer:
     client: Client
     pid: int
     meter: Meter
-    own_pace: bool
     number: int = 0
     """Its current pass, as it counts them."""
-    epoch: int | None = None
-    """The latest epoch that it has been told of in this pass."""
-    lent: list[Stored] = field(default_factory=list)
-    """Its latest batch, if it skips. That keeps the memory even if the slot gets new memory."""
-    saved: bytearray = field(default_factory=bytearray)
-    """What it has sent of the samples that its next pass has had."""
+    parts: bytearray = field(default_factory=bytearray)
+    """What it has sent of its next position."""
     transport: str | None = None
     held_up: float = 0.0
     """The recent share of time that the producer stood still for it."""
@@ -56,59 +48,60 @@ class Reporter:
 
     def tick(self, elapsed: float) -> list[Notice]:
         """Sample who holds the producer up, and name the cause of each long wait."""
-        blockers = set(self._scheduler.blockers())
+        scheduler = self._scheduler
+        blockers = {group: scheduler.blockers(group) for group in scheduler.groups}
         weight = min(1.0, elapsed / _MEMORY)
-        self._stood_still += weight * ((not self._scheduler.making) - self._stood_still)
+        self._stood_still += weight * ((scheduler.task is None) - self._stood_still)
         notices = []
-        for id, reader in self._scheduler.readers.items():
-            trainer = self._trainers[id]
-            trainer.held_up += weight * ((reader.member in blockers) - trainer.held_up)
-            if reader.waiting_since is None:
+        for id, rank in scheduler.ranks.items():
+            trainer, group = self._trainers[id], rank.job.group
+            slowest = blockers[group] if group else []
+            trainer.held_up += weight * ((rank.job in slowest) - trainer.held_up)
+            if rank.waiting_since is None:
                 continue
-            if trainer.wait is None or trainer.wait.began != reader.waiting_since:
-                trainer.wait = Wait(began=reader.waiting_since)
+            if trainer.wait is None or trainer.wait.began != rank.waiting_since:
+                trainer.wait = Wait(began=rank.waiting_since)
             if trainer.wait.is_due():
                 waited = f"{trainer.label} has waited {trainer.wait.seconds:.0f} s"
-                notices.append(Notice([id], f"{waited} for {self._cause(reader, blockers)}."))
+                notices.append(Notice([id], f"{waited} for {self._cause(rank, slowest)}."))
         return notices
 
-    def _cause(self, reader: Reader, blockers: set[Member]) -> str:
-        member = reader.member
-        if reader.phase is Phase.ASKING:
+    def _cause(self, rank: Rank, blockers: list[Job]) -> str:
+        job, group = rank.job, rank.job.group
+        if rank.phase is Phase.ASKING or group is None:
             absent = [
-                str(rank)
-                for rank in range(member.terms.world_size)
-                if rank not in member.readers or member.readers[rank].phase is not Phase.ASKING
+                str(number)
+                for number in range(job.options.world_size)
+                if number not in job.ranks or job.ranks[number].phase is not Phase.ASKING
             ]
             if absent:
                 cause = f"rank {', '.join(absent)} of its job to start a pass on this machine"
-                return cause if len(member.readers) == member.terms.world_size else cause + _APART
-            gate = self._scheduler.gate_of(member)
-            return f"{gate.size if gate else 1} trainers to ask for a batch (min_consumers)"
-        if member.queue is not None:
-            return "the producer"
-        if far := why_far(self._scheduler.window, member, self._scheduler.in_step):
-            return far
-        names = ", ".join(sorted(f"{m.label}, {_doing(m)}" for m in blockers)) or "the producer"
-        if reader.cursor > self._scheduler.window.head:
+                return cause if len(job.ranks) == job.options.world_size else cause + _APART
+            barrier = self._scheduler.barriers.before(job)
+            return f"{barrier.size if barrier else 1} trainers to ask for a batch (min_consumers)"
+        if group.waits_for is not None:
+            behind = ", ".join(other.label for other in group.waits_for.jobs)
+            return f"{behind} to catch up, so that they share their batches (grace)"
+        names = ", ".join(sorted(f"{j.label}, {_doing(j)}" for j in blockers)) or "the producer"
+        if rank.cursor > group.head:
             return f"the stream to reach its start (join='now' does not wait), and so for {names}"
         return names
 
     def status(self, now: float) -> dict[str, Any]:
-        stream, window = self._stream, self._scheduler.window
+        stream, groups = self._stream, self._scheduler.groups
         info = stream.description.info if stream.description else {}
         attached = self._trainers.copy()  # The control thread changes it without the lock.
         trainers = [
-            self._trainer(attached[id], reader, now)
-            for id, reader in self._scheduler.readers.items()
+            self._trainer(attached[id], rank, now)
+            for id, rank in self._scheduler.ranks.items()
             if id in attached
         ]
-        reading = any(member.reading for member in self._scheduler.members)
-        making = self._scheduler.making or stream.timing.in_background
+        reading = any(job.reading for job in self._scheduler.jobs)
+        making = self._scheduler.task or stream.timing.in_background
         state = "serving" if reading or making else "idle"
         if not reading and "fields" not in info:
             state = "starting"
-        bottleneck, lanes = None, self._scheduler.pacer.lanes
+        bottleneck = None
         if reading and attached:
             # If no one holds the producer up, the fastest trainer sets its pace.
             slowest = max(attached.values(), key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
@@ -123,11 +116,11 @@ class Reporter:
             "transport": info.get("transport"),
             "size": info.get("size"),
             "batch_size": info.get("batch_size"),
-            "epoch": max([window.frontier[0], *(lane.epoch for lane in lanes)]),
+            "epoch": max((group.frontier[0] for group in groups), default=0),
             "samples_made": stream.made.total,
             "samples_per_second": stream.made.rate(now),
             "samples_skipped": info.get("skipped", 0),
-            "slots": window.slots,
+            "slots": stream.options.slots,
             "memory_bytes": stream.pool.usage(),
             "bottleneck": bottleneck,
             "trainers": trainers,
@@ -150,24 +143,21 @@ class Reporter:
             "cluster": cluster or None,
         }
 
-    def _trainer(self, trainer: Trainer, reader: Reader, now: float) -> dict[str, Any]:
-        member = reader.member
-        mark = reader.cursor if reader.phase is Phase.READING else member.mark
-        unread = (
-            between((member.queue or self._scheduler.window).entries, mark, None) if mark else []
-        )
-        waiting = reader.phase is Phase.ASKING or reader.waiting_since is not None
+    def _trainer(self, trainer: Trainer, rank: Rank, now: float) -> dict[str, Any]:
+        job = rank.job
+        unread = job.group.between(rank.cursor, None) if job.group else []
+        waiting = rank.phase is Phase.ASKING or rank.waiting_since is not None
         return {
             "name": trainer.label,
             "pid": trainer.pid,
-            "job": member.terms.job,
-            "rank": reader.rank,
-            "state": "waiting" if waiting else "reading" if member.reading else "idle",
-            "on_lag": member.terms.on_lag,
+            "job": job.options.job,
+            "rank": rank.number,
+            "state": "waiting" if waiting else "reading" if job.reading else "idle",
+            "on_lag": job.options.on_lag,
             "transport": trainer.transport,
-            "passes": member.passes,
+            "passes": job.passes,
             "samples_per_second": trainer.meter.rate(now),
-            "lag": sum(entry.slot is not None for entry in unread),
+            "lag": sum(entry.batch.slot is not None for entry in unread),
         }
 
 
@@ -184,5 +174,5 @@ def _has_numbers(info: dict[str, Any], *keys: str) -> bool:
     return all(isinstance(info.get(key), int | float) for key in keys)
 
 
-def _doing(member: Member) -> str:
-    return "which is inside a pass" if member.reading else "which is between passes"
+def _doing(job: Job) -> str:
+    return "which is inside a pass" if job.reading else "which is between passes"

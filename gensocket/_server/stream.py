@@ -15,12 +15,11 @@ from gensocket._base import checks, waits
 from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool
-from gensocket._schedule.queues import Errand, Lane
 from gensocket._schedule.scheduler import Rules, Scheduler
-from gensocket._schedule.window import Entry, Task
+from gensocket._schedule.supply import Task
 from gensocket._server.timing import Timing
 from gensocket._wire.address import check_name
-from gensocket._wire.protocol import Description
+from gensocket._wire.protocol import StreamInfo
 
 _WINDOW = 3.0
 _SPACING = 0.25
@@ -62,7 +61,7 @@ class Options:
     min_consumers: int = 1
     start_timeout: float = 60
     device: Any = None
-    seed: int = 0
+    seed: int | None = None
     slots: int = 8
     late_join: bool = True
     max_stall: float | None = None
@@ -70,17 +69,14 @@ class Options:
     config: dict[str, Any] | None = field(default=None, repr=False)
     """The resolved Hydra config, for `info`."""
     idle_exit: float | None = None
-    """Rewind whenever the last trainer leaves, and exit after this many seconds without one."""
-
-    lazy: bool = False
-    """Make nothing until the first trainer attaches."""
+    """Exit after this many seconds without a trainer."""
     saved_name: str | None = None
     """The class that saved states name, if the source only stands in for it."""
 
     def rules(self) -> Rules:
         """Check every option, and return the scheduler's."""
         check_name(self.name)
-        checks.whole("seed", self.seed, least=None)
+        checks.whole("seed", 0 if self.seed is None else self.seed, least=None)
         checks.flag("late_join", self.late_join)
         return Rules(
             slots=checks.whole("slots", self.slots, most=MAX_SLOTS),
@@ -90,8 +86,6 @@ class Options:
             max_stall=(
                 None if self.max_stall is None else checks.seconds("max_stall", self.max_stall)
             ),
-            rewind=self.idle_exit is not None,
-            lazy=self.lazy,
         )
 
 
@@ -110,11 +104,11 @@ class Stream:
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.ended = threading.Event()
         """Set once the stream has stopped or its source has failed."""
-        self.description: Description | None = None
+        self.description: StreamInfo | None = None
         self.made = Meter(time.monotonic())
         self.timing = Timing()
-        self.on_errand = False
-        """Whether the producer's latest task is for trainers at their own pace."""
+        self.questions: deque[tuple[Any, Callable[[Any], None]]] = deque()
+        """Messages that only the producer's thread can answer, each with what takes the answer."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None
@@ -140,35 +134,23 @@ class Stream:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.fileno())
 
-    def next_task(self, at_rest: Callable[[], None]) -> Task | Errand | None:
-        """Wait until the producer has a batch to make, or the stream stops.
+    def next_task(self, at_rest: Callable[[], None]) -> Task | None:
+        """Wait until the producer has a batch to make. `None` is a question, or the stream's stop.
 
         If that takes a while, `at_rest` is called once.
         """
         has_rested = False
         while True:
             with self.lock:
-                if self.stopping:
+                if self.stopping or self.questions:
                     return None
-                if self.scheduler.has_task():
-                    task = self.scheduler.task()
-                    self.on_errand = isinstance(task, Errand)
+                if (task := self.scheduler.take_task()) is not None:
                     return task
             try:
                 waits.get(self._nudges) if has_rested else self._nudges.get(timeout=_REST)
             except queue.Empty:
                 has_rested = True
                 at_rest()
-
-    def draw(self, lane: Lane, order: Any) -> Entry | None:
-        """A lane's next request. The source may read it on any thread."""
-        with self.lock:
-            return self.scheduler.pacer.draw(lane, order)
-
-    def in_use(self) -> tuple[set[int], set[int], bool]:
-        """The lanes and epochs that are still needed, and whether anyone goes at its own pace."""
-        with self.lock:
-            return *self.scheduler.in_use(), bool(self.scheduler.pacer.queues)
 
     def nudge(self) -> None:
         """Wake the producer's thread."""
@@ -190,6 +172,6 @@ class Stream:
     def close(self) -> None:
         with self.lock:
             self._bell.close()
-            self.scheduler.window.entries.clear()
-            self.scheduler.pacer.clear()
+            for batch in self.scheduler.slots.held:
+                batch.payload = None
         self.pool.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 import secrets
@@ -17,9 +16,9 @@ from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound, Us
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._client.shard import agree, is_distributed
 from gensocket._memory.devices import gpu_index
-from gensocket._schedule.members import Cohort
+from gensocket._schedule.jobs import Cohort
 from gensocket._share import hydra_job, in_process
-from gensocket._share.launch import Recipe
+from gensocket._share.launch import StreamConfig
 from gensocket._share.loaders import share_loader
 from gensocket._source.adapters import check_iterable
 from gensocket.consumer import Consumer
@@ -34,60 +33,55 @@ class _Shared(Consumer):
         self, name: str, cohort: Cohort | None, revive: Callable[[], None] | None, **options: Any
     ) -> None:
         self._revive = revive
-        self._cohort = cohort and dataclasses.replace(cohort, ticket=secrets.token_hex(8))
+        self._cohort = cohort
         super().__init__(name, **options)
 
 
 def attach(
-    stream: Recipe | str,
+    stream: StreamConfig | str,
     *,
     min_consumers: int | None,
     start_timeout: float,
     connect_timeout: float,
     **options: Any,
 ) -> Consumer:
-    """A consumer of a running stream, or of a recipe's, once the producer is set up."""
+    """A consumer of a running stream, or of a config's, once the producer is set up."""
     start_timeout = checks.seconds("start_timeout", start_timeout)
     connect_timeout = checks.seconds("connect_timeout", connect_timeout)
     job = hydra_job.current()
     options["label"] = options.get("label") or (job.label if job else None)
 
     def restart() -> None:
-        if isinstance(stream, Recipe):
+        if isinstance(stream, StreamConfig):
             stream.start(time.monotonic() + connect_timeout)
 
-    def connect(cohort: Cohort | None, **changes: Any) -> Consumer:
-        revive = restart if isinstance(stream, Recipe) and options.get("reconnect") else None
-        new = functools.partial(_Shared, cohort=cohort, revive=revive, **options | changes)
-        return _connect(stream, connect_timeout, new)
-
-    if job and job.roll_call and min_consumers != 1:
-        job.roll_call.wait_for_earlier()
-    if job and job.roll_call and min_consumers is None:
-        # Attached before the roll call, so that a job which answers it is sure to come.
-        with connect(None, shard=False, job=None) as early:
-            consumer = connect(job.roll_call.cohort(early._session.name, start_timeout))
-    else:
-        size = 1 if min_consumers is None else min_consumers
-        size = checks.whole("min_consumers", size, most=MAX_TRAINERS)
-        if job and job.side_by_side:  # Jobs that run later cannot come.
-            size = min(size, job.side_by_side)
-        name = f"{job.roll_call.name if job and job.roll_call else 'any'}/{size}"
-        consumer = connect(Cohort(name, size, start_timeout) if size > 1 else None)
+    size = 1 if min_consumers is None else min_consumers
+    size = checks.whole("min_consumers", size, most=MAX_TRAINERS)
+    wave = job.wave if job else None
+    if wave and min_consumers is None:
+        # A sweep may vary the config, so of its jobs only those that have attached are waited for.
+        size = 0 if isinstance(stream, StreamConfig) else wave.size
+    elif wave:  # Jobs that run later cannot come.
+        size = min(size, wave.size)
+    ticket = wave.ticket if wave and min_consumers is None else secrets.token_hex(8)
+    cohort = Cohort(f"{wave.name if wave else 'any'}/{size}", size, start_timeout, ticket)
+    revive = restart if isinstance(stream, StreamConfig) and options.get("reconnect") else None
+    new = functools.partial(_Shared, cohort=None if size == 1 else cohort, revive=revive, **options)
+    consumer = _connect(stream, connect_timeout, new)
     if job:
         job.close_at_end(consumer)
     try:
         consumer._session.describe()
     except BaseException as error:
         consumer.close()
-        if isinstance(error, ProducerLost) and isinstance(stream, Recipe):
+        if isinstance(error, ProducerLost) and isinstance(stream, StreamConfig):
             raise stream.died() from None
         raise
     return consumer
 
 
-def _connect(stream: Recipe | str, timeout: float, new: Callable[..., Consumer]) -> Consumer:
-    if not isinstance(stream, Recipe):
+def _connect(stream: StreamConfig | str, timeout: float, new: Callable[..., Consumer]) -> Consumer:
+    if not isinstance(stream, StreamConfig):
         return new(stream, connect_timeout=timeout)
     deadline, starts = time.monotonic() + timeout, 0
     while True:
@@ -101,7 +95,7 @@ def _connect(stream: Recipe | str, timeout: float, new: Callable[..., Consumer])
         starts += stream.start(deadline)
 
 
-def _for_all_ranks(recipe: Callable[[Any], Recipe], device: Any, shard: Any) -> Recipe:
+def _for_all_ranks(recipe: Callable[[Any], StreamConfig], device: Any, shard: Any) -> StreamConfig:
     """One recipe for a job whose ranks each name their own device."""
     made_on = "cpu" if device is not None and gpu_index(device) is None else "any"
     if shard == "auto" and is_distributed():
@@ -123,6 +117,7 @@ def share(
     device: str | torch.device | None = None,
     copy: bool = True,
     connect_timeout: float = 60,
+    order: Literal["fixed", "any"] | None = None,
     join: Literal["auto", "epoch", "now"] = "auto",
     on_lag: Literal["wait", "skip", "own_pace"] | None = None,
     grace: float = 60,
@@ -139,17 +134,17 @@ def share(
     would read the same samples read them once. A `Producer` or a config gives a `Consumer`.
 
     One of the runs that share a `Producer` serves it, and another takes over when that one ends.
-    A config's producer runs in a process of its own,
-    for all jobs with the same resolved config, seed, `late_join`, device, original working
-    directory and interpreter. It goes back to its first sample whenever its last trainer leaves,
-    and exits after 10 s without one. In a Hydra job, the consumer is closed when the job ends.
+    A config's producer runs in a process of its own, for all jobs with the same resolved config,
+    code, seed, `late_join`, device, original working directory and interpreter. It exits after
+    10 s without a trainer. In a Hydra job, the consumer is closed when the job ends.
 
     Args:
         config: A DataLoader, an iterable of batches, a `Producer`, or a producer's config with its
             `_target_`, as a `DictConfig` or a dict.
         name: A label for `status` and the log. A config takes none.
         seed: Makes the order and the random numbers follow from it, the epoch and the sample
-            alone. `None` leaves a loader's as they are, and is 0 for a producer.
+            alone. `None` leaves a loader's as they are, reads a `Producer` in any order, and is 0
+            for a config.
         late_join: Take a shuffled source in any order, so that runs share however far apart they
             are. `None` is `False` for a loader, and `True` for a producer.
         min_consumers: Start on the same sample as this many trainers, this one included. `None`
@@ -174,6 +169,7 @@ def share(
         "steps_per_epoch": steps_per_epoch,
         "device": device,
         "copy": copy,
+        "order": order,
         "join": join,
         "grace": grace,
         "shard": shard,
@@ -187,7 +183,9 @@ def share(
         if name is not None:
             raise UsageError("A config's stream is named after what it describes. Leave name out.")
         late_join = True if late_join is None else late_join
-        recipe = functools.partial(Recipe, config, 0 if seed is None else seed, late_join=late_join)
+        recipe = functools.partial(
+            StreamConfig, config, 0 if seed is None else seed, late_join=late_join
+        )
         return attach(
             _for_all_ranks(recipe, device, shard) if shard else recipe(device),
             min_consumers=min_consumers,
@@ -203,14 +201,15 @@ def share(
     options |= {"on_lag": on_lag, "min_consumers": min_consumers}
     timeouts = {"start_timeout": start_timeout, "connect_timeout": connect_timeout}
     if isinstance(config, Producer):
-        served = {"seed": seed or 0, "late_join": late_join is not False, "device": device}
+        served = {"seed": seed, "late_join": late_join is not False, "device": device}
         return in_process.share_producer(config, name, served, options | timeouts)
     check_iterable(config)
     for option, value in options.items():
         if value != share.__kwdefaults__[option] and option != "label":  # type: ignore[index]
             _check_applies(option, late_join)
     if late_join and in_process.can_join_late(config):
-        return in_process.AnyOrder(config, name, seed or 0, options | timeouts | {"shard": False})
+        options |= {"shard": False, "order": order or "any"}
+        return in_process.AnyOrder(config, name, seed or 0, options | timeouts)
     if late_join:
         log.warning(
             "gensocket: late_join=True needs a DataLoader with shuffle=True whose dataset can be "

@@ -14,6 +14,7 @@ from gensocket._cli.hydra_app import describe_mistake
 from gensocket._cli.serve import serve_config
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
+from gensocket._share.code_files import ImportLog
 from gensocket._wire.address import NameTaken
 from gensocket.producer import Producer
 
@@ -36,6 +37,7 @@ class _Unbuilt(Producer):
 def main() -> None:
     faulthandler.enable()
     config = yaml.safe_load(sys.stdin.buffer)
+    ImportLog(config["name"])
     try:
         serve_config(config, idle_exit=_IDLE_EXIT)
     except NameTaken:

@@ -8,15 +8,24 @@ import multiprocessing
 import os
 import sys
 import weakref
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from gensocket._share.roll_call import RollCall
 from gensocket.consumer import Consumer
 
 _RUN_JOB = ("hydra.core.utils", "run_job")
 _JOBLIB_JOB = ("hydra_plugins.hydra_joblib_launcher._core", "execute_job")
 _LOCAL = (".BasicLauncher", ".JoblibLauncher")
+
+
+@dataclass(frozen=True)
+class Wave:
+    """The jobs of a sweep that run side by side."""
+
+    name: str
+    size: int
+    ticket: str
+    """Which of them this one is."""
 
 
 class Job:
@@ -25,11 +34,9 @@ class Job:
     def __init__(self, callbacks: list[Any], hydra: Any) -> None:
         in_sweep = "num" in hydra.job
         self.label = f"{hydra.job.name} #{hydra.job.num}" if in_sweep else None
-        self.roll_call = _roll_call(hydra)
-        self.side_by_side = len(self.roll_call.jobs) if self.roll_call else None
-        """How many jobs of its sweep run at once, if that is known."""
+        self.wave = _wave(hydra)
         if in_sweep and launcher_pid() is None and hydra.launcher._target_.endswith(_LOCAL):
-            self.side_by_side = 1
+            self.wave = Wave("alone", 1, "")
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
         self._callbacks = callbacks
         callbacks.append(self)
@@ -42,8 +49,6 @@ class Job:
         self._callbacks.remove(self)
         for consumer in list(self._consumers):
             consumer.close()
-        if self.roll_call:
-            self.roll_call.leave()
 
 
 def current() -> Job | None:
@@ -86,7 +91,7 @@ def count_jobs(sweep: Any, config_loader: Any) -> int | None:
     return len(BasicSweeper.split_arguments(overrides, None)[0])
 
 
-def _roll_call(hydra: Any) -> RollCall | None:
+def _wave(hydra: Any) -> Wave | None:
     launch, launcher = _locals_of(*_JOBLIB_JOB), launcher_pid()
     if not launch or launcher is None:
         return None
@@ -101,10 +106,7 @@ def _roll_call(hydra: Any) -> RollCall | None:
     batch = sweep.hydra.sweeper.max_batch_size or total
     first = number - number % batch % workers
     end = min(first + workers, number - number % batch + batch, total)
-    # A sweep's folder may be used again, and in a container so is its pid.
-    started = Path(f"/proc/{launcher}/stat").read_text().rpartition(")")[2].split()[19]
-    folder = Path(hydra.runtime.cwd, hydra.sweep.dir, ".gensocket", f"{launcher}-{started}")
-    return RollCall(folder, number, range(first, end))
+    return Wave(f"{launcher}/{first}", end - first, str(number))
 
 
 def _locals_of(module: str, function: str) -> dict[str, Any]:

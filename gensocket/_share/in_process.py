@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from gensocket._base import checks
 from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound, UsageError
 from gensocket._base.limits import MAX_TRAINERS
-from gensocket._schedule.members import Cohort
+from gensocket._schedule.jobs import Cohort
 from gensocket._share import hydra_job
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.order import is_plain_shuffle
@@ -27,7 +27,14 @@ from gensocket.server import Server
 class _Run(Consumer):
     """A consumer that serves its stream whenever no other run does."""
 
-    def __init__(self, name: str, serve: Callable[[], Server], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        serve: Callable[[], Server],
+        options: dict[str, Any],
+        *,
+        is_seeded: bool = False,
+    ) -> None:
         options = {key: value for key, value in options.items() if value is not None}
         size = checks.whole("min_consumers", options.pop("min_consumers", 1), most=MAX_TRAINERS)
         patience = checks.seconds("start_timeout", options.pop("start_timeout"))
@@ -46,9 +53,12 @@ class _Run(Consumer):
             self._cohort = Cohort(f"any/{size}", size, patience, os.urandom(8).hex())
         job = hydra_job.current()
         options = {"reconnect": timeout, "label": job and job.label} | options
+        usual = {"on_lag": "own_pace"}
+        if is_seeded and options.get("on_lag") in (None, "own_pace") and options["join"] == "auto":
+            usual["order"] = "fixed"
         try:
             try:
-                self._attach(name, ensure, timeout, {"on_lag": "own_pace"} | options)
+                self._attach(name, ensure, timeout, usual | options)
             except UsageError:  # A source that cannot make a batch twice is read in step.
                 self._attach(name, ensure, timeout, options)
         except BaseException:
@@ -85,7 +95,12 @@ def share_producer(
 ) -> Consumer:
     """`served` are options for `Server`, and `options` are those of `share`."""
     name = _stream_name(label, Fingerprint((producer, served["seed"], served["late_join"])))
-    return _Run(name, lambda: Server(producer, name, **served), options)
+    return _Run(
+        name,
+        lambda: Server(producer, name, **served),
+        options,
+        is_seeded=served["seed"] is not None,
+    )
 
 
 def _data(loader: Any) -> tuple[Any, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -20,7 +21,7 @@ from gensocket._base import checks
 from gensocket._base.errors import ProducerError, StreamNotFound, UsageError
 from gensocket._memory import runtime
 from gensocket._memory.devices import gpu_index
-from gensocket._share import hydra_job
+from gensocket._share import code_files, hydra_job
 from gensocket._wire.address import is_live, stream_dir
 
 log = logging.getLogger("gensocket")
@@ -37,7 +38,7 @@ _RANK_VARIABLE = re.compile(
 )
 
 
-class Recipe:
+class StreamConfig:
     """All that decides a shared stream's data, and so its name."""
 
     # What is in the pool when the last job stops was made for no one, so the pool is small.
@@ -63,7 +64,9 @@ class Recipe:
         facts = yaml.safe_dump([producer, seed, made_on, late_join, *place])
         kind = re.sub(r"\W", "", producer["_target_"].rpartition(".")[2], flags=re.ASCII)
         digest = hashlib.blake2b(facts.encode(), digest_size=6).hexdigest()
-        self.name = f"{kind.lower()[:32] or 'shared'}-{digest}"
+        stem = f"{kind.lower()[:32] or 'shared'}-{digest}"
+        names = (f"{stem}.{edits}" if edits else stem for edits in itertools.count())
+        self.name = next(n for n in names if not (is_live(n) and code_files.is_outdated(n)))
         whole = {"producer": producer, "name": self.name, "seed": seed, "device": device}
         whole |= {"slots": slots, "late_join": late_join}
         self._config = yaml.safe_dump(whole, sort_keys=False).encode()
@@ -80,6 +83,7 @@ class Recipe:
             if is_live(self.name):
                 return False
             lock.truncate(0)
+            code_files.list_of(self.name).unlink(missing_ok=True)
             log.info("Starting stream %r. Its output goes to %s", self.name, self._log)
             # Opened again, so that the server does not inherit the lock.
             with self._log.open("ab") as output:

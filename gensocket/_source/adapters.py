@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -25,8 +26,10 @@ from gensocket._batch.kinds import PerSample
 from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
 from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
+from gensocket._source.generators import OwnGenerators
+from gensocket._source.iterators import opened, tee
 from gensocket._source.loader_workers import end_workers, tie_workers
-from gensocket._source.tapes import Tape, Taped
+from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
@@ -129,6 +132,16 @@ def _generator(seed: int, purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, purpose))
 
 
+def _seeded(batches: Iterator[Any], seeds: Iterable[int]) -> Iterator[Any]:
+    """With no workers. The global generators are left alone, since a trainer may be using them."""
+    for seed in seeds:
+        with OwnGenerators(seed):
+            made = list(itertools.islice(batches, 1))
+        if not made:
+            return
+        yield made.pop()
+
+
 class _Loaders:
     """The server's copies of one DataLoader: as many as are iterated at once."""
 
@@ -147,12 +160,20 @@ class _Loaders:
         finally:
             self._idle.append(loader)
 
-    def batches(self, loader: Any, epoch: int) -> Iterator[Any]:
-        for batch in collate.batches(loader):
-            yield batch
-            if self._epoch != epoch:  # Another iterator has told the dataset otherwise.
-                set_epoch(loader, epoch)
-                self._epoch = epoch
+    def batches(
+        self, loader: Any, epoch: int, requests: Callable[[], Iterable[Any]] | None, seeds: Any
+    ) -> Iterator[Any]:
+        """Those of `requests`, or else the loader's own. `seeds` has one for each, or is empty."""
+        if requests is not None and seeds and loader.num_workers:
+            loader.batch_sampler.requests = lambda: map(Seeded, requests(), seeds)
+        elif requests is not None:
+            loader.batch_sampler.requests = requests
+        with opened(collate.batches(loader)) as batches:
+            for batch in _seeded(batches, seeds) if seeds and not loader.num_workers else batches:
+                yield batch
+                if self._epoch != epoch:  # Another iterator has told the dataset otherwise.
+                    set_epoch(loader, epoch)
+                    self._epoch = epoch
 
     def close(self) -> None:
         while self._idle:
@@ -165,6 +186,8 @@ class Adapter(Producer):
     given: Any
     saved_name: str
     """Saved states hash it, so it never changes."""
+    batch_seed: int | None = None
+    """If set before `setup`, each batch's random numbers follow from it and the batch alone."""
 
     def info(self) -> dict[str, Any]:
         is_loader = _is_plain_loader(self.given)
@@ -188,17 +211,8 @@ class Batches(Adapter):
         return self.given
 
 
-class _Feed:
-    """A batch sampler that yields whatever the server last asked for."""
-
-    requests: Iterable[list[int]] = ()
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return iter(self.requests)
-
-
 class IndexedLoader(Adapter):
-    """A DataLoader whose order the server can cut and resume.
+    """A DataLoader whose batches the server can ask for in any order.
 
     It replays the draws that iterating the DataLoader would make, on copies of its generators,
     so any epoch has the shuffle and the worker seeds that it would have had.
@@ -242,14 +256,15 @@ class IndexedLoader(Adapter):
                     f"{epoch}. Keep its length, or give the DataLoader a sampler class of your "
                     "own, which is asked afresh for each epoch."
                 )
-            loader.batch_sampler.requests = requests
-            yield from self._loaders.batches(loader, epoch)
+            ours, theirs = tee(requests) if self.batch_seed is not None else ((), requests)
+            seeds = (derive_seed(self.batch_seed or 0, epoch, str(indices)) for indices in ours)
+            yield from self._loaders.batches(loader, epoch, lambda: theirs, ours and seeds)
 
     def close(self) -> None:
         self._loaders.close()
 
     def _copy(self) -> Any:
-        return _own(self.given, batch_sampler=_Feed(), generator=torch.Generator())
+        return _own(self.given, batch_sampler=Feed(), generator=torch.Generator())
 
     def _rewind(self) -> None:
         self._seeder = torch.Generator().set_state(self._initial[0])
@@ -280,7 +295,10 @@ class OrderedLoader(Adapter):
         self.given = loader
         batches: Any = loader.batch_sampler
         self._loaders = _Loaders(self._copy)
-        self._tapes: dict[int, Tape] | None = None
+        self._kept: dict[int, SampledIndices] = {}
+        self._in_use: set[int] = set()
+        self._sampled = 0
+        """The epochs that the sampler has been run for."""
         if type(batches) is BatchSampler:
             self.batch_size = batches.batch_size
             is_iterable = isinstance(loader.dataset, IterableDataset)
@@ -302,11 +320,51 @@ class OrderedLoader(Adapter):
         loader, self._seed = self.given, seed
         self._seeder = loader.generator or _generator(seed, "workers")
         self._sampler, self._batch_sampler = seeded(loader.sampler), seeded(loader.batch_sampler)
+        self._unused, self._kept, self._sampled = None, {}, 0
+        if self._has_lists():
+            with contextlib.suppress(Exception):  # It is then served as any other iterable is.
+                self._unused = self._copied((self._seeder, self._sampler, self._batch_sampler))
         self._loaders = _Loaders(self._copy)
 
     @property
     def can_repeat(self) -> bool:
-        """Whether an epoch is a bounded number of index lists."""
+        """Whether an epoch is a bounded number of index lists, which can be had again."""
+        return self._unused is not None
+
+    def keep_epochs(self, epochs: set[int]) -> None:
+        """If it `can_repeat`: keep these epochs' lists, in case its sampler does not."""
+        self._in_use = epochs
+
+    def order_checksum(self, epoch: int, count: int) -> int:
+        """Of a kept epoch's first index lists."""
+        return self._kept[epoch].checksum(count)
+
+    def batches(self, epoch: int, first: int = 0) -> Iterable[Any]:
+        is_new, seed = epoch not in self._kept, self.batch_seed
+        if self.can_repeat and is_new:
+            self._sample_up_to(epoch)
+        numbers = itertools.count(first)
+        seeds = () if seed is None else (derive_seed(seed, epoch, number) for number in numbers)
+        with self._loaders.borrow(epoch) as loader:
+            if not self.can_repeat:
+                loader.generator = self._seeder
+                if seed is not None and loader.num_workers:
+                    loader.generator = _generator(seed, f"workers {epoch}")
+                yield from self._loaders.batches(loader, epoch, None, seeds)
+                return
+            loader.generator = self._seeder if is_new else _generator(self._seed, f"again {epoch}")
+            kept = self._kept.setdefault(epoch, SampledIndices())
+
+            def requests() -> Iterator[Any]:  # A DataLoader may call it twice as it begins.
+                kept.rest = iter(self._batch_sampler) if is_new else kept.rest
+                return kept.read(first)
+
+            yield from self._loaders.batches(loader, epoch, requests, seeds)
+
+    def close(self) -> None:
+        self._loaders.close()
+
+    def _has_lists(self) -> bool:
         loader = self.given
         if isinstance(loader.dataset, IterableDataset) or not getattr(loader, "in_order", True):
             return False
@@ -315,33 +373,29 @@ class OrderedLoader(Adapter):
         except (TypeError, NotImplementedError):
             return False
 
-    def keep_epochs(self, epochs: set[int]) -> None:
-        """If it `can_repeat`: from now on, give these epochs in one order however often."""
-        self._tapes = {e: tape for e, tape in (self._tapes or {}).items() if e in epochs}
+    def _sample_up_to(self, epoch: int) -> None:
+        """Run the sampler through the epochs before, since each may advance its generator."""
+        for indices in self._kept.values():
+            indices.wind_to(2 * len(self.given))  # The sampler is about to start again.
+        self._kept = {e: kept for e, kept in self._kept.items() if e in self._in_use}
+        if any(map(has_set_epoch, wrapped_parts(self._batch_sampler, set()))):
+            return
+        if epoch < self._sampled:
+            self._seeder, self._sampler, self._batch_sampler = self._copied(self._unused)
+            self._sampled = 0
+        for passed in range(self._sampled, epoch):
+            # As a DataLoader draws its workers' seed, maybe from the sampler's own generator.
+            if not (passed and self.given.persistent_workers):
+                torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
+            deque(itertools.islice(self._batch_sampler, 2 * len(self.given)), maxlen=0)
+        self._sampled = epoch + 1
 
-    def order_digest(self, epoch: int, number: int) -> int:
-        """Of a kept epoch's index lists, up to a batch that has been made."""
-        return (self._tapes or {})[epoch].digest(number)
-
-    def batches(self, epoch: int, first: int = 0) -> Iterable[Any]:
-        tapes = {} if self._tapes is None else self._tapes
-        is_new = epoch not in tapes
-        for tape in tapes.values() if is_new else ():
-            tape.wind_to(2 * len(self.given))  # The sampler is about to start again.
-        with self._loaders.borrow(epoch) as loader:
-            loader.generator = self._seeder if is_new else _generator(self._seed, f"again {epoch}")
-            if self._tapes is not None:
-                taped = loader.batch_sampler
-                taped.tape, taped.first, taped.is_new = (
-                    tapes.setdefault(epoch, Tape()),
-                    first,
-                    is_new,
-                )
-            yield from self._loaders.batches(loader, epoch)
-
-    def close(self) -> None:
-        self._loaders.close()
+    def _copied(self, samplers: Any) -> Any:
+        return copy.deepcopy(samplers, {id(self.given.dataset): self.given.dataset})
 
     def _copy(self) -> Any:
-        batches = self._batch_sampler if self._tapes is None else Taped(self._batch_sampler)
-        return _own(self.given, sampler=self._sampler, batch_sampler=batches)
+        loader = _own(self.given, sampler=self._sampler, batch_sampler=self._batch_sampler)
+        if self.can_repeat:
+            return _with(loader, batch_sampler=Feed(self._batch_sampler))
+        # A worker that lived on would carry its random numbers from one epoch into the next.
+        return loader if self.batch_seed is None else _with(loader, persistent_workers=False)

@@ -1,7 +1,7 @@
 """Which samples a source makes, and in what order."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,73 +11,54 @@ from gensocket._base.seeds import derive_seed
 from gensocket._source.iterators import opened
 from gensocket.producer import Producer
 
-Lineage = tuple[tuple[int, tuple[int, ...]], ...]
-"""The cuts behind an epoch's order, as runs of (first epoch, cuts in batches).
-
-It reaches back to the last epoch without cuts, so with the seed it fixes the order.
-"""
+Cuts = tuple[tuple[int, tuple[int, ...]], ...]
+"""In states before version 3: where trainers joined, as runs of (first epoch, batch numbers)."""
 
 
 class Order:
-    """The index lists of each epoch.
+    """The index lists of each epoch."""
 
-    An epoch with cuts takes its ordinary shuffle and sorts it, stably, by the segment that each
-    sample was in during the epoch before. Whoever read from a cut to the end of that epoch then
-    finds exactly the samples that it lacks before the same cut of this one.
-    """
-
-    def __init__(
-        self, producer: Producer, seed: int, shuffle: Callable[[int], np.ndarray] | None = None
-    ) -> None:
+    def __init__(self, producer: Producer, seed: int) -> None:
         self._producer = producer
         self._seed = seed
-        self._shuffle = shuffle or self._own_shuffle
         self._latest: tuple[int, np.ndarray] | None = None
 
-    def requests(self, epoch: int, first: int = 0, lineage: Lineage = ()) -> Iterator[list[int]]:
+    def requests(self, epoch: int, first: int = 0) -> Iterator[list[int]]:
         """The epoch's index lists, from batch number `first` on."""
-        step, samples = self._producer.batch_size, epoch_size(self._producer)
-        numbers = itertools.count(first) if samples is None else range(first, -(-samples // step))
-        order = None
-        if samples is not None and self._producer.shuffle:
-            order = self._order(epoch, lineage)
-            self._latest = epoch, order
-        return (self.batch(number, order) for number in numbers)
+        step, size = self._producer.batch_size, epoch_size(self._producer)
+        if size is None:
+            return (list(range(at, at + step)) for at in itertools.count(first * step, step))
+        spans = (range(at, min(at + step, size)) for at in range(first * step, size, step))
+        if not self._producer.shuffle:
+            return map(list, spans)
+        order = self.shuffle(epoch)
+        return (order[span.start : span.stop].tolist() for span in spans)
 
-    def uncut(self, epoch: int) -> np.ndarray | None:
-        """The epoch's own shuffle, if it has one."""
-        is_shuffled = self._producer.shuffle and self._producer.size is not None
-        return self._shuffle(epoch) if is_shuffled else None
+    def shuffle(self, epoch: int) -> np.ndarray:
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = None  # So that two are not kept at once.
+            self._latest = epoch, self._own_shuffle(epoch)
+        return self._latest[1]
 
-    def batch(self, number: int, order: np.ndarray | None) -> list[int]:
-        """One of the index lists of an epoch with that order."""
-        step, samples = self._producer.batch_size, epoch_size(self._producer)
-        start, stop = number * step, (number + 1) * step
-        stop = stop if samples is None else min(stop, samples)
-        return list(range(start, stop)) if order is None else order[start:stop].tolist()
-
-    def forget(self) -> None:
-        """The next epoch asked for does not follow on from the last one."""
-        self._latest = None
-
-    def _order(self, epoch: int, lineage: Lineage) -> np.ndarray:
-        if not lineage:
-            return self._shuffle(epoch)
-        if self._latest is not None and self._latest[0] == epoch - 1:
-            return self._cut(epoch, self._latest[1], lineage[-1][1])
+    def with_cuts(self, batch: tuple[int, int], until: tuple[int, int], cuts: Cuts) -> np.ndarray:
+        """The samples from `batch` to `until`, in the orders that those cuts made."""
+        step, size, epoch = self._producer.batch_size, epoch_size(self._producer), batch[0]
+        order = self.shuffle(cuts[0][0] - 1 if cuts else epoch)
         # Segments keep their samples while the cuts stay, so each run's last epoch is enough.
-        order = self._shuffle(lineage[0][0] - 1)
-        lasts = [first - 1 for first, _ in lineage[1:]] + [epoch]
-        for last, (_, cuts) in zip(lasts, lineage, strict=True):
-            order = self._cut(last, order, cuts)
-        return order
+        lasts = [first - 1 for first, _ in cuts[1:]] + [epoch]
+        for last, (_, numbers) in zip(lasts, cuts, strict=False):
+            order = self._cut(last, order, numbers)
+        following = self._cut(epoch + 1, order, until[1:])[:size]
+        both = np.concatenate([order[:size], following])
+        return both[batch[1] * step : (until[0] - epoch) * len(following) + until[1] * step]
 
     def _cut(self, epoch: int, before: np.ndarray, cuts: tuple[int, ...]) -> np.ndarray:
+        """The epoch's shuffle, sorted by the segment that each sample was in the epoch before."""
         segment = np.empty(len(before), np.uint16)
         edges = [cut * self._producer.batch_size for cut in cuts]
         for number, samples in enumerate(np.split(before, edges)):
             segment[samples] = number
-        shuffled = self._shuffle(epoch)
+        shuffled = self.shuffle(epoch)
         return shuffled[np.argsort(segment[shuffled], kind="stable")]
 
     def _own_shuffle(self, epoch: int) -> np.ndarray:

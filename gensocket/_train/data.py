@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from gensocket._base.errors import ProducerError, UsageError
-from gensocket._share import hydra_job
 from gensocket._share.api import attach
-from gensocket._share.launch import Recipe
+from gensocket._share.launch import StreamConfig
 from gensocket._train.distill import Distill
 from gensocket._train.held_out import NoHeldOut, held_out_config
 from gensocket._train.sae import Autoencode
@@ -27,10 +26,10 @@ _Task = Task | Distill | Autoencode
 
 
 def training_stream(settings: Settings, device: torch.device) -> Consumer:
-    stream: Recipe | str = settings.name
+    stream: StreamConfig | str = settings.name
     if settings.producer is not None:
         seed, late_join = settings.data_seed or 0, settings.late_join
-        stream = Recipe(settings.producer, seed, settings.data_device, late_join=late_join)
+        stream = StreamConfig(settings.producer, seed, settings.data_device, late_join=late_join)
     elif not is_live(settings.name):
         log.warning(
             "Waiting for a stream named %r. Start it with `python -m gensocket name=%s`, or give "
@@ -42,9 +41,8 @@ def training_stream(settings: Settings, device: torch.device) -> Consumer:
     if settings.task not in _ON_OUTPUTS:
         return _attach(stream, settings, **options)
     # One model may feed many kinds of job, so look first, and copy only this one's fields.
-    if (job := hydra_job.current()) and job.roll_call and settings.min_consumers != 1:
-        job.roll_call.wait_for_earlier()
-    with _attach(stream, dataclasses.replace(settings, min_consumers=1), device="cpu") as look:
+    uncounted = dataclasses.replace(settings, min_consumers=settings.min_consumers and 1)
+    with _attach(stream, uncounted, device="cpu") as look:
         return _attach(
             stream, settings, fields=_fields(choose_task(settings, look.info)), **options
         )
@@ -87,10 +85,8 @@ def held_out(
     except NoHeldOut as reason:
         if settings.held_out and settings.eval_steps:
             raise UsageError(f"held_out gives no data that is held out: {reason}") from None
-        if (job := hydra_job.current()) and job.roll_call:
-            job.roll_call.answer()
         raise
-    recipe = Recipe(
+    recipe = StreamConfig(
         config, info["seed"], settings.data_device, slots=2, late_join=settings.late_join
     )
     say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
@@ -109,7 +105,7 @@ def held_out(
         raise NoHeldOut(f"split=test failed: {str(error).splitlines()[-1]}") from None
 
 
-def _attach(stream: Recipe | str, settings: Settings, **options: Any) -> Consumer:
+def _attach(stream: StreamConfig | str, settings: Settings, **options: Any) -> Consumer:
     return attach(
         stream,
         min_consumers=settings.min_consumers,

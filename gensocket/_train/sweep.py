@@ -41,7 +41,7 @@ class Sweep(Callback):
         with read_write(hydra):
             hydra.launcher.n_jobs = workers = min(jobs, cap)
             hydra.launcher.batch_size = "1"
-            # A wave starts when the one before has ended, on a stream that has rewound.
+            # A wave starts when the one before has ended, so that its jobs start together.
             hydra.sweeper.max_batch_size = min(hydra.sweeper.max_batch_size or jobs, workers)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
@@ -76,7 +76,6 @@ def run_job(config: DictConfig) -> float:
         log.error("#%d failed: %s", number, printable(text))
         return {"error": gist}
 
-    hydra_job.current()  # From here on, the job's mates hear of its end, however that comes.
     if hydra_job.launcher_pid():
         isolate.die_with_parent()
     result = isolate.isolated(attempt)

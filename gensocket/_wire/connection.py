@@ -35,7 +35,7 @@ _NOBLOCK = int(zmq.NOBLOCK)
 _ENDINGS = {
     "ended": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
     "stopped": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
-    "lost": (ProducerLost, "Stream {!r} came back, but this pass cannot be finished: {}."),
+    "lost": (ProducerLost, "Stream {!r} cannot go on from where this trainer was: {}."),
     "failed": (ProducerError, "The source of stream {!r} failed:\n{}"),
     "dropped": (ConsumerDropped, "Stream {!r} went on without this trainer. {}"),
     "refused": (UsageError, "Stream {!r} refused this trainer. {}"),

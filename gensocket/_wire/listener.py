@@ -18,7 +18,7 @@ import zmq
 from gensocket._base.errors import GensocketError
 from gensocket._base.forks import close_in_children
 from gensocket._base.limits import MAX_REQUEST_BYTES, MAX_TRAINERS
-from gensocket._schedule.members import Ending
+from gensocket._schedule.jobs import Ending
 from gensocket._wire import protocol
 from gensocket._wire.address import Address, Peer
 
@@ -115,11 +115,13 @@ class Listener:
         self._socket, self._is_lost = door, False
         log.warning("This stream's files in %s were deleted, and are back.", address.folder)
 
-    def send(self, client: Client, message: Any) -> None:
-        # A peer that cannot be reached has gone, which its door is about to tell.
-        with contextlib.suppress(zmq.ZMQError):
-            self._router.send(client.token, _MORE | _NOBLOCK)
-            self._router.send(protocol.encode(message), _NOBLOCK)
+    def send(self, message: Any, *clients: Client) -> None:
+        data = protocol.encode(message)
+        for client in clients:
+            # A peer that cannot be reached has gone, which its door is about to tell.
+            with contextlib.suppress(zmq.ZMQError):
+                self._router.send(client.token, _MORE | _NOBLOCK)
+                self._router.send(data, _NOBLOCK)
 
     def hand_over(self, client: Client, message: protocol.Handover, fd: int) -> None:
         try:

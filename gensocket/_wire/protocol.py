@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 
 from gensocket._memory.block import Region
-from gensocket._schedule.members import Ending, Position, Resume, Terms
-from gensocket._schedule.window import Mark, Traits
-from gensocket._source.order import Lineage
+from gensocket._schedule.jobs import Ending, ReadOptions
+from gensocket._schedule.position import BatchId, Had, SourceSpec
+from gensocket._source.order import Cuts
 
-VERSION = 2
+VERSION = 3
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -30,15 +30,15 @@ class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
 
 class Attach(_Message, frozen=True):
     label: str
-    terms: Terms
+    options: ReadOptions
     rank: int
 
 
 class Release(_Message, frozen=True):
-    """All before `mark` has been read. If `waiting`, the trainer has nothing left to read."""
+    """All before `batch` has been read. If `waiting`, the trainer has nothing left to read."""
 
     number: int
-    mark: Mark
+    batch: BatchId
     waiting: bool
     thread: int = 0
     """Tells which trainers are read by one thread, and so cannot wait for each other."""
@@ -52,6 +52,18 @@ class Query(_Message, frozen=True):
     pass
 
 
+class Remake(_Message, frozen=True):
+    """Make the first batch again, to tell a source that has changed from one that is random."""
+
+
+class Uncut(_Message, frozen=True):
+    """Which samples the pass of a state from before version 3 lacks, if its order had cuts."""
+
+    batch: BatchId
+    until: BatchId
+    cuts: Cuts
+
+
 # To the server, through the door
 
 
@@ -59,20 +71,26 @@ class Ask(_Message, frozen=True):
     """Start pass `number`. Messages about a pass carry its number, so stale ones are known."""
 
     number: int
-    resume: Resume | None
+    position: bytes
+    """The end of an encoded `Position`, whose start came in any `Part`s before."""
+    exact: bool
+    passes: int
     thread: int = 0
 
 
-class Saved(_Message, frozen=True):
-    """Part of an encoded `Resume` that may be too long for one packet. The next `Ask` takes it."""
+class Part(_Message, frozen=True):
+    """Some of a position that is too long for one packet."""
 
-    part: bytes
+    data: bytes
 
 
 class Stop(_Message, frozen=True):
-    position: Position | None
+    """The pass is over at `reached`, and the next will begin at `then`."""
+
+    reached: BatchId
+    then: BatchId
     finished: bool
-    borrowed: Mark | None
+    borrowed: BatchId | None
 
 
 class Fetch(_Message, frozen=True):
@@ -89,8 +107,14 @@ class Attached(_Message, frozen=True):
     pass
 
 
-class Description(_Message, frozen=True):
-    traits: Traits
+class Answer(_Message, frozen=True):
+    """To `Remake` or `Uncut`."""
+
+    value: int | Had | None
+
+
+class StreamInfo(_Message, frozen=True):
+    spec: SourceSpec
     size: int | None
     batches: int | None
     batch_size: int | None
@@ -99,23 +123,28 @@ class Description(_Message, frozen=True):
     run: str
     info: dict[str, Any]
     """Has `fields` once a batch has been made."""
+    first: int | None = None
+    """The checksum of the first batch, if the source seeks and that has been made."""
     whole: bool = False
     """With `fields`: whether the ranks of a job take whole batches in turn."""
 
 
 class Started(_Message, frozen=True):
+    """Each `Ready` from here on belongs to pass `number`."""
+
     number: int
-    position: Position
-    until: Mark | None
-    resumed: bool
-    partial: bool
+    moved_to: BatchId | None
+    is_drawn: bool
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
     """A batch in a slot, or with no slot the end of an epoch."""
 
-    mark: Mark
+    id: BatchId
     last: bool
+    before: int
+    checksum: int
+    """Of the epoch's batches, without and with it."""
     start: int
     """Samples before it in its epoch."""
     count: int = 0
@@ -126,18 +155,11 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     uncuttable: str = ""
     """Why it cannot be cut, if it cannot. The server says, so that all ranks decide alike."""
     samples: bytes = b""
-    """For an own-pace pass over a shuffled source: its indices, as int64."""
-    epoch: int = 0
-    """With `samples`: the source's epoch that it was made in."""
-    order: int = 0
-    """From a sequential source that seeks: a digest of its epoch's indices, up to its own."""
+    """If the source draws: its indices, as int64."""
 
 
 class Ready(_Message, frozen=True):
-    number: int
     records: list[Record]
-    lineages: dict[int, Lineage]
-    """For each epoch that this is the pass's first news of."""
 
 
 class Warn(_Message, frozen=True):
@@ -173,9 +195,9 @@ class Farewell(_Message, frozen=True):
     text: str
 
 
-Request = Attach | Release | Peek | Query
-DoorRequest = Ask | Saved | Stop | Fetch
-Reply = Attached | Description | Started | Ready | Warn | Peeked | Report
+Request = Attach | Release | Peek | Query | Remake | Uncut
+DoorRequest = Ask | Part | Stop | Fetch
+Reply = Attached | Answer | StreamInfo | Started | Ready | Warn | Peeked | Report
 DoorReply = Handover | Farewell
 
 encode = msgspec.msgpack.encode

@@ -173,7 +173,7 @@ def test_own_pace_waits_for_no_machine_and_holds_none_up(processes, cluster, thr
             firsts = [read(own, 1), read(waiting := iter(waiter), 1)]
             _, waited = (first.result(DEADLINE) for first in firsts)
             # The trainer on b stands still, and keeps the batches that were made for it.
-            assert_same(read(own).result(DEADLINE), wanted[1])
+            assert_same(read(own).result(DEADLINE), wanted[0])
             waited += read(waiting, 5).result(DEADLINE)
             assert cluster.status()["batches_made_again"] == 0
 

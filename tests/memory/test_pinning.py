@@ -9,7 +9,7 @@ from machines import BATCHES, WHOLE, OnDevice, serve, train
 from sources import indices, read_passes, take
 
 from gensocket import Consumer, Server
-from gensocket._client.inbox import PassReader
+from gensocket._client.reader import PassReader
 from gensocket._memory import flat, pinning, runtime
 from gensocket._memory.copy import Copier
 from gensocket._memory.shm import SharedMemory

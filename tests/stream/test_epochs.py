@@ -74,8 +74,8 @@ def test_a_late_joiner_starts_at_once_and_costs_no_second_load(tmp_path, workers
         assert server.wait(DEADLINE)
     assert all(len(set(samples)) == len(samples) == size for samples in passes)
     loads = [line.split() for line in log.read_text().splitlines()]
-    # Two epochs, and the stretch before the cut, which the stream reaches after the first trainer.
-    assert 2 * size < len(loads) <= 2 * size + (20 + 2 * workers) * 8
+    # Two epochs, and what the late one reads after the first has finished.
+    assert 2 * size < len(loads) <= 2 * size + (24 + 4 * workers) * 8
     assert ({int(pid) for _, pid in loads} == {os.getpid()}) == (workers == 0)
 
 

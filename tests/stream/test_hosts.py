@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import gensocket
 from gensocket import Consumer, GensocketError, Server
 from gensocket._base.limits import MAX_TRAINERS
-from gensocket._schedule.members import Resume, Terms
+from gensocket._schedule.jobs import ReadOptions
+from gensocket._schedule.position import Had, Position
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
 
@@ -175,15 +176,18 @@ def test_garbage_on_either_socket_harms_no_one(stream_dir):
     "message",
     [
         protocol.Fetch(10**9, True),
-        protocol.Stop(((10**9, -4), -1), True, (3, 3)),
-        protocol.Ask(1, Resume(((0, 10**6), 0), None, (), 0)),
-        protocol.Ask(1, Resume(((-5, -5), 0), (9, 9), ((4, (-1, 10**9)),), -1)),
+        protocol.Stop((10**9, -4), (-1, -1), True, (3, 3)),
+        protocol.Ask(1, protocol.encode(Position((0, 10**6))), True, 0),
+        protocol.Ask(1, protocol.encode(Position((-5, -5))), True, -1),
+        protocol.Ask(1, protocol.encode(Position((0, 1), had=Had(b"no", (10**9,)))), True, 0),
+        protocol.Ask(1, b"\xc1", False, 0),
+        protocol.Uncut((0, -1), (9, 9), ((-4, (-1, 10**9)),)),
     ],
 )
 def test_well_formed_nonsense_harms_no_one(message):
     with Server(Numbers()):
         with contextlib.closing(Connection("default", 0)) as link:
-            link.request(protocol.Attach("odd", Terms(), 0), protocol.Description, DEADLINE)
+            link.request(protocol.Attach("odd", ReadOptions(), 0), protocol.StreamInfo, DEADLINE)
             link.tell(message)
             with contextlib.suppress(GensocketError):
                 for _ in range(5):

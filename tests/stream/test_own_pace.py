@@ -143,7 +143,7 @@ def test_trainers_a_moment_apart_share_one_pass(shuffle):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("options", [{}, {"batch_size": 5}, {"steps_per_epoch": 7}])
-def test_it_resumes_beside_others_and_on_a_new_server(shuffle, options, caplog):
+def test_it_resumes_beside_others_and_on_a_new_server(shuffle, options):
     def rest(loader, had):
         got = []
         while len(had + got) < 203:
@@ -163,10 +163,9 @@ def test_it_resumes_beside_others_and_on_a_new_server(shuffle, options, caplog):
     with Server(Numbers(203, shuffle=shuffle)), own(**options) as loader:
         loader.load_state_dict(state)
         assert sorted(had + rest(loader, had)) == ALL
-    assert state["version"] == 1 + shuffle and "resume" not in caplog.text
 
 
-def test_a_long_state_resumes_and_a_waiting_trainer_says_that_it_cannot_use_it(caplog):
+def test_a_long_state_resumes_in_either_order():
     source = Numbers(1_200_000, batch_size=100_000, width=1)
     with Server(source, slots=1):
         with own() as loader:
@@ -175,9 +174,9 @@ def test_a_long_state_resumes_and_a_waiting_trainer_says_that_it_cannot_use_it(c
             batches.close()
             loader.load_state_dict(state)
             assert len(set(had + (rest := indices(loader)))) == len(had + rest) == source.size
-        with Consumer() as loader:
+        with Consumer(order="fixed") as loader:
             loader.load_state_dict(state)
-            assert len(list(loader)) == 12 and "on_lag='own_pace'" in caplog.text
+            assert sorted(indices(loader)) == sorted(rest)
 
 
 def test_a_break_is_followed_by_a_whole_pass():

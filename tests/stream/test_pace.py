@@ -73,7 +73,7 @@ def test_within_grace_a_trainer_keeps_its_place():
 
 
 def test_max_stall_drops_only_a_trainer_that_makes_others_wait(processes):
-    with Server(Numbers(1000), max_stall=0.3, slots=2):
+    with Server(Numbers(1000, shuffle=False), max_stall=0.3, slots=2):
         stalled = processes.call(read_then_wait, 3)
         stalled.receive()
         uptime = status()["uptime"]

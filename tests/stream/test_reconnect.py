@@ -81,12 +81,12 @@ def test_every_pass_is_whole(restart, kind, options):
 
 @pytest.mark.parametrize("kind", ["shuffled", "set_epoch", "sequential"])
 def test_a_late_trainer_keeps_the_others_batches(restart, kind):
-    restart(SOURCES[kind](), min_consumers=2)
+    restart(SOURCES[kind](), min_consumers=2, seed=0)
     with trainer() as early, trainer() as late:
         one, other = iter(early), iter(late)
         started = in_thread(take, one, 5)
         theirs, ours = indices(take(other, 2)), indices(started())
-        restart(SOURCES[kind]())
+        restart(SOURCES[kind](), seed=0)
         ours += indices(take(one, 19))
         rest = in_thread(lambda: indices(other) + indices(late))
         theirs_too = in_thread(lambda: indices(one) + indices(early))
@@ -103,7 +103,7 @@ def test_trainers_epochs_apart_get_their_samplers_orders_back(restart):
         assert sorted(ours + indices(one)) == sorted(theirs + indices(other)) == ALL
 
 
-def test_a_pass_with_a_cut_is_finished(restart):
+def test_a_late_joiners_pass_is_finished(restart):
     restart(Numbers(203))
     with trainer() as first, trainer() as joiner:
         one = iter(first)
@@ -111,7 +111,7 @@ def test_a_pass_with_a_cut_is_finished(restart):
         theirs = indices(take(other := iter(joiner), 2))
         restart(Numbers(203))
         ours += indices(one)
-        following = indices(take(one := iter(first), 16))  # Past the cut, which was not made.
+        following = indices(take(one := iter(first), 16))
         rest = in_thread(indices, other)
         assert sorted(following + indices(one)) == sorted(ours) == ALL
         first.close()
@@ -197,7 +197,8 @@ def test_the_hook_replaces_a_killed_server(processes, restart):
         (Numbers(203), Numbers(200), GensocketError, "other data: its size was 203, and is 200"),
         (Numbers(203), Numbers(203, shuffle=False), GensocketError, "other data"),
         (Sequential(False), Sequential(False), ProducerLost, "other batches"),
-        (sampled(random.sample(ALL, 203)), sampled(ALL), ProducerLost, "other batches"),
+        (sampled(ALL[:8] + ALL[:7:-1]), sampled(ALL), ProducerLost, "other batches"),
+        (sampled(ALL[::-1]), sampled(ALL), GensocketError, "first batch has other values"),
         (Numbers(203), None, ProducerLost, "no other came within 0.3 s"),
     ],
 )

@@ -17,6 +17,7 @@ def as_batch(samples):
 
 SOURCES = {
     "producer": Numbers,
+    "sequential": lambda: [as_batch(list(range(at, at + 8))) for at in range(0, 96, 8)],
     "ordered": lambda: Numbers(shuffle=False),
     "dataloader": lambda: DataLoader(range(100), 8, True, collate_fn=as_batch),
     "seeded": lambda: DataLoader(
@@ -47,21 +48,14 @@ def test_a_restarted_job_goes_on_exactly(caplog, source, batch_size, steps):
 
 
 @pytest.mark.parametrize("steps", [3, 18, 22])
-def test_a_late_joiner_resumes_with_its_cut(steps):
-    with Server(Numbers(200), slots=2), Consumer() as early, Consumer() as late:
-        batches = iter(early)
-        take(batches, 7)
-        joined = iter(late)
-        next(joined)
-        early.close()
-        list(joined), list(late)
-        joined = iter(late)
-        before = indices(take(joined, steps))
+def test_a_late_joiner_resumes_with_what_it_lacks(steps):
+    with Server(Numbers(200), slots=2), Consumer() as early, Consumer(batch_size=7) as late:
+        take(batches := iter(early), 7)
+        before = indices(take(late, steps))
         state = late.state_dict()
-        expected = [indices(joined), indices(late)]
-    assert state["cuts"] and sorted(before + expected[0]) == list(range(200))
+        batches.close()
     with Server(Numbers(200)), restored(state) as loader:
-        assert [indices(loader), indices(loader)] == expected
+        assert sorted(before + indices(loader)) == sorted(indices(loader)) == list(range(200))
 
 
 def test_all_the_ranks_and_trainers_of_a_job_resume_together(caplog):
@@ -82,32 +76,59 @@ def saved_after(source, steps, **options):
         return loader.state_dict()
 
 
-def test_beside_a_trainer_elsewhere_it_warns_and_gets_a_whole_pass(caplog):
-    state = saved_after(Numbers(400), 30)
-    with Server(Numbers(400), slots=2), Consumer(grace=0) as other, restored(state) as loader:
-        batches = iter(other)
-        head = take(batches, 3)
-        resumed = iter(loader)
-        first = take(resumed, 1)
-        rest = in_thread(indices, batches)
-        assert sorted(indices(first) + indices(resumed)) == list(range(400))
-        assert sorted(indices(head) + rest()) == list(range(400))
-    assert "other trainers are elsewhere" in caplog.text
+@pytest.mark.parametrize("seed", [None, 0])
+def test_beside_a_trainer_elsewhere_it_gets_just_what_it_lacks(seed):
+    with Server(Numbers(400), seed=seed), Consumer() as loader:
+        had, state = indices(take(loader, 30)), loader.state_dict()
+    with Server(Numbers(400), seed=seed, slots=2), Consumer(grace=0) as other:
+        head = take(batches := iter(other), 3)
+        assert sorted(had + indices(restored(state))) == list(range(400))
+        assert sorted(indices(head) + indices(batches)) == list(range(400))
+
+
+def listed(first):
+    return [as_batch([n]) for n in range(first, first + 100)]
+
+
+def loaded(first):
+    return DataLoader(range(first, first + 100), 8, True, collate_fn=as_batch)
 
 
 @pytest.mark.parametrize(
     ("before", "after", "seed", "why"),
     [
-        (Numbers(), Numbers(), 1, "another source"),
-        (Numbers(), Numbers(batch_size=10), 0, "another source"),
-        (*[[as_batch([n]) for n in range(100)]] * 2, 0, "cannot seek"),
+        (Numbers(), Numbers(), 1, "another source, size, order or seed"),
+        (Numbers(), Numbers(batch_size=10), None, "batch size was 8, and is 10"),
+        (loaded(0), loaded(1000), None, "its data has changed"),
+        (listed(0), listed(1), None, "gave other batches"),
+        (listed(0), [*listed(0)[:2], as_batch(list(range(98)))], None, "gave other batches"),
     ],
 )
-def test_where_it_cannot_resume_it_warns_and_starts_afresh(caplog, before, after, seed, why):
-    state = saved_after(before, 3)
-    with Server(after, seed=seed), restored(state) as loader:
-        assert sorted(indices(loader)) == list(range(100))
-    assert why in caplog.text
+def test_a_resume_that_cannot_be_exact_is_an_error(before, after, seed, why):
+    state = saved_after(before, 5)
+    with Server(after, seed=seed), pytest.raises(gensocket.GensocketError, match=why):
+        list(restored(state))
+
+
+def test_changed_data_is_accepted_on_request_and_random_data_is_no_change():
+    class Noisy(Numbers):
+        def make(self, indices, epoch):
+            return super().make(indices, epoch) | {"noise": torch.rand(len(indices))}
+
+    state = saved_after(loaded(0), 5)
+    with Server(loaded(1000)):
+        assert len(indices(restored(state | {"checksums": None}))) == 60
+    state = saved_after(Noisy(), 5)
+    with Server(Noisy()):
+        assert len(indices(restored(state))) == 60
+
+
+def test_a_generator_is_wound_on_but_cannot_go_back():
+    state = saved_after(iter(listed(0)), 20)
+    with Server(iter(listed(0))):
+        assert indices(take(restored(state), 30)) == list(range(20, 50))
+        with pytest.raises(gensocket.GensocketError, match="has passed that place"):
+            list(restored(state))
 
 
 class Counting(gensocket.Producer):
@@ -132,24 +153,13 @@ def test_an_endless_stream_never_repeats_for_a_resumed_trainer(before, after, co
         assert indices(take(loader, 4)) == list(range(505, 525))
 
 
-@pytest.mark.parametrize("stays", [True, False])
-def test_a_resume_far_ahead_waits_for_a_bystander_and_says_why(caplog, stays):
+def test_a_resume_far_ahead_waits_for_no_one_and_moves_no_one():
     state = saved_after(Numbers(None), 100)
-    with (
-        Server(source := Numbers(None)),
-        Consumer() as bystander,
-        restored(state, grace=0) as loader,
-    ):
-        batches = iter(bystander)
-        seen = take(batches, 3)
-        resumed = in_thread(take, loader, 2)
-        until_waiting()
-        seen += take(batches, 120 if stays else 20)
-        bystander.close()
-        assert indices(seen) == list(range(8 * len(seen)))
-        assert indices(resumed()) == list(range(800, 816))
-    assert ((0, 400) in source.made) == stays
-    assert "to its place at batch 100, since a jump would take samples from" in caplog.text
+    with Server(source := Numbers(None)), Consumer() as bystander, restored(state) as loader:
+        seen = take(batches := iter(bystander), 3)
+        assert indices(take(loader, 2)) == list(range(800, 816))
+        assert indices(seen + take(batches, 20)) == list(range(184))
+    assert (0, 400) not in source.made
 
 
 @pytest.mark.parametrize("source", [lambda: Numbers(None), Counting])
@@ -188,7 +198,7 @@ def test_a_version_1_state_still_resumes(caplog):
 @pytest.mark.parametrize(
     ("state", "words"),
     [
-        ({**VERSION_1, "version": 3}, "Upgrade gensocket"),
+        ({**VERSION_1, "version": 4}, "Upgrade gensocket"),
         ({**VERSION_1, "batch": -1}, r"not what Consumer.state_dict"),
         ({"model": 1}, r"not what Consumer.state_dict"),
         (None, r"not what Consumer.state_dict"),

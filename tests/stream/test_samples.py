@@ -179,9 +179,9 @@ def job(states=(None,) * 3, **options):
 @pytest.mark.parametrize(
     ("collate", "options", "steps", "served"),
     [
-        (boxed, {}, [3, 3, 3], 36),
+        (boxed, {}, [4, 4, 4], 43),
         (padded, {}, [4, 4, 4], 43),
-        (stacked, {}, [4, 4, 4], 42),
+        (stacked, {}, [4, 4, 4], 43),
         (padded, {"drop_last": True}, [3, 3, 3], 36),
         (boxed, {"keep_tail": True}, [4, 4, 3], 43),
         (padded, {"keep_tail": True}, [4, 4, 4], 43),
@@ -192,7 +192,9 @@ def test_ranks_share_any_batches(collate, options, steps, served, batch_size):
     with Server(DataLoader(range(43), 4, collate_fn=collate), slots=2, rows_are_samples=True):
         results = job(batch_size=batch_size, **options)
     assert [length for length, _, _ in results] == [len(got) for _, got, _ in results] == steps
-    assert sorted(n for _, got, _ in results for step in got for n in step) == list(range(served))
+    found = [n for _, got, _ in results for step in got for n in step]
+    assert sorted(set(found)) == list(range(served))
+    assert len(found) - served <= (0 if options else 4), "only a last step is padded"
 
 
 @pytest.mark.parametrize(("size", "steps"), [(1, [1, 0, 0]), (7, [2, 1, 1]), (8, [2, 2, 1])])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from sources import Numbers, in_thread, indices, read_passes, read_then_wait, take, until_waiting
+from sources import Numbers, in_thread, indices, read_passes, read_then_wait, take
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 import gensocket
@@ -20,9 +20,9 @@ def read_steps(passes=1, **options):
 
 @pytest.mark.parametrize(
     ("size", "batch_size", "drop_last", "served"),
-    [(101, 5, False, 99), (101, None, False, 99), (92, 5, False, 90), (101, 5, True, 90)],
+    [(101, 5, False, 101), (101, None, False, 101), (91, 5, False, 91), (101, 5, True, 90)],
 )
-def test_ranks_get_disjoint_samples_and_equal_steps(caplog, size, batch_size, drop_last, served):
+def test_ranks_get_every_sample_and_equal_steps(size, batch_size, drop_last, served):
     options = {"batch_size": batch_size, "drop_last": drop_last, "job": "a"}
     with Server(Numbers(size), slots=2):
         ranks = [in_thread(read_steps, 2, shard=(rank, 3), **options) for rank in range(3)]
@@ -31,8 +31,7 @@ def test_ranks_get_disjoint_samples_and_equal_steps(caplog, size, batch_size, dr
         shapes = [[len(step) for step in passes[number]] for _, passes in results]
         assert shapes[0] == shapes[1] == shapes[2] and len(shapes[0]) == results[0][0]
         samples = [index for _, passes in results for step in passes[number] for index in step]
-        assert len(samples) == len(set(samples)) == served
-    assert ("Dropped 2 samples" in caplog.text) != drop_last
+        assert (len(set(samples)), len(samples)) == (served, served + -served % 3)
 
 
 def test_a_job_joins_late_as_one_and_gets_a_whole_epoch():
@@ -40,8 +39,6 @@ def test_a_job_joins_late_as_one_and_gets_a_whole_epoch():
         batches = iter(early)
         take(batches, 7)
         ranks = [in_thread(read_passes, shard=(rank, 2), job="a") for rank in range(2)]
-        until_waiting(2)
-        list(batches)
         assert sorted(ranks[0]()[0] + ranks[1]()[0]) == list(range(200))
 
 
@@ -112,7 +109,8 @@ def test_a_torchrun_job_and_a_single_trainer_share_a_stream(processes, tmp_path)
     assert "shard='auto'" in refusal and "shard=False" in refusal
     for number in range(2):
         assert sorted(single[number]) == list(range(203))
-        assert (first[number], second[number]) == (single[number][:202:2], single[number][1::2])
+        padded = single[number][1::2] + single[number][193:194]
+        assert (first[number], second[number]) == (single[number][::2], padded)
 
 
 class Strided(IterableDataset):

@@ -13,7 +13,7 @@ from sweep_producers import starts, stop_shared_streams
 
 import gensocket
 from gensocket._memory import runtime
-from gensocket._share.launch import Recipe
+from gensocket._share.launch import StreamConfig
 from gensocket.status import streams
 
 TRACED = {"_target_": "sweep_producers.Traced"}
@@ -64,6 +64,21 @@ def test_with_reconnect_a_dead_producer_is_started_again(tmp_path):
     assert len(starts(tmp_path)) == 2
 
 
+def test_a_run_never_gets_a_producer_of_older_code(tmp_path):
+    def first_value(value):
+        (tmp_path / "values.py").write_text(f"VALUE = {value}")
+        with gensocket.share({"_target_": "mine.Mine"}) as loader:
+            return next(iter(loader)), loader.info["name"]
+
+    (tmp_path / "mine.py").write_text(
+        "import gensocket\nclass Mine(gensocket.Producer):\n"
+        "    def batches(self, epoch):\n        import values\n        yield values.VALUE"
+    )
+    (old, _), (new, name) = first_value(1), first_value(22)
+    with gensocket.share({"_target_": "mine.Mine"}) as loader:
+        assert (old, new, loader.info["name"]) == (1, 22, name)
+
+
 def test_a_job_that_races_the_exit_starts_the_producer_again(tmp_path):
     with gensocket.share(TRACED) as loader:
         old = loader.info["pid"]
@@ -92,24 +107,28 @@ def test_start_up_errors_reach_every_job(processes, fail, count, words):
 
 def test_the_name_follows_all_that_decides_the_data(tmp_path, monkeypatch):
     config = TRACED | {"extra": {"size": 3, "root": "data"}}
-    name = Recipe(config, 0, None).name
+    name = StreamConfig(config, 0, None).name
     written_otherwise = OmegaConf.create(
         {"n": 3, "producer": {"extra": {"root": Path("data"), "size": "${n}"}, **TRACED}}
     )
-    assert Recipe(written_otherwise.producer, 0, None).name == name
-    assert Recipe(config, 0, torch.device("cpu")).name == Recipe(config, 0, "cpu").name == name
+    assert StreamConfig(written_otherwise.producer, 0, None).name == name
+    assert (
+        StreamConfig(config, 0, torch.device("cpu")).name
+        == StreamConfig(config, 0, "cpu").name
+        == name
+    )
 
-    others = [Recipe(config, 1, None), Recipe(TRACED, 0, None)]
-    others.append(Recipe(config, 0, None, late_join=False))
+    others = [StreamConfig(config, 1, None), StreamConfig(TRACED, 0, None)]
+    others.append(StreamConfig(config, 0, None, late_join=False))
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "any_gpu", lambda: True)
-        others.append(Recipe(config, 0, None))
-    others.append(Recipe(TRACED | {"extra": {"size": "3", "root": "data"}}, 0, None))
+        others.append(StreamConfig(config, 0, None))
+    others.append(StreamConfig(TRACED | {"extra": {"size": "3", "root": "data"}}, 0, None))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", "/another/python")
-        others.append(Recipe(config, 0, None))
+        others.append(StreamConfig(config, 0, None))
     monkeypatch.chdir(tmp_path.parent)
-    others.append(Recipe(config, 0, None))
+    others.append(StreamConfig(config, 0, None))
     assert len({name, *(other.name for other in others)}) == 1 + len(others)
 
 

@@ -12,9 +12,9 @@ from sweep_producers import starts, stop_shared_streams
 import gensocket
 from gensocket import Consumer, Server
 from gensocket._memory import runtime
-from gensocket._schedule.members import Cohort, Terms
+from gensocket._schedule.jobs import Cohort, ReadOptions
+from gensocket._schedule.position import Position, SourceSpec
 from gensocket._schedule.scheduler import Rules, Scheduler
-from gensocket._schedule.window import Traits
 from gensocket.status import streams
 
 TRACED = {"_target_": "sweep_producers.Traced"}
@@ -129,28 +129,26 @@ def test_ranks_that_would_wait_for_ever_are_told(processes, tmp_path, options, w
 
 def test_a_rank_that_attaches_again_is_not_counted_as_gone():
     scheduler = Scheduler(Rules(slots=2))
-    scheduler.ready(Traits())
+    scheduler.ready(SourceSpec())
     for rank in range(2):
         cohort = Cohort("wave", 2, 60, ticket=f"rank {rank}")
-        scheduler.attach(rank, "before the group", Terms(cohort=cohort))
-        scheduler.attach(10 + rank, "job", Terms(cohort=cohort, job="j", world_size=2), rank)
+        scheduler.attach(rank, "before the group", ReadOptions(cohort=cohort))
+        scheduler.attach(10 + rank, "job", ReadOptions(cohort=cohort, job="j", world_size=2), rank)
         scheduler.detach(rank)
-        scheduler.ask(10 + rank, now=0)
+        scheduler.ask(10 + rank, 0, Position(), exact=True)
     assert scheduler.advance(0) == []
-    scheduler.attach(20, "other", Terms(cohort=Cohort("wave", 2, 60, ticket="other")))
-    scheduler.ask(20, now=0)
-    assert {start.reader for start in scheduler.advance(0)} == {10, 11, 20}
+    scheduler.attach(20, "other", ReadOptions(cohort=Cohort("wave", 2, 60, ticket="other")))
+    scheduler.ask(20, 0, Position(), exact=True)
+    assert {start.rank for start in scheduler.advance(0)} == {10, 11, 20}
 
 
-def test_without_late_joins_an_overlapping_run_leaves_the_order_alone():
+def test_overlapping_runs_each_get_what_a_lone_one_would():
     with Server(Numbers(200)), Consumer() as alone:
-        expected = [indices(alone) for _ in range(3)]
+        expected = [indices(alone) for _ in range(2)]
     config = {"_target_": "sources.Numbers", "size": 200}
-    first, second = (gensocket.share(config, late_join=False) for _ in range(2))
-    with first, second:
-        batches = iter(first)
-        head = take(batches, 7)
+    with gensocket.share(config) as first, gensocket.share(config) as second:
+        head = take(batches := iter(first), 7)
         overlapping = in_thread(lambda: [indices(second), indices(second)])
-        until_waiting(1, first.info["name"])
-        assert [indices(head) + indices(batches), indices(first), indices(first)] == expected
-        assert overlapping() == expected[1:]
+        assert [indices(head) + indices(batches), indices(first)] == expected
+        first.close()
+        assert overlapping() == expected

@@ -1,373 +1,278 @@
-"""A model of a stream around the real scheduler, driven through one seeded random history.
+"""Random histories for the pure scheduler: a model source, and jobs that check all they get."""
 
-Messages to readers wait in queues, the producer takes its time, and slots are cells that really
-get overwritten, so a wrong decision shows as a wrong sample or as a stream that stands still.
-"""
-
-import itertools
 import random
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections import Counter, deque
 
 import numpy as np
 
-from gensocket import Producer
-from gensocket._client.state import lineage_at
-from gensocket._schedule.members import Deliver, Dismiss, Resume, Start, Terms
+from gensocket._client.tracker import Tracker
+from gensocket._schedule.jobs import Deliver, Dismiss, ReadOptions, Start
+from gensocket._schedule.position import Position, SourceSpec
 from gensocket._schedule.scheduler import Rules, Scheduler
-from gensocket._schedule.window import Traits
-from gensocket._source.order import Order, epoch_size
+from gensocket._schedule.slots import Batch
+from gensocket._wire.protocol import Record
+
+KINDS = ("shuffled", "shuffled", "in order", "endless", "sequential", "one-shot")
 
 
-class Violation(AssertionError):
+class Violation(Exception):
     pass
 
 
-def require(condition, rule):
+def check(condition, what):
     if not condition:
-        raise Violation(rule)
+        raise Violation(what)
 
 
-@dataclass(eq=False)
-class Cell:
-    samples: list | None = None
+class Source:
+    """It reads `depth` draws ahead. A sequential one ends with a marker, and cannot seek."""
+
+    def __init__(self, kind, size, batch_size, depth, seeded):
+        endless, indexed = kind == "endless", kind not in ("sequential", "one-shot")
+        self.size, self.step, self.depth = 10**9 if endless else size, batch_size, depth
+        self.spec = SourceSpec(
+            indexed=indexed,
+            seeks=indexed,
+            repeats=indexed,
+            endless=endless,
+            one_shot=kind == "one-shot",
+            draws=kind == "shuffled",
+            samples=size * (not endless),
+            size=size * (not endless),
+            batches=-(-size // batch_size) * (indexed and not endless),
+            batch_size=batch_size,
+            seeded=seeded and kind != "one-shot",
+        )
+        self.made = 0
+        self.run, self.asked = None, deque()
+
+    def order(self, epoch):
+        return np.random.default_rng(epoch).permutation(self.size)
+
+    def samples(self, id):
+        span = range(id[1] * self.step, min((id[1] + 1) * self.step, self.size))
+        return self.order(id[0])[span] if self.spec.draws else np.array(span, np.int64)
+
+    def make(self, task, scheduler, rng):
+        if task.is_drawn:
+            self.asked = self.asked if self.run == task.id else deque()
+            self.run, order = task.id, self.order(task.id[0])
+            while len(self.asked) < self.depth and (one := scheduler.supply.draw(task.id, order)):
+                self.asked.append(one.samples)
+            return self.asked and Batch(task.id, payload=self.asked.popleft().tolist())
+        (epoch, number), samples = task.id, self.samples(task.id)
+        if self.spec.indexed:
+            batch = Batch(task.id, number + 1 == self.spec.batches, samples=samples)
+        elif rng.random() < 0.2:
+            return None  # It is making its way there.
+        else:
+            before = number and hash((epoch, number)) % 2**32
+            batch = Batch(task.id, not len(samples), before, hash((epoch, number + 1)) % 2**32)
+        batch.payload = samples.tolist() or None
+        return batch
 
 
-@dataclass(eq=False)
-class Rank:
-    id: int
-    job: "Job"
-    inbox: deque = field(default_factory=deque)
-    state: str = "idle"
-    start: Start | None = None
-    mark: tuple = (0, 0)
-    samples: list = field(default_factory=list)
-    lineages: dict = field(default_factory=dict)
-    steps: int = 0
-    passes: list = field(default_factory=list)
-    borrowed: tuple | None = None
-    newest: int = -1
-    epoch: int = 0
-
-
-@dataclass(eq=False)
 class Job:
-    terms: Terms
-    goal: int
-    borrows: bool
-    breaks: dict
-    """After how many steps some passes are abandoned."""
-    ranks: list = field(default_factory=list)
-    saved: tuple | None = None
-    broken: bool = False
-    lapsed: set = field(default_factory=set)
-    """The passes before which its own grace ran out."""
+    """Its ranks read the same batches, each at its own speed. The first keeps the position."""
+
+    def __init__(self, ids, options, fixed):
+        self.ids, self.options, self.fixed = ids, options, fixed
+        self.position, self.is_foreign, self.passes = Position(), False, 0
+        self.got = []
+        """The samples of its pass, which it takes along when it resumes."""
+        self.reset()
+
+    def reset(self):
+        self.phase = dict.fromkeys(self.ids, "idle")
+        self.told = {id: deque() for id in self.ids}
+        self.next, self.steps = {}, {}
 
 
 class History:
     def __init__(self, seed):
-        rng = self.rng = random.Random(seed)
-        self.kind = rng.choice(["shuffled"] * 4 + ["ordered", "unsized", "endless", "one-shot"])
-        source = self.source = Producer()
-        source.batch_size = rng.randint(1, 5)
-        source.size = None if self.kind == "endless" else rng.randint(5, 40)
-        source.shuffle = self.kind == "shuffled"
-        source.drop_last = rng.random() < 0.2
-        self.order = Order(source, seed, lambda epoch: _shuffle(seed, epoch, source.size))
-        self.rules = Rules(
-            slots=rng.randint(1, 6),
-            epochs=rng.choice([None, None, 1, 3]),
-            min_consumers=rng.choice([1, 1, 2]),
-            start_timeout=2,
-            max_stall=rng.choice([None, None, 3]),
-            rewind=rng.random() < 0.2,
-        )
-        self.scheduler = Scheduler(self.rules)
-        self.traits = self.describe()
-        self.ranks = {}
-        self.skipped_to = None
-        self.on_cluster = self.traits.indexed and not self.rules.rewind and seed % 4 == 0
-        self.scheduler.keep_open(self.on_cluster)
-        if self.on_cluster and rng.random() < 0.3:
-            self.skip()
-        self.scheduler.ready(self.traits)
-        self.cells = defaultdict(Cell)
-        self.ids = itertools.count()
-        self.task = self.opened = self.requests = None
-        self.now = 0.0
-        self.whole_passes = self.cut_passes = self.resumed_passes = self.far_resumes = 0
+        self.rng = rng = random.Random(seed)
+        shape = rng.randint(5, 60), rng.randint(1, 6), rng.choice([1, 1, 3, 9]), rng.random() < 0.5
+        self.source = Source(rng.choice(KINDS), *shape)
+        self.spec = self.source.spec
+        self.rules = Rules(rng.choice([1, 2, 4, 8]), max_stall=rng.choice([None, None, 1]))
+        self.jobs, self.saved, self.counts = [], [], Counter()
+        self.ids = iter(range(10**6))
+        self.serve()
 
-    def describe(self):
-        return Traits(
-            indexed=self.kind in ("shuffled", "ordered", "endless"),
-            cuts=self.source.shuffle and self.rng.random() < 0.9,
-            endless=self.kind == "endless",
-            one_shot=self.kind == "one-shot",
-        )
+    def serve(self):
+        self.scheduler, self.memory, self.source.run = Scheduler(self.rules), {}, None
+        self.scheduler.ready(self.spec)
 
     def run(self):
-        rng = self.rng
-        for _ in range(rng.randint(50, 400)):
-            if self.on_cluster and rng.random() < (0.03 if self.ranks else 0.5):
-                rng.choice([self.open_gate, self.skip_while_serving])()
-            roll, ranks = rng.random(), list(self.ranks.values())
-            if roll < 0.03 or not ranks:
-                self.join()
-            elif roll < 0.04:
-                self.kill(rng.choice(ranks))
-            elif roll < 0.05:
-                self.join_from_elsewhere()
-            elif roll < 0.09:
-                self.pass_time(1.0)
-            elif roll < 0.4:
-                self.produce()
-            else:  # Early joiners are the fast ones.
-                self.step(ranks[min(rng.randrange(len(ranks)), rng.randrange(len(ranks)))])
+        events = [self.produce, self.read, self.join, self.leave, self.tick, self.restart]
+        for event in self.rng.choices(events, [30, 60, 3, 1, 4, 0.3], k=400):
+            event()
             self.advance()
-        self.drain()
-        return self
-
-    def drain(self):
-        """With everyone taking turns, all must finish, and without help from grace."""
-        self.now += 10
-        idle = 0
-        for _ in range(20_000):
-            if not self.ranks:
-                return
-            self.pass_time(0.0)
-            moves = [self.produce()]
-            for rank in list(self.ranks.values()):
-                if moves[-1] or self.scheduler._changed:
+        # With everyone willing and no one timed out, each gets on.
+        before = {job: self.counts[job] for job in self.jobs}
+        for _ in range(1000):
+            if all(self.counts[job] > before[job] + 3 for job in self.jobs):
+                return self
+            self.produce()
+            for job in list(self.jobs):
+                for id in job.ids:
+                    self.step(job, id, may_break=False)
                     self.advance()
-                moves.append(rank.id in self.ranks and self.step(rank))
-            self.advance()
-            idle = 0 if any(moves) else idle + 1
-            self.now += 1
-            require(idle < 6, "deadlock")
         raise Violation("deadlock")
 
-    def open_gate(self):
-        self.scheduler.open_gate()
-        self.advance()
-        require(not any(member.asking for member in self.scheduler.members), "held at the gate")
+    def produce(self):
+        scheduler = self.scheduler
+        if (task := scheduler.task) is None:
+            if (task := scheduler.take_task()) and task.replace:
+                self.memory.pop(task.slot, None)
+            if task:
+                self.memory.setdefault(task.slot, [None])[0] = None
+            return
+        batch = self.source.make(task, scheduler, self.rng) or None
+        self.memory[task.slot][0] = batch and batch.payload
+        self.source.made += bool(batch)
+        scheduler.made(batch)
 
-    def skip(self):
-        """The other machines have gone ahead."""
-        (epoch, number), by = self.scheduler.window.head, self.rng.randint(1, 3)
-        mark = (0, number + by) if self.traits.endless else (epoch + by, 0)
-        self.scheduler.skip_to(mark)
-        if not self.scheduler.members:
-            self.skipped_to = mark
+    def join(self):
+        rng, spec = self.rng, self.spec
+        if len(self.jobs) > 5:
+            return
+        on_lag = rng.choice(["wait", "wait", "wait", "skip", "own_pace"])
+        ids = [next(self.ids) for _ in range(rng.choice([1, 1, 2]))]
+        options = ReadOptions(
+            on_lag="wait" if spec.one_shot and on_lag == "own_pace" else on_lag,
+            join=rng.choice(["auto", "auto", "epoch"]) if not spec.one_shot else "now",
+            grace=rng.choice([0, 2, 60]),
+            steps=rng.choice([None, None, 4]) if not spec.endless else 5,
+            job=str(ids),
+            world_size=len(ids),
+        )
+        job = Job(ids, options, not spec.one_shot and on_lag != "skip" and rng.random() < 0.5)
+        if self.saved and rng.random() < 0.5:
+            old = self.saved.pop()
+            job = Job(old.ids, old.options, old.fixed)
+            job.position, job.got, job.is_foreign = old.position, old.got, True
+            self.counts["resumes"] += 1
+        self.attach(job)
+        self.jobs.append(job)
 
-    def skip_while_serving(self):
-        self.skip()
-        require(self.scheduler.members or not self.scheduler.has_task(), "made for no one")
+    def attach(self, job):
+        for number, id in enumerate(job.ids):
+            self.scheduler.attach(id, str(id), job.options, number)
 
-    def pass_time(self, seconds):
-        self.now += seconds
-        placed = [member for member in self.scheduler.members if member.place]
-        self.scheduler.tick(seconds)
-        for member in placed:
-            if member.place is None and member in self.scheduler.members:
-                require(member.stalled >= member.terms.grace, "a gap: a place was lost early")
-                job = self.ranks[next(iter(member.readers.values())).id].job
-                job.lapsed.add(member.started)
+    def leave(self):
+        if self.jobs:
+            job = self.jobs.pop(self.rng.randrange(len(self.jobs)))
+            self.scheduler.detach(job.ids[0])
+            self.advance()
+            for id in job.ids[1:]:
+                if id in self.scheduler.ranks:
+                    self.scheduler.detach(id)
+            self.saved += [job] * (job.options.on_lag != "skip" and not self.spec.one_shot)
+
+    def tick(self):
+        self.scheduler.tick(1.0)
+
+    def restart(self):
+        self.serve()
+        for job in self.jobs:
+            job.reset()
+            job.is_foreign = True
+            self.attach(job)
+
+    def read(self):
+        if self.jobs:
+            job = self.rng.choice(self.jobs)
+            self.step(job, self.rng.choice(job.ids), may_break=len(job.ids) == 1)
+
+    def step(self, job, id, may_break):
+        scheduler, flows = self.scheduler, job.options.steps is not None
+        if job.phase[id] == "idle":
+            job.exact = job.fixed or (job.is_foreign and not job.position.begins_epoch)
+            job.phase[id] = "asking"
+            return scheduler.ask(id, 0, job.position, job.exact, job.passes)
+        if job.phase[id] == "asking":
+            return
+        if not job.told[id]:
+            return scheduler.release(id, job.next[id], 0, waiting=True)
+        entry, memory = job.told[id].popleft()
+        samples = entry.batch.payload or []
+        check(not samples or (memory and memory[0] is samples), "slot reused")
+        may_gap = job.options.on_lag == "skip" or (self.spec.endless and not job.exact)
+        check(entry.id == job.next[id] or (may_gap and entry.id > job.next[id]), "gap")
+        if id == job.ids[0] and entry.id[0] > job.next[id][0]:
+            job.got = [None]
+        job.next[id], job.steps[id] = entry.after, job.steps[id] + 1
+        if id == job.ids[0]:
+            self.take(job, entry, samples)
+        scheduler.release(id, entry.after, 0)
+        is_over = job.steps[id] == job.options.steps if flows else entry.last
+        if is_over or (may_break and self.rng.random() < 0.03):
+            then = entry.after if flows or self.spec.one_shot else (entry.id[0] + 1, 0)
+            scheduler.stop(id, entry.after, then, is_over, None)
+            job.phase[id] = "idle"
+            job.told[id].clear()
+            if id == job.ids[0] and then != entry.after:
+                job.position, job.got = Position(then), []
+
+    def take(self, job, entry, samples):
+        self.counts[job] += 1
+        if job.fixed:
+            check(samples == self.source.samples(entry.id).tolist(), "not a lone job's batch")
+        indices = np.array(samples, np.int64).tobytes()
+        job.tracker.read.append(
+            Record(entry.id, entry.last, entry.before, entry.checksum, 0, samples=indices)
+        )
+        job.tracker.reach(entry.after, 0)
+        job.position, job.is_foreign = job.tracker.handed(), False
+        job.got += samples
+        check(len(set(job.got) - {None}) == len(job.got) - (None in job.got), "sample repeated")
+        if entry.last:
+            if job.options.on_lag != "skip" and None not in job.got:
+                check(len(job.got) == self.source.size, "short pass")
+                self.counts["fixed passes" if job.fixed else "other passes"] += 1
+            job.got = []
 
     def advance(self):
-        require(not (self.on_cluster and self.scheduler.finished), "closed before the others")
-        for action in self.scheduler.advance(self.now):
-            reader = self.scheduler.readers.get(getattr(action, "reader", None))
-            if isinstance(action, Start) and self.skipped_to and not reader.member.queue:
-                require(action.resumed or action.position[0] >= self.skipped_to, "started behind")
-                self.skipped_to = None
-            if isinstance(action, (Start, Deliver, Dismiss)) and action.reader in self.ranks:
-                items = action.entries if isinstance(action, Deliver) else [action]
-                self.ranks[action.reader].inbox.extend(items)
+        owners = {id: job for job in self.jobs for id in job.ids}
+        groups = set(self.scheduler.groups)
+        for action in self.scheduler.advance(0):
+            match action:
+                case Start(id, moved_to):
+                    self.start(owners[id], id, action)
+                    check(moved_to is None or not owners[id].exact, "an exact job was moved")
+                case Deliver(ids, entries):
+                    for id in (
+                        id for id in ids if id in owners and owners[id].phase[id] == "reading"
+                    ):
+                        owners[id].told[id] += ((e, self.memory.get(e.batch.slot)) for e in entries)
+                case Dismiss(id, ending) if owners.get(id) in self.jobs:
+                    job = owners[id]
+                    check(ending == "dropped" or self.spec.one_shot, f"a job was {ending}")
+                    self.jobs.remove(job)
+                    self.counts[ending] += 1
+                    self.dropped = job.told[id]
+        for entry, memory in getattr(self, "dropped", ()):  # It may still read these.
+            check(not entry.batch.payload or memory[0] is entry.batch.payload, "slot reused")
+        self.counts["merges"] += any(g.taken and not g.jobs for g in groups) and len(groups) > 1
+        for group in self.scheduler.groups:
+            most = len(owners) * self.rules.slots + self.rules.slots + self.source.depth + 1
+            check(len(group.entries) <= most, "a group grew")
+        held = sum(len(group.entries) for group in self.scheduler.groups)
+        check(len(self.scheduler.slots.held) <= held + len(self.scheduler.ranks), "a slot leaked")
 
-    def produce(self):
-        if self.task is None:
-            if not self.scheduler.has_task():
-                return False
-            self.task = self.scheduler.task()
-            if self.task.replace:
-                self.cells[self.task.slot] = Cell()
-            self.cells[self.task.slot].samples = None
-            return True
-        task, self.task = self.task, None
-        epoch, number = task.mark
-        if (task.generation, epoch) != self.opened:
-            require(number == 0 or self.traits.indexed, "a sequential source was asked to seek")
-            require(self.opened is None or not self.traits.one_shot, "one-shot source reopened")
-            if self.opened is None or task.generation != self.opened[0]:
-                self.order.forget()
-            self.requests = self.order.requests(epoch, number, task.lineage)
-            self.opened = task.generation, epoch
-        samples = next(self.requests, None)
-        cell = self.cells[task.slot]
-        cell.samples = samples
-        sized = self.traits.indexed and not self.traits.endless
-        last = sized and (number + 1) * self.source.batch_size >= epoch_size(self.source)
-        empty = samples is None
-        payload = None if empty else (cell, samples, epoch)
-        self.scheduler.made(task, payload, last=last or empty, empty=empty, samples=samples or ())
-        return True
-
-    def join_from_elsewhere(self):
-        """A trainer resumes from another run's checkpoint, behind this stream or far ahead."""
-        if self.traits.endless:
-            number = self.rng.randint(1, self.scheduler.window.head[1] + 40)
-            self.far_resumes += number > self.scheduler.window.head[1] + self.rules.slots
-            resume = Resume(((0, number), 0), None, (), 0)
-            self.join((resume, [], number * self.source.batch_size - 1), may_skip=True)
-        elif self.traits.indexed and self.rules.epochs is None:
-            epoch = self.rng.randint(0, self.scheduler.window.head[0] + 3)
-            self.join((Resume(((epoch, 0), 0), (epoch + 1, 0), (), 0), [], -1), may_skip=True)
-
-    def terms(self, saved, may_skip):
-        rng = self.rng
-        world_size = rng.choice([1, 1, 1, 2, 3])
-        skip = (saved is None or may_skip) and rng.random() < 0.15
-        return Terms(
-            join=rng.choice(["auto"] * 4 + ["epoch", "now"]),
-            skip=skip,
-            grace=rng.choice([0, 2, 60]),
-            steps=rng.randint(1, 9) if self.traits.endless or rng.random() < 0.1 else None,
-            job=f"job{next(self.ids)}" if world_size > 1 else None,
-            world_size=world_size,
-        )
-
-    def join(self, saved=None, may_skip=False):
-        rng, terms = self.rng, self.terms(saved, may_skip)
-        world_size = terms.world_size
-        breaks = {n: rng.randint(1, 6) for n in range(6) if rng.random() < 0.25}
-        borrows = world_size == 1 and not terms.skip and rng.random() < 0.25
-        job = Job(terms, rng.randint(1, 5), borrows, breaks)
-        if saved is not None and (terms.steps is None) == (saved[0].until is not None):
-            job.saved = saved
-        for number in range(world_size):
-            rank = Rank(next(self.ids), job)
-            job.ranks.append(rank)
-            self.ranks[rank.id] = rank
-            self.scheduler.attach(rank.id, "trainer", terms, number)
-
-    def kill(self, rank):
-        self.leave(rank)
-        rank.job.broken = True
-        if rank.state == "reading" and rank.steps and self.traits.indexed and self.whole(rank):
-            until = rank.start.until
-            resume = Resume((rank.mark, 0), until, lineage_at(rank.mark, until, rank.lineages), 0)
-            self.join((resume, rank.samples, rank.newest))
-
-    def leave(self, rank):
-        del self.ranks[rank.id]
-        if rank.id in self.scheduler.readers:
-            self.scheduler.detach(rank.id)
-
-    def whole(self, rank):
-        terms = rank.job.terms
-        return not (terms.skip or terms.join == "now" or rank.start.partial)
-
-    def step(self, rank):
-        """Do the rank's next thing. Returns whether it could."""
-        job, attached = rank.job, rank.id in self.scheduler.readers
-        if rank.borrowed:
-            require(rank.borrowed[0].samples is rank.borrowed[1], "slot reused while held")
-            rank.borrowed = None
-            if rank.state == "reading" and attached:
-                self.scheduler.release(rank.id, rank.mark, self.now)
-        if rank.inbox and isinstance(rank.inbox[0], Dismiss):
-            ending = rank.inbox[0].ending
-            fair = job.broken or self.rules.max_stall or len(job.ranks) > 1
-            require(ending != "dropped" or fair, "dropped for no reason")
-            spent = self.rules.epochs and sum(done for done, _ in rank.passes) >= self.rules.epochs
-            require(ending != "ended" or spent or self.traits.one_shot or fair, "ended early")
-            self.leave(rank)
-        elif rank.state == "idle":
-            rank.inbox = deque(item for item in rank.inbox if isinstance(item, Dismiss))
-            if len(rank.passes) == job.goal:
-                self.leave(rank)
-            elif attached:
-                rank.state = "asking"
-                resume = job.saved[0] if job.saved and not rank.passes else None
-                self.scheduler.ask(rank.id, self.now, resume)
-        elif not rank.inbox:
-            if rank.state == "reading" and attached and not self.is_known_to_wait(rank):
-                self.scheduler.release(rank.id, rank.mark, self.now, waiting=True)
-            return False
-        elif isinstance(rank.inbox[0], Start):
-            self.begin(rank, rank.inbox.popleft())
-        elif self.in_step(rank):
-            self.read(rank, rank.inbox.popleft(), attached)
-        else:
-            return False
-        return True
-
-    def is_known_to_wait(self, rank):
-        """A trainer says so once."""
-        reader = self.scheduler.readers[rank.id]
-        return reader.waiting_since is not None and reader.cursor == rank.mark
-
-    def in_step(self, rank):
-        """Ranks wait for each other at every step, and for ever if one has died."""
-        if rank.id not in self.scheduler.readers:
-            return True
-        done = (len(rank.passes), rank.steps)
-        return all((len(mate.passes), mate.steps) >= done for mate in rank.job.ranks)
-
-    def begin(self, rank, start):
-        job = rank.job
-        if job.terms.steps and rank.passes and not job.terms.skip:
-            moved_on = len(rank.passes) in job.lapsed
-            require(moved_on or start.position[0] == rank.mark, "a gap between passes")
-        rank.state, rank.start, rank.mark = "reading", start, start.position[0]
-        rank.samples, rank.lineages = [], {}
-        if rank.job.saved and not rank.passes:
-            rank.newest = rank.job.saved[2]
-            if start.resumed:
-                rank.samples = list(rank.job.saved[1])
-
-    def read(self, rank, entry, attached):
-        job = rank.job
-        may_jump = job.terms.own_pace and rank.start.until is None and entry.mark > rank.mark
-        may_jump &= self.traits.endless or entry.mark[1] == rank.mark[1] == 0
-        require(job.terms.skip or may_jump or entry.mark == rank.mark, "a gap inside a pass")
-        if entry.payload:
-            cell, samples, _ = entry.payload
-            require(cell.samples is samples, "slot reused while held")
-            rank.samples += samples
-            rank.lineages[entry.mark[0]] = entry.lineage
-            if self.traits.endless:
-                require(samples[0] > rank.newest, "sample repeated")
-                require(samples[0] == entry.mark[1] * len(samples), "a gap: the wrong batch")
-                rank.newest = samples[-1]
-            rank.borrowed = entry.payload if job.borrows else None
-        rank.mark, rank.steps = entry.after, rank.steps + 1
-        until = rank.start.until
-        finished = rank.steps == job.terms.steps or (until is not None and rank.mark >= until)
-        if not finished and rank.steps != job.breaks.get(len(rank.passes)):
-            if attached and not rank.borrowed and (job.terms.skip or self.rng.random() < 0.7):
-                self.scheduler.release(rank.id, rank.mark, self.now)
-            return
-        if attached:
-            borrowed = entry.mark if rank.borrowed else None
-            self.scheduler.stop(rank.id, (rank.mark, 0), finished, borrowed)
-        self.check_pass(rank, finished)
-        rank.passes.append((finished, rank.samples))
-        rank.state, rank.steps = "idle", 0
-
-    def check_pass(self, rank, finished):
-        for mate in rank.job.ranks:
-            if len(mate.passes) > len(rank.passes):
-                require(mate.passes[len(rank.passes)][1] == rank.samples, "ranks disagree")
-        if rank.start.until is None:
-            return
-        require(len(set(rank.samples)) == len(rank.samples), "sample repeated")
-        if finished and self.whole(rank):
-            require(len(rank.samples) == epoch_size(self.source), "short epoch")
-            self.whole_passes += 1
-            self.cut_passes += rank.start.until[1] > 0
-            self.resumed_passes += rank.start.resumed
-
-
-def _shuffle(seed, epoch, size):
-    return np.array(random.Random(seed * 1000 + epoch).sample(range(size), size))
+    def start(self, job, id, action):
+        job.phase[id], job.steps[id] = "reading", 0
+        job.next[id] = start = action.moved_to or job.position.batch
+        if id == job.ids[0]:
+            job.tracker = Tracker(job.position, action, self.spec.samples)
+            if action.moved_to:
+                is_short = start[1] > 0
+                check(
+                    not is_short
+                    or job.options.steps
+                    or job.options.join == "now"
+                    or job.options.on_lag == "skip",
+                    "short pass",
+                )
+                job.position, job.got = job.tracker.handed(), [None] * is_short

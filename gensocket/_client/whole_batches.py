@@ -1,19 +1,16 @@
 """Steps whose batches cannot be cut or joined: the ranks take them whole, in turn."""
 
-import logging
 from typing import Any
 
 from gensocket._base.errors import UsageError
 from gensocket._batch.splitter import Splitter
 from gensocket._batch.tree import copy_batch, unmarked
 from gensocket._client.slots import Slots
-from gensocket._schedule.members import Terms
-from gensocket._wire.protocol import Description, Record
-
-log = logging.getLogger("gensocket")
+from gensocket._schedule.jobs import ReadOptions
+from gensocket._wire.protocol import Record, StreamInfo
 
 
-class Turns:
+class WholeBatches:
     """Rank k gets the step's batch k. A tail of fewer batches than ranks may be shared out."""
 
     def __init__(self, slots: Slots, rank: int, world_size: int, *, is_tail: bool) -> None:
@@ -23,6 +20,7 @@ class Turns:
         self._world_size = world_size
         self._is_tail = is_tail
         self._kept: dict[int, Any] = {}
+        """Its own batch, or another in case the step ends before its own; of a tail, all."""
 
     @property
     def is_full(self) -> bool:
@@ -32,20 +30,21 @@ class Turns:
         """Count a batch. Unless `is_needed`, it is kept only in case a later one does not join."""
         place = len(self.records)
         self.records.append(record)
-        if self._is_tail or (place == self._rank and (is_needed or not self.is_full)):
+        is_spare = is_needed and place < self._rank and not self._kept
+        if self._is_tail or is_spare or (place == self._rank and (is_needed or not self.is_full)):
             self._kept[place] = self._slots.own(views, marks=self._is_tail)
             self._slots.copier.wait()
 
-    def batch(self, terms: Terms) -> list[Any]:
+    def batch(self, options: ReadOptions) -> list[Any]:
         """This rank's batch, if there is one."""
         if not self.is_full:
-            if terms.drop_last:
+            if options.drop_last:
                 return []
             if part := self._shared_out():
                 return part
-            if not terms.keep_tail:
-                warn_of_tail(len(self.records), "batches", self._world_size)
-                return []
+            if self._rank not in self._kept and self._kept and not options.keep_tail:
+                kept = list(self._kept.values())
+                return [unmarked(kept[self._rank % len(kept)])]
         return [unmarked(self._kept[self._rank])] if self._rank in self._kept else []
 
     def _shared_out(self) -> list[Any]:
@@ -62,12 +61,6 @@ class Turns:
         return [unmarked(copy_batch(samples.take(slice(part, None, parts[place])).batch()))]
 
 
-def warn_of_tail(count: int, what: str, world_size: int) -> None:
-    if count:
-        text = "Dropped %d %s: too few for %d ranks. To validate on them, pass keep_tail=True."
-        log.warning(text, count, what, world_size)
-
-
 def cannot_cut(why: Exception | str, made: int) -> UsageError:
     return UsageError(
         f"This stream's batches cannot be cut: {why}. To take batches whole, leave batch_size "
@@ -75,7 +68,7 @@ def cannot_cut(why: Exception | str, made: int) -> UsageError:
     )
 
 
-def cannot_join(why: Exception, stream: Description, rows: int, world_size: int) -> UsageError:
+def cannot_join(why: Exception, stream: StreamInfo, rows: int, world_size: int) -> UsageError:
     made, step = stream.batch_size or 0, f"{rows} samples"
     sizes = [size for size in range(1, made + 1) if made % (size * world_size) == 0]
     fix = "Leave batch_size unset to take batches whole"

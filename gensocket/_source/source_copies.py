@@ -1,4 +1,4 @@
-"""Running several iterators of one source side by side, for trainers at their own pace."""
+"""Running several iterators of one source side by side, for groups at different positions."""
 
 import contextlib
 import copy
@@ -11,25 +11,28 @@ from gensocket._source.chain import chain
 from gensocket._source.stage import Stage, innermost, is_one_shot
 from gensocket.producer import Producer
 
-_OPTIONS = "Read it with on_lag='wait' or 'skip', or serve an indexed source."
 _FILLED = (list, dict, set, deque)
 """What `setup` may fill in place."""
 
 
-class NoTwin(Exception):
+class NoCopy(Exception):
     """The source cannot be had twice. The text is for the trainer."""
 
 
-def why_not(producer: Producer) -> str:
-    """Why a source that is set up cannot serve a trainer at its own pace, or nothing."""
+def why_not_again(producer: Producer) -> str:
+    """Why a source that is set up cannot make an epoch again, or nothing."""
     if producer.indexed:
         return ""
-    if producer.endless or is_one_shot(producer):
-        kind = "endless and not indexed" if producer.endless else "a one-shot iterator"
-        return f"Its source is {kind}, so it cannot make a batch again for own_pace. {_OPTIONS}"
-    if any(part.not_replicable for part in chain(producer)):
-        return f"Its source is not indexed, and cannot run twice for own_pace. {_OPTIONS}"
-    return ""
+    if is_one_shot(producer):
+        return "is a one-shot iterator"
+    parts = list(chain(producer))
+    if any(part.not_replicable for part in parts):
+        return "is not indexed, and cannot run twice"
+    return (
+        "makes batches that depend on timing"
+        if any(part.depends_on_timing for part in parts)
+        else ""
+    )
 
 
 def repeats(producer: Producer) -> bool:
@@ -61,7 +64,7 @@ def _passes_on(producer: Producer) -> bool:
     return all(part is inner or type(part).batches is Stage.batches for part in chain(producer))
 
 
-class Twins:
+class SourceCopies:
     """Lends the producer, or a copy of it while it is busy. Make this before `setup`."""
 
     def __init__(self, producer: Producer, set_up: Callable[[Producer], None]) -> None:
@@ -77,15 +80,15 @@ class Twins:
         if self._idle:
             return self._idle.pop()
         try:
-            self._copies.append(twin := self._copy())
-            self._set_up(twin)
+            self._copies.append(another := self._copy())
+            self._set_up(another)
         except Exception as error:
-            raise NoTwin(
-                "At its own pace it needs a second copy of the source, which could not be made "
-                f"({type(error).__name__}: {error}). Open files and load models in setup or "
-                "__iter__, not in __init__, or read with on_lag='wait' or 'skip'."
+            raise NoCopy(
+                "Apart from the others it needs a second copy of the source, which could not be "
+                f"made ({type(error).__name__}: {error}). Open files and load models in setup or "
+                "__iter__, not in __init__, or read with order='any' and on_lag='wait'."
             ) from error
-        return twin
+        return another
 
     def give_back(self, producer: Producer) -> None:
         if all(producer is not idle for idle in self._idle):
@@ -102,11 +105,11 @@ class Twins:
         return self._deep_copy()
 
     def _deep_copy(self) -> Producer:
-        # Whatever refers to a part, as a bound method does, then refers to its twin.
-        twins: dict[int, Any] = {id(part): object.__new__(type(part)) for part, _ in self._unborn}
+        # Whatever refers to a part, as a bound method does, then refers to its copy.
+        copies: dict[int, Any] = {id(part): object.__new__(type(part)) for part, _ in self._unborn}
         for part, attributes in self._unborn:
-            vars(twins[id(part)]).update(copy.deepcopy(attributes, twins))
-        return twins[id(self._producer)]
+            vars(copies[id(part)]).update(copy.deepcopy(attributes, copies))
+        return copies[id(self._producer)]
 
 
 def _attributes(part: Producer) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+"""A checksum that tells whether a source gave the same batches. Saved states hold it."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from gensocket._batch.tree import check_nesting, leaves
+
+_SUMMED = 4099
+"""Values of each array that go into it, evenly spaced."""
+
+
+def checksum(batch: Any, before: int = 0) -> int:
+    """Of `batch`, after those whose checksum is `before`."""
+    check_nesting(batch)
+    for _, leaf in leaves(batch):
+        before = zlib.crc32(_some_bytes(leaf), before)
+    return before
+
+
+def _some_bytes(leaf: Any) -> bytes:
+    if isinstance(leaf, torch.Tensor):
+        try:
+            leaf = leaf.numpy()
+        except (TypeError, RuntimeError):  # It is on a GPU, needs a gradient, or NumPy has no such.
+            if leaf.layout is not torch.strided or leaf.is_meta or leaf.is_nested:
+                return b""  # Packing it will say why it cannot be served.
+            some = leaf.detach().as_subclass(torch.Tensor).reshape(-1)[:: _step(leaf.numel())]
+            return torch.cat([some, some[:0]]).cpu().view(torch.uint8).numpy().tobytes()
+    if isinstance(leaf, np.ndarray):
+        return b"" if leaf.dtype.hasobject else leaf.flat[:: _step(leaf.size)].tobytes()
+    return leaf.tobytes() if isinstance(leaf, np.generic) else ascii(leaf).encode()
+
+
+def _step(size: int) -> int:
+    return size // _SUMMED | 1  # Odd, so that it does not keep to one column.

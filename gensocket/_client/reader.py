@@ -1,0 +1,164 @@
+"""One pass: its records come in, from one server or from several in turn, and releases go out."""
+
+import time
+from typing import Any
+
+from gensocket._base.errors import (
+    ConsumerDropped,
+    GensocketError,
+    ProducerError,
+    ProducerLost,
+    UsageError,
+)
+from gensocket._client.inbox import thread_id
+from gensocket._client.link import Link
+from gensocket._client.state import UNCHECKED
+from gensocket._client.tracker import Tracker
+from gensocket._schedule.position import BatchId, Position, following
+from gensocket._wire import protocol
+
+_CHECK_INTERVAL = 0.05
+_BRISK_STEP = 0.001
+
+
+class PassReader:
+    tracker: Tracker
+    """Once it has started."""
+
+    def __init__(self, link: Link, position: Position, passes: int, *, is_loaded: bool) -> None:
+        """It is to begin at `position`, after so many `passes`."""
+        self._link = link
+        self._passes = passes
+        self._is_loaded = is_loaded
+        self._pulls = link.options.on_lag == "skip"
+        """The server then sends nothing until it is asked."""
+        self._position = position
+        self._expected = position.batch, position.offset, position.checksum
+        """Where the next record should be, with the checksum that a sequential source owes."""
+        self._done = position.batch
+        self._has_reconnected = False
+        self._unsent = 0
+        self._checked = self._stepped = 0.0
+        self._brisk = self._stopped = self._is_sequential = False
+
+    def start(self) -> None:
+        """Wait until the pass has begun, and has a record."""
+        link, position = self._link, self._position
+        while True:
+            try:
+                # Otherwise the server, which knows this trainer, may move one in any order on.
+                started = self._ask(
+                    position, (self._is_loaded or link.is_new), position.begins_epoch
+                )
+                break
+            except GensocketError as error:
+                if not link.can_recover(error):
+                    raise
+            link.reconnect()
+        self.tracker = Tracker(position, started, link.describe().spec.samples)
+
+    def next(self) -> tuple[protocol.Record, Any]:
+        """The next record, and views of its batch. All before it must have been released."""
+        link, is_cut_off = self._link, False
+        while True:
+            try:
+                if is_cut_off:
+                    self._ask(self.tracker.ahead(), True, False)
+                self._wait()
+                record = link.inbox.records.popleft()
+                views = None if record.slot is None else link.slots.views(record)
+                break
+            except GensocketError as error:
+                if not link.can_recover(error):
+                    raise
+            link.reconnect()
+            is_cut_off = True
+        if self._is_sequential:
+            self._verify(record)
+        self.tracker.read.append(record)
+        return record, views
+
+    def release(self, batch: BatchId) -> None:
+        """Let go of all before `batch`.
+
+        A trainer whose steps take under a millisecond would spend its time on messages, so it
+        saves releases up while it has more batches waiting than it has saved up.
+        """
+        self._done = batch
+        self._unsent += 1
+        if not self._brisk or self._unsent > len(self._link.inbox.records):
+            self._flush(waiting=False)
+
+    def check(self) -> None:
+        """Raise if the stream is over, even if batches are left. Called for every step."""
+        now = time.monotonic()
+        self._brisk, self._stepped = now - self._stepped < _BRISK_STEP, now
+        if now - self._checked >= _CHECK_INTERVAL:
+            self._checked = now
+            try:
+                self._link.inbox.connection.check()
+            except GensocketError as error:
+                # The source's error is raised in its turn, after the batches before it.
+                if not (isinstance(error, ProducerError) or self._link.can_recover(error)):
+                    raise
+
+    def stop(
+        self,
+        reached: BatchId | None,
+        then: BatchId | None,
+        finished: bool,
+        borrowed: BatchId | None,
+    ) -> None:
+        connection = self._link.inbox.connection
+        if not self._stopped and connection.is_ours:
+            self._stopped = True
+            reached = reached or self._done
+            connection.tell(protocol.Stop(reached, then or reached, finished, borrowed))
+
+    def _ask(self, position: Position, is_foreign: bool, is_free: bool) -> protocol.Started:
+        link = self._link
+        spec = link.describe().spec
+        wants_fresh = spec.endless and link.options.on_lag == "own_pace"
+        exact = link.is_fixed() or (is_foreign and not (is_free or wants_fresh))
+        self._has_reconnected |= link.is_new
+        started = link.inbox.ask(position, exact, self._passes)
+        link.is_new, link.has_started, self._unsent = False, True, 0
+        position = Position(started.moved_to) if started.moved_to else position
+        self._expected = position.batch, position.offset, position.checksum
+        self._done, self._is_sequential = position.batch, not spec.indexed
+        self._wait()
+        link.check_facts()
+        return started
+
+    def _verify(self, record: protocol.Record) -> None:
+        """Raise unless a sequential source came to this record by the batches that the pass had."""
+        batch, offset, ours = self._expected
+        self._expected = following(record.id, record.last), 0, 0 if record.last else record.checksum
+        if record.id != batch or (self._pulls and record.slot is None):
+            return  # It has skipped.
+        if record.before >= 0 and ours in (None, record.checksum if offset else record.before):
+            return
+        text = (
+            f"This pass over stream {self._link.name!r} cannot be finished: its source gave other "
+            "batches when it was iterated again. Serve an indexed source, or derive its order and "
+            "its random numbers from the seed and the epoch."
+        )
+        if self._has_reconnected:
+            raise self._link.fail(ProducerLost(text))
+        raise UsageError(f"{text} {UNCHECKED}") if self._is_loaded else ConsumerDropped(text)
+
+    def _wait(self) -> None:
+        inbox = self._link.inbox
+        if not inbox.records:
+            if self._unsent or self._pulls:
+                self._flush(waiting=self._pulls)
+            said = self._pulls
+            while not inbox.records:
+                # Only a wait that lasts is reported, which keeps it off the fast path.
+                if not inbox.read() and not said:
+                    said = True
+                    self._flush(waiting=True)
+
+    def _flush(self, waiting: bool) -> None:
+        inbox, self._unsent = self._link.inbox, 0
+        inbox.connection.send(protocol.Release(inbox.number, self._done, waiting, thread_id()))
