@@ -1,6 +1,5 @@
 """Labelled images from a class-conditional diffusion model."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,48 +26,21 @@ _DIT_GUIDANCE = 4.0  # As in DiT's own pipeline.
 class ClassDiffusion(DiffusionBase):
     """Batches of `image`, `label`, `prompt` and `index` from a DiT or a class-conditional UNet.
 
-    `conf/producer/class_diffusion.yaml` describes the arguments.
+    `conf/producer/class_diffusion.yaml` describes the arguments. `common` are `DiffusionBase`'s.
     """
 
     def __init__(
         self,
         *,
         model: Any = "facebook/DiT-XL-2-256",
-        revision: str | None = None,
         classes: Sequence[str] | None = None,
         class_weights: Weights | None = None,
         guidance: float | None = None,
         null_label: int | None = None,
         latents: bool = False,
-        batch_size: int | None = None,
-        steps: int | None = None,
-        scheduler: str | os.PathLike[str] = "auto",
-        dtype: str = "auto",
-        compile: bool = False,
-        size: int | None = None,
-        split: str = "train",
-        variant: str | None = None,
-        pixels: str = "float32",
-        graphs: bool = True,
-        noise: bool = False,
-        views: int | None = None,
+        **common: Any,
     ) -> None:
-        super().__init__(
-            model=model,
-            revision=revision,
-            batch_size=batch_size,
-            steps=steps,
-            scheduler=scheduler,
-            dtype=dtype,
-            compile=compile,
-            size=size,
-            split=split,
-            variant=variant,
-            pixels=pixels,
-            graphs=graphs,
-            noise=noise,
-            views=views,
-        )
+        super().__init__(model=model, **common)
         check_weights(class_weights)
         self._classes = check_names(classes) or []
         self._weights = class_weights

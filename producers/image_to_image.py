@@ -122,7 +122,8 @@ class ImageToImage(Stage):
             kind, options["prompts"] = TextToImage, [self._template]  # Ours take their place.
         elif getattr(denoiser_of(pipeline), "class_embedding", True) is None:
             kind = Diffusion
-        for name in sorted(options.keys() - inspect.signature(kind).parameters.keys()):
+        taken = {*inspect.signature(kind).parameters, *inspect.signature(DiffusionBase).parameters}
+        for name in sorted(options.keys() - taken):
             raise UsageError(f"{self._about['model']!r} takes no {name}. Leave it null.")
         return kind(model=self._model, dtype=self._dtype, batch_size=self.batch_size, **options)
 

@@ -42,13 +42,13 @@ class TextToImage(DiffusionBase):
 
     An image that the pipeline's safety checker blanks is left out of its batch, and counted in
     `info()["skipped"]`. `conf/producer/text_to_image.yaml` describes the arguments.
+    `common` are `DiffusionBase`'s.
     """
 
     def __init__(
         self,
         *,
         model: Any = "stable-diffusion-v1-5/stable-diffusion-v1-5",
-        revision: str | None = None,
         prompts: str | Sequence[str] | None = None,
         prompt_file: str | os.PathLike[str] | None = None,
         prompt_field: str | None = None,
@@ -60,35 +60,14 @@ class TextToImage(DiffusionBase):
         guidance: float | None = None,
         resolution: int | None = None,
         latents: bool = False,
-        batch_size: int | None = None,
-        steps: int | None = None,
         scheduler: str = "checkpoint",
-        dtype: str = "auto",
-        compile: bool = False,
-        size: int | None = None,
-        split: str = "train",
-        variant: str | None = None,
-        pixels: str = "float32",
         lora: str | os.PathLike[str] | None = None,
         lora_scale: float = 1.0,
-        noise: bool = False,
-        views: int | None = None,
+        **common: Any,
     ) -> None:
-        super().__init__(
-            model=model,
-            revision=revision,
-            batch_size=batch_size,
-            steps=steps,
-            scheduler=scheduler,
-            dtype=dtype,
-            compile=compile,
-            size=size,
-            split=split,
-            variant=variant,
-            pixels=pixels,
-            noise=noise,
-            views=views,
-        )
+        if "graphs" in common:
+            raise UsageError("A text-to-image model takes no graphs. Leave it out.")
+        super().__init__(model=model, scheduler=scheduler, **common)
         check_weights(class_weights)
         self._weights = class_weights
         self._classes = check_names(classes)
