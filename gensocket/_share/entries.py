@@ -15,15 +15,13 @@ from gensocket._share.store import Store, set_lock
 
 @dataclass
 class Entry:
-    data: bytes
-    keys: list[bytes]
+    key: bytes
+    parts: list[bytes]
     needs: draws.States
     """The generators that the read drew from, before it."""
     leaves: draws.States
-    becomes: bytes | None
-    """The dataset's fingerprint afterwards, if the read changed it."""
-    changes: bytes | None
-    """Then what it put into the dataset, if that can be sent."""
+    changes: tuple[bytes, bytes] | None = None
+    """What the read put into the dataset, and the fingerprint that it then had."""
     pickles: list[bytes] = field(default_factory=list)
     extents: list[list[tuple[int, int]]] = field(default_factory=list)
     is_plain: bool = True
@@ -56,12 +54,12 @@ class Entry:
 
     def places(self, keys: list[bytes]) -> range:
         """Where it has the first of `keys`. A read that left a trace is taken whole, or not."""
-        first = last = self.keys.index(keys[0]) if keys[0] in self.keys else len(self.keys)
-        for ours, theirs in zip(keys, self.keys[first:], strict=False):
+        first = last = self.parts.index(keys[0]) if keys[0] in self.parts else len(self.parts)
+        for ours, theirs in zip(keys, self.parts[first:], strict=False):
             if ours != theirs:
                 break
             last += 1
-        is_usable = last - first == len(self.keys) or not (self.leaves or self.becomes)
+        is_usable = last - first == len(self.parts) or not (self.leaves or self.changes)
         return range(first, last if is_usable else first)
 
     def load(self, path: str, offer: Offer, places: range, is_lazy: bool) -> list[Any]:

@@ -29,6 +29,7 @@ _STRAYS = 16
 _SKIPPED_NS, _OLD_NS = 30 * 10**9, 600 * 10**9
 """A seat is not owed what is this much older than the last that it took, or this old."""
 _TIDY_EVERY = 1.0
+_FAR_APART = "the runs are too far apart: start them closer, or pass late_join=True"
 
 
 class Offer(NamedTuple):
@@ -97,6 +98,7 @@ class Exchange:
     def claim(self, names: Sequence[int], size: int) -> tuple[Offer, io.FileIO] | None:
         """A locked slot for about `size` bytes, if someone will want them and there is room."""
         if not (takers := self.awaited(names[0])):
+            self.explain(_FAR_APART, unless_known=True)
             return None
         if time.monotonic() > self._tidy_at:
             self._tidy()

@@ -70,7 +70,10 @@ class Fingerprint:
         """Each container with a copy of it, or a long dict with its length."""
         self._deadline = time.thread_time() + seconds if seconds else None
         digest = _Digest(self._deadline)
-        _Walker(digest, self).dump(value)
+        try:
+            _Walker(digest, self).dump(value)
+        except RecursionError:
+            self.unseen.append("deeply nested object")
         digest.write(repr(_surroundings(self.words)).encode(errors="backslashreplace"))
         self.digest = digest.hash.digest()
 
@@ -84,8 +87,8 @@ class Fingerprint:
         finally:
             _fill(now)
 
-    def changes(self) -> bytes | None:
-        """What has been put in its dicts and attributes since, if all is of built-in types."""
+    def changes(self) -> bytes:
+        """What has been put in its dicts and attributes since."""
         found: dict[int, Any] = {}
         for place, (live, then) in enumerate(self._contents):
             if type(then) is int:
@@ -94,10 +97,7 @@ class Fingerprint:
                 items = live.items() if type(live) is dict else ()
                 new = [(key, one) for key, one in items if then.get(key, then) is not one]
             found |= {place: new} if new else {}
-        with contextlib.suppress(pickle.PicklingError, ValueError, RecursionError):
-            _PlainPickler(file := io.BytesIO()).dump(found)
-            return file.getvalue()
-        return None
+        return pickle.dumps(found, 5)
 
     def apply(self, changes: bytes) -> None:
         """Make the `changes` of an equal fingerprint."""
@@ -147,8 +147,8 @@ class _Digest:
 class _PlainPickler(pickle.Pickler):
     """For built-in types alone. With no memo it is several times as fast."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, 5)
+    def __init__(self, digest: _Digest) -> None:
+        super().__init__(digest, 5)
         self.fast = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -342,8 +342,8 @@ def _surroundings(words: set[str]) -> list[Any]:
     named = sorted(words.intersection(os.environ) - {"_"})  # The shell sets that to each command.
     variables = {name: os.environ[name] for name in named}
     tops = {word.partition("/")[0] for word in words if len(word) < 4096}
-    here = tops.intersection([".", "..", *os.listdir()])
-    return [variables, sorted(map(os.path.realpath, here)), str(torch.get_default_dtype())]
+    here = sorted(os.path.realpath(top) for top in tops if os.path.lexists(top))
+    return [variables, here, str(torch.get_default_dtype())]
 
 
 def _fill(contents: list[tuple[Any, Any]]) -> None:

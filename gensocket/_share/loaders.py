@@ -96,21 +96,24 @@ def size_of(loader: Any) -> int | None:
     return None
 
 
-def _terms(found: Mark, dataset: Any, loader: Any = None) -> Terms:
-    """Loaders can meet if their datasets have one class and length."""
-    workers, size = (0, None) if loader is None else (loader.num_workers, size_of(loader))
+def _rank() -> tuple[int, int]:
     world_size, rank = dataloader._get_distributed_settings()
-    rank = rank if world_size > 1 else int(os.environ.get("RANK") or 0)
+    return rank if world_size > 1 else int(os.environ.get("RANK") or 0), world_size
+
+
+def _terms(found: Mark, dataset: Any, loader: Any = None) -> Terms:
+    """Loaders can meet if their datasets have one class and length, and they have one rank."""
+    workers, size = (0, None) if loader is None else (loader.num_workers, size_of(loader))
     kind = type(dataset).__qualname__
     label = found.name or kind + f" of {size or 0:,}" * bool(size)
     try:
-        path, seat = seats.take(derive_seed(kind, str(size), rank), label)
+        path, seat = seats.take(derive_seed(kind, str(size), *_rank()), label)
     except (OSError, GensocketError) as error:
         _say(f"{label} loads alone: {error}")
         path, seat = "", 0
     in_turn = workers and size is not None and loader.in_order
     return Terms(
-        *(path, seat, found.history.since, (rank, world_size), found.epochs is not None),
+        *(path, seat, found.history.since, found.epochs is not None),
         is_lasting=not workers or loader.persistent_workers,
         ahead=loader.prefetch_factor if in_turn else 0,
         samples=(size or 0) // (workers or 1),
@@ -132,7 +135,7 @@ def _start(self: Any, loader: Any) -> None:
     self._dataset_kind = kind = _Kind(self._dataset_kind)
     kind.terms = _terms(found, loader.dataset, loader)
     if epochs := found.epochs:
-        rank = kind.terms.rank[0] if kind == _DatasetKind.Map else None
+        rank = _rank()[0] if kind == _DatasetKind.Map else None
         self._base_seed = derive_seed(epochs.seed, "workers", epochs.next) // 2
         self._index_sampler = Requests(
             self._index_sampler, loader.dataset, epochs, self._auto_collation, rank

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import Subset, default_collate, get_worker_info
 from torch.utils.data._utils import fetch
 
 from gensocket._base.seeds import derive_seed
@@ -43,14 +43,15 @@ class Reader:
         self, is_iterable: bool, dataset: Any, is_batched: bool, collate_fn: Any, drop_last: bool
     ) -> None:
         self._dataset, self._is_iterable, self._is_batched = dataset, is_iterable, is_batched
-        self.collate_fn = collate_fn
+        self._collate_fn = collate_fn
+        self.collates_by_default = is_batched and collate_fn is default_collate
         self._drop_last, self._position = drop_last, 0
         worker = get_worker_info()
         self._worker = (worker.id, worker.num_workers) if worker else (0, 1)
         self._start()
 
     def fetch(self, request: Any) -> Any:
-        return self.collate(request, self.read(self.parts(request)), self.collate_fn)
+        return self.collate(request, self.read(self.parts(request)), None)
 
     def parts(self, request: Any) -> list[Part]:
         samples = len(request) if self._is_batched and hasattr(request, "__len__") else 1
@@ -64,10 +65,10 @@ class Reader:
     def read(self, parts: Sequence[Part]) -> list[Any]:
         return [self._read(part.index) for part in parts]
 
-    def collate(self, request: Any, results: list[Any], collate: Callable[[Any], Any]) -> Any:
+    def collate(self, request: Any, results: list[Any], instead: Any) -> Any:
         if results[0] is End:
             raise StopIteration
-        return collate(results[0])
+        return (instead or self._collate_fn)(results[0])
 
     def _start(self) -> None:
         self._fetcher = self._new_fetcher(self._is_batched)
@@ -113,13 +114,13 @@ class SeededReader(Reader):
         with draws.restored([*draws.GLOBAL, *self._own]):
             return [End if self._has_ended else self._read_seeded(part) for part in parts]
 
-    def collate(self, request: Request, results: list[Any], collate: Callable[[Any], Any]) -> Any:
+    def collate(self, request: Request, results: list[Any], instead: Any) -> Any:
         samples = [result for result in results if result is not End]
         if not samples or (self._drop_last and len(samples) < len(results)):
             raise StopIteration
         with draws.restored(draws.GLOBAL):
             seed_globals(repr(request.epoch), repr((_exactly(request.index), request.repeats)))
-            return collate(samples if self._is_cut else samples[0])
+            return (instead or self._collate_fn)(samples if self._is_cut else samples[0])
 
     def _read_seeded(self, part: Part) -> Any:
         seed_globals(key := part.key.hex())

@@ -12,7 +12,7 @@ from gensocket._base.checks import one_line
 from gensocket._share.store import SEATS, SLOTS, Store, find, join
 from gensocket._wire.address import stream_dir
 
-_OTHER_ORDER = "other random numbers: pass seed=0 to both"
+OTHER_NUMBERS = "other random numbers: pass seed=0 to both"
 _ENOUGH = 0.5
 _taken: dict[tuple[int, Path, int], tuple[str, int]] = {}
 _stores: dict[tuple[int, str], Store] = {}
@@ -68,7 +68,7 @@ def shared_loaders() -> list[dict[str, Any]]:
 def _figures(store: Store, seat: int) -> dict[str, Any]:
     row = store.seats[seat]
     took, gave = (min(1.0, int(row[key]) / max(1, int(row["needed"]))) for key in ("took", "gave"))
-    reason = row["reason"].decode(errors="ignore") or _OTHER_ORDER
+    reason = row["reason"].decode(errors="ignore") or OTHER_NUMBERS
     return {
         "name": row["label"].decode(errors="ignore"),
         "pid": int(row["pid"]),
