@@ -173,7 +173,7 @@ class _Fetcher:
             if look.digest == then.digest:
                 return results, entry
             # A change that another process made may have come before the read, or after it.
-            if not (inputs.is_iterable or look.is_volatile) and len(inputs.states()) == len(after):
+            if not (inputs.is_iterable or look.volatile) and len(inputs.states()) == len(after):
                 entry.changes = then.changes(), look.digest
                 return results, entry
             self._exchange.explain("reading changes the dataset in a way that cannot be passed on")

@@ -58,8 +58,8 @@ class Fingerprint:
         """The types of what could not be looked into."""
         self.words: set[str] = set()
         """Its strings, and the names in its code."""
-        self.is_volatile = False
-        """Whether it holds memory that another process may write."""
+        self.volatile: list[Any] = []
+        """Its values in memory that another process may write."""
         self.uncopied: dict[int, Any] = {}
         """Its bulk, and the objects that only stand for something outside."""
         self._bulk: dict[int, tuple[Any, bytes, list[Any]]] = {}
@@ -204,7 +204,7 @@ class _Reducer(pickle.Pickler):
             found.uncopied[id(value)] = value
             return value.get_obj()
         if hasattr(type(value), "from_buffer") and hasattr(value, "_b_base_"):  # Of ctypes.
-            found.is_volatile = True
+            found.volatile.append(value)
             return bytes(value)
         if type(value).__name__ == "Pattern" and hasattr(value, "named_lists"):
             return value.pattern, value.flags, value.named_lists  # `regex` compiles in hash order.
@@ -230,7 +230,7 @@ class _Reducer(pickle.Pickler):
         about += (getattr(value, "__dict__", None), str(getattr(value, "device", "")))
         is_shared = isinstance(getattr(owner, "base", None), memoryview | mmap.mmap)
         if is_shared or (isinstance(owner, torch.Tensor) and owner.is_cpu and owner.is_shared()):
-            found.is_volatile = True
+            found.volatile.append(value)
             return about, found._deadline and found._digest_whole(value)
         if value.nbytes > _BULK_BYTES:
             return about, found._of_bulk(value, value.nbytes)

@@ -18,6 +18,7 @@ from gensocket._share import draws
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.readers import Part
 
+_CHANGED = "the script changes the dataset during a pass"
 _DEEP_LOOKS = 0.02
 """The part of a worker's time that goes into digesting bulk again."""
 
@@ -34,19 +35,22 @@ class Inputs:
         self.owed: list[tuple[list[Part], draws.States]] = []
         self.overheads: list[float] = []
         """The seconds that each look took, of those that every read needs."""
-        self._past, self._looks, self._next_deep = b"", 0, 0.0
+        self._past = self._shared = b""
+        self._looks, self._next_deep = 0, 0.0
         self._left: draws.States = {}
 
     @property
     def _is_sealed(self) -> bool:
-        """Whether only its iterator changes it, and no one else ever sees it."""
-        return bool(self._past) and not (self._is_lasting or self.look.is_volatile)
+        """Whether only its iterator changes it, apart from shared values, and no one sees that."""
+        return bool(self._past) and not self._is_lasting
 
     def examine(self, seconds: float) -> Fingerprint:
         """Bulk is digested around the first read, and then as often as costs little. With no
         workers that is always, since the script may change it between two batches.
         """
         if self._is_sealed:
+            if Fingerprint(self.look.volatile).digest != self._shared:
+                raise Alone(_CHANGED)
             return self.look
         began, in_worker = time.thread_time(), get_worker_info() is not None
         is_extra = self._looks < 2 or (in_worker and time.monotonic() > self._next_deep)
@@ -58,13 +62,14 @@ class Inputs:
             fix = "leave it out in __getstate__ if no sample depends on it"
             raise Alone(f"the dataset holds a {look.unseen[0]}, which cannot be compared: {fix}")
         if self.owed and look.digest != self._owed_under.digest:
-            raise Alone("the script changes the dataset during a pass")
+            raise Alone(_CHANGED)
         if is_extra:
             self._next_deep = time.monotonic() + (time.thread_time() - began) / _DEEP_LOOKS
         else:
             self.overheads.append(time.thread_time() - began)
         self.look, self._looks = look, self._looks + 1
-        self._past = self._past or look.digest * self.is_iterable
+        if self.is_iterable and not self._past:
+            self._past, self._shared = look.digest, Fingerprint(look.volatile).digest
         return look
 
     def key(self) -> bytes:
