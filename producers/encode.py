@@ -57,7 +57,9 @@ class Encode(Stage):
         super().__init__(source, batch_size)
         if not (isinstance(model, str | os.PathLike) or callable(model)):
             raise UsageError(f"model must be a hub name, a folder or a module, not {model!r}.")
-        self._layers = _check_layers(layers)
+        # The modules of a Sequential are called 0, 1 and so on.
+        listed = [layers] if isinstance(layers, str | int) else layers or []
+        self._layers = list(dict.fromkeys(map(str, checks.names("layers", listed, least=0))))
         if output not in OUTPUTS and not (output is None and self._layers):
             raise UsageError(
                 f"output must be one of {list(OUTPUTS)}, or null beside layers, not {output!r}."
@@ -208,11 +210,3 @@ class Encode(Stage):
     def close(self) -> None:
         self._run = None
         super().close()
-
-
-def _check_layers(layers: Any) -> list[str]:
-    layers = [] if layers is None else [layers] if isinstance(layers, str | int) else layers
-    # The modules of a Sequential are called 0, 1 and so on.
-    if not isinstance(layers, Sequence) or not all(isinstance(one, str | int) for one in layers):
-        raise UsageError(f"layers must be a list of module names, not {layers!r}.")
-    return list(dict.fromkeys(map(str, layers)))

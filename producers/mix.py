@@ -12,7 +12,7 @@ import torch
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._stages.common import field_names, like, with_field
+from gensocket.producers._stages.common import like, with_field
 from gensocket.producers._stages.labels import Labels
 from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
@@ -54,7 +54,7 @@ class Mix(Producer):
         self._ratio = Ratio({name: (weights or {}).get(name, 1) for name in sources})
         self._used = {name: p for name, p in self.sources.items() if self._ratio.shares[name]}
         self._feeds: dict[str, Feed] = {}
-        self._drop = field_names("drop", drop)
+        self._drop = checks.names("drop", drop, least=0)
         self._labels = Labels(labels)
 
     def wrapped(self) -> Iterable[Producer]:

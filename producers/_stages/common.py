@@ -2,7 +2,7 @@
 
 import contextvars
 from collections import UserDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from gensocket.kit import UsageError
@@ -14,12 +14,6 @@ probing = contextvars.ContextVar("probing", default=False)
 
 def is_endless(source: Producer) -> bool:
     return source.size is None if source.indexed else source.endless
-
-
-def field_names(option: str, names: Any) -> list[str | int]:
-    if isinstance(names, str) or not isinstance(names, Sequence):
-        raise UsageError(f"{option} must be a list of fields, as in [prompt], not {names!r}.")
-    return list(names)
 
 
 def field_of(batch: Any, field: str | int) -> Any:
