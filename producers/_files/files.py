@@ -19,7 +19,8 @@ _MOST_WARNINGS = 10
 _KNOWN = re.compile(
     r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mid|mp4|avi|mov|mkv|webm|3g2"
     r"|txt|csv|json|pdf|docx?|xlsx?|parquet|arrow|np[yz]|mat|h5|pkl|pickle|pth?|safetensors|bin"
-    r"|idx|db|cache|zip|tar|t?gz|bz2|xz|zst|7z|rar|py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|md5)"
+    r"|idx|db|cache|zip|tar|t?gz|bz2|xz|zst|7z|rar|py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|md5"
+    r"|gensocket-cache(-journal)?)"
 )
 """What datasets ship beside their samples: other media, arrays, archives, code and settings."""
 
