@@ -3,7 +3,6 @@
 import itertools
 import logging
 import time
-from collections import deque
 from functools import partial
 from typing import Any
 
@@ -40,7 +39,6 @@ class Control:
         self._listener = Listener(stream.options.name, stream.fileno())
         self._trainers: dict[int, Trainer] = {}
         self._by_client: dict[Client, Trainer] = {}
-        self._answers: deque[tuple[Client, Any]] = deque()
         self._peeks = Peeks(stream, self._listener)
         self._host_thread = CopyThread(stream)
         self._ids = itertools.count()
@@ -102,9 +100,12 @@ class Control:
         if stream.description is not self._described:
             self._described = stream.description
             self._listener.send(self._described, *self._by_client)
-        while self._answers:
-            client, value = self._answers.popleft()
+        while stream.answers:
+            client, value = stream.answers.popleft()
             self._listener.send(protocol.Answer(value), client)
+        while (failure := self._scheduler.failure) and stream.questions:
+            self._listener.disconnect(client := stream.questions.popleft()[0], "failed", failure)
+            self._handle(client, None)
         for action in actions + notices:
             self._act(action, now)
         self._host_thread.finish()
@@ -149,7 +150,7 @@ class Control:
                 with self._stream.lock:
                     self._scheduler.stop(trainer.id, reached, then, finished, borrowed)
             case protocol.Remake() | protocol.Uncut() if trainer and self._can_answer(message):
-                self._stream.questions.append((message, partial(self._answer, client)))
+                self._stream.questions.append((client, message))
                 self._stream.nudge()
             case protocol.Fetch() if client in self._peeks.ready:
                 self._peeks.hand_over(client)
@@ -185,12 +186,6 @@ class Control:
         (epoch, number), firsts = message.batch, [first for first, _ in message.cuts]
         is_a_pass = number >= 0 and message.batch < message.until <= (epoch + 1, number)
         return spec.indexed and not spec.endless and is_a_pass and min([1, *firsts]) > 0
-
-    def _answer(self, client: Client, value: Any) -> None:
-        """Called on the producer's thread."""
-        self._answers.append((client, value))
-        with self._stream.lock:
-            self._stream.ring()
 
     def _attach(self, client: Client, message: protocol.Attach, now: float) -> None:
         if len(self._trainers) >= MAX_TRAINERS:

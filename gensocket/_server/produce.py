@@ -87,11 +87,12 @@ class ProducerLoop:
         return gpu if wants_gpu and runtime.any_gpu() else torch.device("cpu")
 
     def _answer(self) -> None:
-        (message, reply), source = self._stream.questions.popleft(), self._source
-        if isinstance(message, Remake):
-            reply(source.remake_first())
-        else:
-            reply(source.uncut(message.batch, message.until, message.cuts))
+        stream, source = self._stream, self._source
+        asked = stream.questions[0][1]
+        value = source.remake_first() if isinstance(asked, Remake) else source.uncut(asked)
+        with stream.lock:
+            stream.answers.append((stream.questions.popleft()[0], value))
+            stream.ring()
 
     def _make(self, task: Task) -> None:
         stream, source = self._stream, self._source

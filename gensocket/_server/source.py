@@ -22,7 +22,8 @@ from gensocket._source import source_copies, stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.chain import chain, configure, declare_rows
 from gensocket._source.loader_workers import tie_inner_loaders
-from gensocket._source.order import Cuts, Order, epoch_size
+from gensocket._source.order import Order, epoch_size
+from gensocket._wire.protocol import Uncut
 from gensocket.producer import Producer
 
 _TOO_MANY = "The producer's make_many gave more batches than it had requests."
@@ -178,9 +179,9 @@ class Source:
         finally:
             self._iterators.close(iterator)
 
-    def uncut(self, batch: BatchId, until: BatchId, cuts: Cuts) -> Had:
+    def uncut(self, old: Uncut) -> Had:
         """An old state's pass as one of drawn batches, in the order that it would have had."""
-        rest = self._order.with_cuts(batch, until, cuts)
+        rest = self._order.with_cuts(old.batch, old.until, old.cuts)
         flags = np.ones(self.spec.samples, bool)
         flags[rest] = False
         flags[flags.nonzero()[0][self.spec.size - len(rest) :]] = False  # Those of drop_last.

@@ -107,8 +107,9 @@ class Stream:
         self.description: StreamInfo | None = None
         self.made = Meter(time.monotonic())
         self.timing = Timing()
-        self.questions: deque[tuple[Any, Callable[[Any], None]]] = deque()
-        """Messages that only the producer's thread can answer, each with what takes the answer."""
+        self.questions: deque[tuple[Any, Any]] = deque()
+        self.answers: deque[tuple[Any, Any]] = deque()
+        """What only the producer's thread can answer, and what it has, each with who asked."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None

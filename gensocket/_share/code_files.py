@@ -1,6 +1,7 @@
 """The code that a shared producer's process has loaded, so that no run gets an outdated one."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from gensocket._wire.address import stream_dir
+from gensocket._wire.address import is_live, stream_dir
 
 
 def list_of(name: str) -> Path:
@@ -34,7 +35,15 @@ class ImportLog:
             log.write("".join(f"{line}\n" for line in lines).encode())
 
 
-def is_outdated(name: str) -> bool:
+def current_name(stem: str) -> str:
+    """That of a running server of `stem` whose code is unchanged, or else a free one."""
+    running = [door.stem for door in stream_dir().glob(f"{stem}*.door") if is_live(door.stem)]
+    current = (name for name in sorted(running) if not _is_outdated(name))
+    names = (f"{stem}.{edits}" if edits else stem for edits in itertools.count())
+    return next(current, None) or next(name for name in names if name not in running)
+
+
+def _is_outdated(name: str) -> bool:
     """Whether a file has changed since the server of `name` imported it."""
     try:
         *lines, _ = list_of(name).read_bytes().split(b"\n")

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import hashlib
-import itertools
 import logging
 import os
 import re
@@ -64,9 +63,7 @@ class StreamConfig:
         facts = yaml.safe_dump([producer, seed, made_on, late_join, *place])
         kind = re.sub(r"\W", "", producer["_target_"].rpartition(".")[2], flags=re.ASCII)
         digest = hashlib.blake2b(facts.encode(), digest_size=6).hexdigest()
-        stem = f"{kind.lower()[:32] or 'shared'}-{digest}"
-        names = (f"{stem}.{edits}" if edits else stem for edits in itertools.count())
-        self.name = next(n for n in names if not (is_live(n) and code_files.is_outdated(n)))
+        self.name = code_files.current_name(f"{kind.lower()[:32] or 'shared'}-{digest}")
         whole = {"producer": producer, "name": self.name, "seed": seed, "device": device}
         whole |= {"slots": slots, "late_join": late_join}
         self._config = yaml.safe_dump(whole, sort_keys=False).encode()

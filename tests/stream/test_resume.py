@@ -123,6 +123,18 @@ def test_changed_data_is_accepted_on_request_and_random_data_is_no_change():
         assert len(indices(restored(state))) == 60
 
 
+def test_a_source_that_fails_while_a_state_is_checked_says_so():
+    def once(samples):
+        assert samples not in seen, "made twice"
+        seen.append(samples)
+        return as_batch([sample + 1 for sample in samples])
+
+    state, seen = saved_after(loaded(0), 5), []
+    failure = pytest.raises(gensocket.ProducerError, match="made twice")
+    with Server(DataLoader(range(100), 8, True, collate_fn=once)), failure:
+        list(restored(state))
+
+
 def test_a_generator_is_wound_on_but_cannot_go_back():
     state = saved_after(iter(listed(0)), 20)
     with Server(iter(listed(0))):
