@@ -1,12 +1,11 @@
 """A consumer's position, kept up to date from the records that it reads."""
 
 import copy
-import zlib
 from collections import deque
 
 import numpy as np
 
-from gensocket._schedule.position import BatchId, Had, Position, following
+from gensocket._schedule.position import BatchId, Had, Position, drawn_checksum, following
 from gensocket._wire.protocol import Record, Started
 
 
@@ -56,4 +55,4 @@ class Tracker:
         """Of drawn batches, only those count that this trainer had, so that it matches no other."""
         if self._flags is None:
             return record.checksum
-        return zlib.crc32(record.samples, self._checksum or 0)
+        return drawn_checksum(self._checksum, record.id, record.samples)

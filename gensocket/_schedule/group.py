@@ -6,13 +6,12 @@ oldest                     tail                           head
 """
 
 import math
-import zlib
 from collections import deque
 from dataclasses import dataclass
 
 from gensocket._schedule.any_order import Lacking
 from gensocket._schedule.jobs import Job
-from gensocket._schedule.position import START, BatchId, Position, following
+from gensocket._schedule.position import START, BatchId, Position, drawn_checksum, following
 from gensocket._schedule.slots import Batch, Slots
 
 
@@ -115,8 +114,8 @@ class Group:
         if self.lacking is None:
             entry = Entry(batch.id, batch.last, batch.before, batch.checksum, batch)
         else:
-            before, last = self.checksum or 0, self.lacking.take(batch)
-            entry = Entry(self.head, last, before, zlib.crc32(batch.samples, before), batch)
+            checksum = drawn_checksum(self.checksum, self.head, batch.samples)
+            entry = Entry(self.head, self.lacking.take(batch), self.checksum or 0, checksum, batch)
         self._slots.hold(batch)
         self.entries.append(entry)
         self.head, self.checksum = entry.after, 0 if entry.last else entry.checksum

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,11 @@ LOOK = 3
 
 def following(batch: BatchId, last: bool) -> BatchId:
     return (batch[0] + 1, 0) if last else (batch[0], batch[1] + 1)
+
+
+def drawn_checksum(before: int | None, batch: BatchId, samples: Any) -> int:
+    """Of a pass's drawn batches so far. Two passes that agree in it lack the same samples."""
+    return zlib.crc32(samples, (before or 0) ^ batch[1])
 
 
 @dataclass(frozen=True)

@@ -433,12 +433,15 @@ class Scheduler:
         """After its ranks or the producer have moved on."""
         cursors = [rank.cursor for job in group.holders for rank in job.ranks.values()]
         tail = max(group.oldest, min(cursors, default=group.frontier))
+        if tail > group.head and tail[1] == 0 and not self.spec.one_shot:
+            if any(job.reading for job in group.jobs):  # No one wants the rest of the epoch.
+                group.jump(tail)
+                group.lacking = group.lacking and self.supply.lacking(Position(tail), but=group)
+            else:  # They have left it early, and may want no other.
+                tail = group.tail
         # The first batches stay for a while, so that a look at them costs no sharing.
         is_look = group.oldest == START and tail <= (0, min(LOOK, self.rules.slots - 1))
         group.tail = START if is_look and not group.lacking else tail
-        if tail > group.head and tail[1] == 0 and not self.spec.one_shot:
-            group.jump(tail)  # No one wants the rest of the epoch.
-            group.lacking = group.lacking and self.supply.lacking(Position(tail), but=group)
         if len(self.groups) > 1:
             self.supply.feed(group)
         told: dict[tuple[BatchId, BatchId | None], list[Rank]] = {}

@@ -172,6 +172,13 @@ def test_a_look_at_the_first_batches_uses_up_no_epoch_but_a_second_does():
         assert indices(loader) == expected[1]
 
 
+def test_nothing_is_made_of_the_next_epoch_after_a_break_until_it_is_asked_for():
+    with Server(source := Numbers(800), seed=1), Consumer() as loader:
+        take(loader, 10)
+        eventually(lambda: status()["state"] == "idle" == status()["trainers"][0]["state"])
+        assert {epoch for epoch, _ in source.made} == {0}
+
+
 def test_in_any_order_a_latecomer_shares_at_once_and_changes_nothing():
     with Server(Numbers(800), seed=1):
         expected = read_passes(2)

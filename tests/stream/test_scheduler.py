@@ -15,7 +15,7 @@ from gensocket._schedule.slots import Slots
 
 def test_random_histories_keep_every_rule():
     counts = Counter()
-    for seed in range(300):
+    for seed in (*range(300), 615):
         try:
             counts += History(seed).run().counts
         except Violation as violation:

@@ -136,7 +136,7 @@ def test_the_name_follows_all_that_decides_the_data(tmp_path, monkeypatch):
     ("config", "options", "words"),
     [
         ({"producer": TRACED}, {}, "Pass cfg.producer"),
-        (gensocket.Producer(), {}, "gensocket.Server"),
+        (gensocket.Producer(), {}, "makes no batches"),
         (TRACED | {"extra": [torch.ones(1)]}, {}, "config.extra.0 is a Tensor"),
         ({"_target_": "__main__.Mine"}, {}, "my_script.Mine"),
         (OmegaConf.create(TRACED | {"extra": "???"}), {}, "extra has no value"),
