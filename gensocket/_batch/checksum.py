@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._batch.tree import check_nesting, leaves
+from gensocket._base.limits import MAX_NESTING
+from gensocket._batch.tree import CONTAINERS, Path, check_nesting, children
 
 _SUMMED = 4099
 """Values of each array that go into it, evenly spaced."""
 
 
-def checksum(batch: Any, before: int = 0) -> int:
+def checksum(batch: Any, before: int = 0, path: Path = ()) -> int:
     """Of `batch`, after those whose checksum is `before`."""
-    check_nesting(batch)
-    for _, leaf in leaves(batch):
-        before = zlib.crc32(_some_bytes(leaf), before)
+    if not isinstance(batch, CONTAINERS):
+        return zlib.crc32(_some_bytes(batch), before)
+    if len(path) >= MAX_NESTING:
+        check_nesting(batch, path)
+    for key, part in children(batch):
+        before = checksum(part, before, (*path, key))
     return before
 
 
@@ -30,7 +34,8 @@ def _some_bytes(leaf: Any) -> bytes:
             some = leaf.detach().as_subclass(torch.Tensor).reshape(-1)[:: _step(leaf.numel())]
             return torch.cat([some, some[:0]]).cpu().view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
-        return b"" if leaf.dtype.hasobject else leaf.flat[:: _step(leaf.size)].tobytes()
+        values = leaf.reshape(-1) if leaf.flags.c_contiguous else leaf.flat
+        return b"" if leaf.dtype.hasobject else values[:: _step(leaf.size)].tobytes()
     return leaf.tobytes() if isinstance(leaf, np.generic) else ascii(leaf).encode()
 
 

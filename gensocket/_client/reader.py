@@ -161,4 +161,4 @@ class PassReader:
 
     def _flush(self, waiting: bool) -> None:
         inbox, self._unsent = self._link.inbox, 0
-        inbox.connection.send(protocol.Release(inbox.number, self._done, waiting, thread_id()))
+        inbox.connection.tell(protocol.Release(inbox.number, self._done, waiting, thread_id()))

@@ -15,7 +15,7 @@ from gensocket._schedule.position import START, BatchId, Position, drawn_checksu
 from gensocket._schedule.slots import Batch, Slots
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     """A batch as one group sees it. A drawn one has another place in each group's pass."""
 

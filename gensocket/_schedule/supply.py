@@ -19,7 +19,7 @@ _MAX_DRAWS = 256
 """Bounds the groups behind a source that would read all of its requests at once."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Task:
     """An order to work towards a group's next batch."""
 

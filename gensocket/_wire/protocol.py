@@ -1,8 +1,8 @@
 """The messages between a server and its peers.
 
-Each peer has two connections. ZeroMQ carries the per-batch traffic. The *door*, a Unix packet
-socket, carries what ZeroMQ cannot: descriptors, and messages that must arrive before the news
-of their sender's exit.
+Each peer has two connections. ZeroMQ carries the server's announcements. The *door*, a Unix packet
+socket, carries descriptors, and all that a trainer says about its passes, which must arrive in
+order and before the news of its exit.
 
 The door opens with a greeting whose form never changes: `gensocket <version> <token>`. The token
 is the peer's ZeroMQ identity, so a message meant for an earlier server is ignored. A server with no
@@ -32,16 +32,6 @@ class Attach(_Message, frozen=True):
     label: str
     options: ReadOptions
     rank: int
-
-
-class Release(_Message, frozen=True):
-    """All before `batch` has been read. If `waiting`, the trainer has nothing left to read."""
-
-    number: int
-    batch: BatchId
-    waiting: bool
-    thread: int = 0
-    """Tells which trainers are read by one thread, and so cannot wait for each other."""
 
 
 class Peek(_Message, frozen=True):
@@ -76,6 +66,16 @@ class Ask(_Message, frozen=True):
     exact: bool
     passes: int
     thread: int = 0
+
+
+class Release(_Message, frozen=True):
+    """All before `batch` has been read. If `waiting`, the trainer has nothing left to read."""
+
+    number: int
+    batch: BatchId
+    waiting: bool
+    thread: int = 0
+    """Tells which trainers are read by one thread, and so cannot wait for each other."""
 
 
 class Part(_Message, frozen=True):
@@ -195,8 +195,8 @@ class Farewell(_Message, frozen=True):
     text: str
 
 
-Request = Attach | Release | Peek | Query | Remake | Uncut
-DoorRequest = Ask | Part | Stop | Fetch
+Request = Attach | Peek | Query | Remake | Uncut
+DoorRequest = Ask | Release | Part | Stop | Fetch
 Reply = Attached | Answer | StreamInfo | Started | Ready | Warn | Peeked | Report
 DoorReply = Handover | Farewell
 
