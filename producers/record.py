@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +57,14 @@ class Record(Stage):
         self._limit = None if max_samples is None else checks.whole("max_samples", max_samples)
         self._config: dict[str, Any] | None = None
         self._writer: Writer | None = None
+        self._id = secrets.token_hex(8)
+        """A restarted replica is a copy of this object, and knows its recording by this."""
 
     def set_config(self, config: dict[str, Any] | None) -> None:
         self._config = config
 
     def setup(self, device: torch.device, seed: int) -> None:
-        check_unused(self._folder)  # Before the source spends minutes loading a model.
+        check_unused(self._folder, self._id)  # Before the source spends minutes loading a model.
         super().setup(device, seed)
         self._splitter = splitter_for(self.source)
         self._seen = _Seen()
@@ -69,9 +72,13 @@ class Record(Stage):
         self._epoch: int | None = None
         self._batches = 0
         info = self.source.info()
-        about = {"seed": seed, "revision": info.get("revision"), "info": info}
+        about = {"seed": seed, "revision": info.get("revision"), "info": info, "recorder": self._id}
         about["rows_are_samples"] = self.rows_are_samples and self._splitter.rows_are_samples
         self._writer = Writer(self._folder, {**about, "config": self._config}, self._shard_bytes)
+        while self._writer.earlier:
+            self._seen.update(self._writer.earlier.pop().tolist())
+        if self._writer.is_complete or self._writer.samples >= (self._limit or math.inf):
+            self._finish(complete=True)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         ours, theirs = tee(requests)
@@ -84,7 +91,7 @@ class Record(Stage):
     def _keep_new(self, batch: Any, indices: list[int]) -> None:
         new = [index not in self._seen for index in indices]
         if all(new):
-            self._add(batch, len(indices))
+            self._add(batch, len(indices), indices)
         elif any(new):  # An epoch was left early, and the next one mixes old samples with new.
             try:
                 samples = self._splitter.split(batch, len(indices))
@@ -93,7 +100,7 @@ class Record(Stage):
             if (places := samples.places(indices)) is None:
                 return
             rows = [row for row, place in enumerate(places) if new[place]]
-            self._add(samples.take(rows).batch(), len(rows))
+            self._add(samples.take(rows).batch(), len(rows), indices)
         self._seen.update(indices)
         if self._epoch_samples is not None and self._seen.count >= self._epoch_samples:
             self._finish(complete=True)
@@ -112,7 +119,7 @@ class Record(Stage):
                 yield batch
         self._finish(complete=True)
 
-    def _add(self, batch: Any, hint: int | None) -> None:
+    def _add(self, batch: Any, hint: int | None, indices: Sequence[int] = ()) -> None:
         assert self._writer is not None
         count, uncuttable = self._splitter.examine(batch, hint, at_most=self.indexed)
         if (
@@ -123,7 +130,7 @@ class Record(Stage):
             cut = self._splitter.split(batch, count).take(slice(self._limit - self._writer.samples))
             batch, count = cut.batch(), cut.count
         if count:
-            self._writer.add(batch, count, cuttable=not uncuttable)
+            self._writer.add(batch, count, indices, cuttable=not uncuttable)
         if self._limit is not None and self._writer.samples >= self._limit:
             self._finish(complete=True)
 
@@ -145,6 +152,7 @@ class Record(Stage):
         try:
             self._finish(complete=self._writer is not None and self._writer.samples == self.size)
         finally:
+            self._id = secrets.token_hex(8)  # Served again, it is another run.
             super().close()
 
 

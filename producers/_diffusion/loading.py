@@ -78,6 +78,11 @@ def dtypes_for(
 ) -> dict[str, torch.dtype]:
     """The `default` precision for the pipeline that `index` describes, and any part's own."""
     family = str(index.get("_class_name"))
+    if "ScoreSde" in str(index.get("scheduler")):
+        # Half precision spoils their Fourier features, and their noise levels overflow it.
+        if precision not in ("auto", "float32"):
+            log.warning("Score-based models need float32, so dtype=%s is not used.", precision)
+        return {"default": torch.float32}
     if precision != "auto":
         dtype = DTYPES[precision]
     elif device.type != "cuda":

@@ -44,7 +44,7 @@ def check_fittable(scheduler: Any) -> None:
     """Raise unless a table can solve the model for which `auto` chose this scheduler."""
     if type(scheduler).__name__ != "FewStepScheduler":
         raise UsageError(
-            "A fitted solver cannot run a consistency or distilled model, which "
+            "A fitted solver cannot run a consistency, distilled or score-based model, which "
             "needs its own scheduler. Serve it with scheduler=auto."
         )
     if not can_guess(scheduler.config):

@@ -1,4 +1,7 @@
-"""Decoding an image file to upright 8-bit RGB: libjpeg-turbo for plain JPEGs, else Pillow."""
+"""Decoding an image file to upright 8-bit RGB: libjpeg-turbo for plain JPEGs, else Pillow.
+
+OpenCV reads the deep TIFFs for which Pillow has no mode.
+"""
 
 import contextlib
 import io
@@ -9,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from gensocket.kit import require
 from gensocket.producers._files.pixels import Crop
@@ -61,6 +64,7 @@ class Decoder:
 
     def __init__(self, side: int) -> None:
         self._jpeg = require("simplejpeg", "image")
+        self._cv2 = require("cv2", "image")
         self._side = side
         # Pillow refuses a PNG with a profile or a text of over 1 MB, and has only this setting for
         # the whole process. Its limit on all of a file's text still stops a decompression bomb.
@@ -81,7 +85,8 @@ class Decoder:
             found = None
         if found is not None:
             return found
-        image = self._with_pillow(data)
+        tags = _tiff_tags(data)
+        image = self._with_opencv(data, tags) if _is_deep(tags) else self._with_pillow(data, tags)
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -119,16 +124,13 @@ class Decoder:
             pixels = _UPRIGHT[orientation](pixels)
         return Picture(pixels, *upright, shrink)
 
-    def _with_pillow(self, data: bytes) -> Image.Image:
+    def _with_pillow(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
         try:
             image: Image.Image = Image.open(io.BytesIO(data), formats=self._formats)
         except UnidentifiedImageError:
-            cause = "it is not an image, or not of a kind that can be read. Save it as PNG"
+            cause = "it is not an image, or not of a kind that can be read"
             raise ValueError(cause if data else "it is empty") from None
         _check_size(*image.size)
-        tags = dict(getattr(image, "tag_v2", {}))
-        if (bits := tags.get(_TAG.BitsPerSample, (8,))[0]) not in (1, 2, 4, 8, 16, 32):
-            raise ValueError(f"it is a TIFF of {bits} bits. Save it with 8 or 16")
         image.load()
         with contextlib.suppress(SyntaxError, ValueError, struct.error):  # Damaged EXIF data.
             ImageOps.exif_transpose(image, in_place=True)
@@ -140,14 +142,43 @@ class Decoder:
             grey[levels == image.info["transparency"]] = 255
         return Image.fromarray(grey)
 
+    def _with_opencv(self, data: bytes, tags: dict[int, Any]) -> Image.Image:
+        _check_size(tags[_TAG.ImageWidth], tags[_TAG.ImageLength])
+        levels = self._cv2.imdecode(np.frombuffer(data, np.uint8), self._cv2.IMREAD_UNCHANGED)
+        if levels is None:
+            raise ValueError("it is damaged, or a kind of TIFF that cannot be read")
+        if levels.ndim == 3:
+            levels = levels[..., [2, 1, 0, 3][: levels.shape[2]]]
+        return Image.fromarray(_eight_bits(levels, tags))
+
 
 def _check_size(width: int, height: int) -> None:
     if width * height > (most := Image.MAX_IMAGE_PIXELS or math.inf):
         raise ValueError(f"it is {width} x {height}, over the limit of {most:,} pixels")
 
 
+def _tiff_tags(data: bytes) -> dict[int, Any]:
+    """Those that say how a TIFF's first picture is stored. Empty for other files."""
+    if not data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        return {}
+    tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if data[2] == 43 else 8])
+    file = io.BytesIO(data)
+    file.seek(tags.next)
+    tags.load(file)
+    return {tag: tags[tag] for tag in tags if tag <= _TAG.PlanarConfiguration}
+
+
+def _is_deep(tags: dict[int, Any]) -> bool:
+    """Whether this is a TIFF that OpenCV reads rightly, and Pillow does not."""
+    bits, samples = tags.get(_TAG.BitsPerSample, (1,))[0], tags.get(_TAG.SamplesPerPixel, 1)
+    if samples == 1:
+        return bits in (10, 12, 14, 64)
+    is_rgb = tags.get(_TAG.PhotometricInterpretation) == 2
+    return bits in (10, 12, 14, 32, 64) and is_rgb and tags.get(_TAG.PlanarConfiguration, 1) == 1
+
+
 def _eight_bits(levels: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
-    """Scale floats, or integers of 16 bits or more."""
+    """Scale floats, or integers that a decoder has widened to 16 bits or more."""
     white = 1 if levels.dtype.kind == "f" else 65535
     if white > 1 and tags.get(_TAG.BitsPerSample, (16,))[0] >= 32 and levels.max() <= 255:
         white = 255  # Nothing fills 32 bits: these are 8-bit levels in a wide array.

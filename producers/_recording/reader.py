@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from gensocket.kit import UsageError
@@ -58,6 +59,14 @@ class Reader:
         with self._reading(shard):
             tensor = self._shard(shard).get_tensor
             return unpack(json.loads(tensor(f"{at}.json").numpy().tobytes()), tensor)
+
+    def indices(self) -> list[torch.Tensor]:
+        """For each shard, the source's indices that it covers. Only its own recorder may ask."""
+        found = []
+        for shard in range(self._places[-1][0] + 1):
+            with self._reading(shard):
+                found.append(self._shard(shard).get_tensor("indices").clone())
+        return found
 
     def close(self) -> None:
         self._shard.cache_clear()

@@ -7,7 +7,7 @@ writes can lose one.
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,27 @@ from gensocket.producers._recording.folder import (
     FORMAT,
     MANIFEST,
     VERSION,
+    read_manifest,
     shard_name,
     write_durably,
 )
+from gensocket.producers._recording.reader import Reader
 
 _SHARD_SECONDS = 60  # A slow generator would take hours to fill a shard, and a kill would lose it.
 _SHARD_TENSORS = 20_000  # Safetensors limits the size of a file's header.
 
 
-def check_unused(folder: Path) -> None:
+def is_own(folder: Path, recorder: str) -> bool:
+    """Whether that recorder began the folder's recording, in a process that has been replaced."""
+    try:
+        return read_manifest(folder).get("recorder") == recorder
+    except UsageError:
+        return False
+
+
+def check_unused(folder: Path, recorder: str) -> None:
+    if is_own(folder, recorder):
+        return
     try:
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
             return
@@ -58,7 +70,13 @@ class Writer:
         self._joinable: bool
         self._example: Samples | None = None
         self._start_shard()
-        check_unused(folder)
+        self.earlier: list[torch.Tensor] = []
+        """The indices in the shards that this recorder finished before a restart."""
+        self.is_complete = False
+        if is_own(folder, about["recorder"]):
+            self._take_up()
+            return
+        check_unused(folder, about["recorder"])
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / MANIFEST).touch(exist_ok=False)  # Of two recorders, one fails here.
@@ -69,7 +87,9 @@ class Writer:
         with self._writing():
             self._write_manifest()
 
-    def add(self, batch: Any, count: int, *, cuttable: bool = True) -> None:
+    def add(
+        self, batch: Any, count: int, indices: Sequence[int] = (), *, cuttable: bool = True
+    ) -> None:
         """Take a copy of `batch`, which holds `count` samples."""
         if self.broken:  # Going on would leave a hole in the recording.
             raise self.broken
@@ -84,6 +104,7 @@ class Writer:
         self._bytes += sum(tensor.nbytes for tensor in packer.tensors.values())
         self._joinable = self._joinable and cuttable and self._joins(batch, count)
         self._counts.append(count)
+        self._indices += indices
         self.samples += count
         if (
             self._bytes >= self._shard_bytes
@@ -102,6 +123,15 @@ class Writer:
         with self._writing():
             self._write_manifest()
 
+    def _take_up(self) -> None:
+        if not (self._folder / shard_name(0)).exists():
+            return
+        with contextlib.closing(Reader(self._folder)) as reader:
+            self.earlier, self.samples = reader.indices(), sum(reader.counts)
+            self.is_complete = reader.manifest["complete"]
+            self._joins(reader.batch(0), reader.counts[0])
+        self._manifest.update(shards=len(self.earlier), samples=self.samples)
+
     def _joins(self, batch: Any, count: int) -> bool:
         """Whether this batch's samples could share a batch with the recording's first."""
         try:
@@ -115,11 +145,13 @@ class Writer:
     def _start_shard(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
         self._counts: list[int] = []
+        self._indices: list[int] = []
         self._bytes = 0
         self._joinable = True
 
     def _finish_shard(self) -> None:
         metadata = {"samples": json.dumps(self._counts), "joinable": json.dumps(self._joinable)}
+        self._tensors["indices"] = torch.tensor(self._indices, dtype=torch.int64, device="cpu")
         data = safetensors.torch.save(self._tensors, metadata)
         with self._writing():
             write_durably(self._folder / shard_name(self._manifest["shards"]), data)

@@ -38,6 +38,8 @@ class Buffer:
         self._length = 0
         self._touched = 0
         self._free = array("q")  # NumPy reads an array at once, and a list item by item.
+        self._odd: dict[int, Samples] = {}
+        """Those unlike the first batch. They can still be served alone, or with their like."""
 
     def __len__(self) -> int:
         return self._touched - len(self._free)
@@ -60,17 +62,30 @@ class Buffer:
             self._grow()
         try:
             self._form.check_joins(samples)
+        except Unjoinable:
+            for place, row in zip(range(count) if only is None else only, rows, strict=True):
+                self._odd[row] = Samples.join([samples.take(slice(place, place + 1))])
+        else:
+            self._write(Rows(rows), samples, None if count == samples.count else only)
+        return rows
+
+    def take(self, rows: Sequence[int]) -> Samples:
+        """Copies of these rows, which stay in the buffer."""
+        if not self._odd or self._odd.keys().isdisjoint(rows):
+            return self._read(Rows(rows))
+        try:
+            return Samples.join([self._odd.get(row) or self._read(Rows([row])) for row in rows])
         except Unjoinable as error:
             raise UsageError(
-                f"{self._stage} joins samples of different batches, but {error}. Make the source's "
-                "batches alike, by padding to a fixed length or with a gensocket.PerSample list."
+                f"{self._stage} joins samples of different batches, but {error}. "
+                "Make the source's batches alike, such as by padding to a fixed length."
             ) from None
-        self._write(Rows(rows), samples, None if count == samples.count else only)
-        return rows
 
     def remove(self, rows: Sequence[int]) -> None:
         """Free these rows for later samples."""
         self._free.extend(rows)
+        for row in rows if self._odd else ():
+            self._odd.pop(row, None)
 
     def _write(self, index: "Rows", samples: Samples, only: np.ndarray | None) -> None:
         picked = None if only is None else Rows(only)
@@ -98,10 +113,8 @@ class Buffer:
                 for row, item in zip(index.rows, new, strict=True):
                     column[row] = copy_batch(item)
 
-    def take(self, rows: Sequence[int]) -> Samples:
-        """Copies of these rows, which stay in the buffer."""
+    def _read(self, index: "Rows") -> Samples:
         assert self._form is not None
-        index = Rows(rows)
         columns: dict[Any, Any] = {}
         for path, column in self._columns.items():
             if isinstance(column, torch.Tensor | np.ndarray):

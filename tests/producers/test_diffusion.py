@@ -80,10 +80,9 @@ def consistency():
     return diffusers.ConsistencyModelPipeline(tiny.unet(), scheduler)
 
 
-def test_a_score_based_model_is_refused():
-    pipeline = diffusers.ScoreSdeVePipeline(tiny.unet(), diffusers.ScoreSdeVeScheduler())
-    with pytest.raises(UsageError, match="is score-based"):
-        Diffusion(model=pipeline).setup(torch.device("cpu"), 0)
+def score_based():
+    scheduler = diffusers.ScoreSdeVeScheduler(sigma_max=0.3)
+    return diffusers.ScoreSdeVePipeline(tiny.unet(), scheduler)
 
 
 def learned_variance():
@@ -96,7 +95,7 @@ def latent():
     return diffusers.LDMPipeline(decoder, tiny.unet(), diffusers.DDIMScheduler(clip_sample=False))
 
 
-@pytest.mark.parametrize("build", [consistency, learned_variance, latent])
+@pytest.mark.parametrize("build", [consistency, score_based, learned_variance, latent])
 def test_other_kinds_of_checkpoint_match_their_pipelines(tmp_path, build):
     pipeline = build()
     pipeline.save_pretrained(tmp_path)

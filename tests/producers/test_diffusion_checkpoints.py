@@ -112,11 +112,19 @@ def offline(monkeypatch):
         ({"_class_name": "FluxPipeline"}, "auto", torch.bfloat16),
         ({"_class_name": "SanaPipeline"}, "auto", torch.bfloat16),
         ({"_class_name": "FluxPipeline"}, "float32", torch.float32),
+        ({"unet": [], "scheduler": ["diffusers", "ScoreSdeVeScheduler"]}, "auto", torch.float32),
     ],
 )
 def test_a_gpus_precision_depends_on_the_model(index, precision, expected):
     assert dtypes_for(index, precision, torch.device("cuda")) == {"default": expected}
     assert dtypes_for(index, "auto", CPU) == {"default": torch.float32}
+
+
+def test_score_based_weights_are_never_rounded(tmp_path):
+    unet = tiny.unet(time_embedding_type="fourier")
+    diffusers.ScoreSdeVePipeline(unet, diffusers.ScoreSdeVeScheduler()).save_pretrained(tmp_path)
+    pipeline, _ = load_pipeline(str(tmp_path), None, None, "float16", CPU)
+    assert torch.equal(pipeline.unet.time_proj.weight, unet.time_proj.weight)
 
 
 def test_a_vq_model_without_a_scaling_factor_is_not_scaled(tmp_path):

@@ -279,16 +279,12 @@ def assert_picture(root, expected):
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("levels", [GREY, LEVELS], ids=["grey", "rgb"])
 @pytest.mark.parametrize("bits", [10, 12, 14, 16, 32, 64])
-def test_a_tiff_of_any_depth_is_right_or_refused(tmp_path, bits, levels, order):
+def test_a_tiff_of_any_depth(tmp_path, bits, levels, order):
     (tmp_path / "a.tif").write_bytes(tiff(levels, bits, order))
-    if bits == 16 or (bits == 32 and levels is GREY):
-        assert_picture(tmp_path, levels)
-    else:
-        with pytest.raises(UsageError, match="Save it"):
-            sample(ImageFolder, tmp_path)
+    assert_picture(tmp_path, levels)
 
 
-@pytest.mark.parametrize("bits", [8, 16, 32])
+@pytest.mark.parametrize("bits", [8, 12, 16, 32])
 def test_a_turned_tiff_in_which_zero_is_white(tmp_path, bits):
     (tmp_path / "a.tif").write_bytes(tiff(GREY, bits, photometric=0, orientation=6))
     assert_picture(tmp_path, 1 - np.rot90(GREY, -1))

@@ -49,11 +49,15 @@ def test_rows_of_every_kind_survive_growth_and_reuse():
         assert len(buffer) == len(held) and all(row < 37 for row in held)
 
 
-def test_samples_of_another_shape_are_refused():
+def test_samples_of_another_shape_are_served_only_with_their_like():
     buffer = Buffer(8, "Stage")
-    buffer.add(split({"x": torch.ones(2, 3)}, 2))
+    short, long = (buffer.add(split({"x": torch.ones(2, width)}, 2)) for width in (3, 5))
+    assert buffer.take(long).batch()["x"].shape == (2, 5)
     with pytest.raises(UsageError, match=r"Stage joins samples.*'x'.*padding"):
-        buffer.add(split({"x": torch.ones(2, 5)}, 2))
+        buffer.take(short + long)
+    buffer.remove(long)
+    again = buffer.add(split({"x": torch.zeros(2, 3)}, 2))
+    assert buffer.take(short + again).batch()["x"].sum(1).tolist() == [3, 3, 0, 0]
 
 
 def test_each_field_stays_on_its_device_and_the_host_never_waits():
