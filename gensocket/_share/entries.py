@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gensocket._share import draws
 from gensocket._share.exchange import Exchange, Offer
 from gensocket._share.packing import Packed, Stored
 from gensocket._share.store import Store, set_lock
+from gensocket._source import draws
 
 
 @dataclass

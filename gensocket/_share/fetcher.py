@@ -18,13 +18,13 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from gensocket._memory.recycle import keep_freed_batches
-from gensocket._share import draws
 from gensocket._share.entries import Entry
 from gensocket._share.exchange import Exchange, Offer
 from gensocket._share.inputs import Alone, Inputs
 from gensocket._share.packing import collate_lazily
 from gensocket._share.readers import Part, Reader, SeededReader
 from gensocket._share.seats import OTHER_NUMBERS, store_at
+from gensocket._source import draws
 
 _CHECK_EVERY = 40
 _JUDGED_AFTER, _QUICK, _MOST_OVERHEAD = 6, 0.001, 0.25

@@ -27,8 +27,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket._share.draws import GENERATORS, GLOBAL
 from gensocket._source import bytecode, libraries
+from gensocket._source.draws import GENERATORS, GLOBAL
 
 _BULK_ITEMS, _BULK_BYTES, _CHUNK = 256, 2**16, 2**24
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)

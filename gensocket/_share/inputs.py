@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from gensocket._share import draws
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.readers import Part
+from gensocket._source import draws
 
 _CHANGED = "the script changes the dataset during a pass"
 _DEEP_LOOKS = 0.02

@@ -10,9 +10,9 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 from torch.utils.data._utils import fetch
 
 from gensocket._base.seeds import derive_seed
-from gensocket._share import draws
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.order import Request
+from gensocket._source import draws
 from gensocket.producers._dataset.seeding import seed_globals
 
 

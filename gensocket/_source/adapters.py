@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -26,10 +27,9 @@ from gensocket._batch.kinds import PerSample
 from gensocket._batch.splitter import Splitter
 from gensocket._source import collate
 from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
-from gensocket._source.generators import OwnGenerators
 from gensocket._source.iterators import opened, tee
 from gensocket._source.loader_workers import end_workers, tie_workers
-from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded
+from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded, seeded_here
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
@@ -120,8 +120,12 @@ def _with(original: Any, **changes: Any) -> Any:
     return changed
 
 
-def _own(loader: DataLoader, **changes: Any) -> Any:
+def _own(loader: DataLoader, batch_seed: int | None, **changes: Any) -> Any:
     """The server's copy of a user's DataLoader. Pinning would only add a copy before the pool."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if batch_seed is not None and not (loader.num_workers or is_main):
+        # A trainer may be drawing from the global generators, so they cannot be seeded here.
+        changes |= {"num_workers": 1, "prefetch_factor": 2}
     own = _with(loader, pin_memory=False, _iterator=None, **changes)
     tie_workers(own)
     collate.reuse_memory(own)
@@ -130,16 +134,6 @@ def _own(loader: DataLoader, **changes: Any) -> Any:
 
 def _generator(seed: int, purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, purpose))
-
-
-def _seeded(batches: Iterator[Any], seeds: Iterable[int]) -> Iterator[Any]:
-    """With no workers. The global generators are left alone, since a trainer may be using them."""
-    for seed in seeds:
-        with OwnGenerators(seed):
-            made = list(itertools.islice(batches, 1))
-        if not made:
-            return
-        yield made.pop()
 
 
 class _Loaders:
@@ -169,7 +163,8 @@ class _Loaders:
         elif requests is not None:
             loader.batch_sampler.requests = requests
         with opened(collate.batches(loader)) as batches:
-            for batch in _seeded(batches, seeds) if seeds and not loader.num_workers else batches:
+            is_here = seeds and not loader.num_workers
+            for batch in seeded_here(batches, loader.dataset, seeds) if is_here else batches:
                 yield batch
                 if self._epoch != epoch:  # Another iterator has told the dataset otherwise.
                     set_epoch(loader, epoch)
@@ -264,7 +259,7 @@ class IndexedLoader(Adapter):
         self._loaders.close()
 
     def _copy(self) -> Any:
-        return _own(self.given, batch_sampler=Feed(), generator=torch.Generator())
+        return _own(self.given, self.batch_seed, batch_sampler=Feed(), generator=torch.Generator())
 
     def _rewind(self) -> None:
         self._seeder = torch.Generator().set_state(self._initial[0])
@@ -394,7 +389,9 @@ class OrderedLoader(Adapter):
         return copy.deepcopy(samplers, {id(self.given.dataset): self.given.dataset})
 
     def _copy(self) -> Any:
-        loader = _own(self.given, sampler=self._sampler, batch_sampler=self._batch_sampler)
+        loader = _own(
+            self.given, self.batch_seed, sampler=self._sampler, batch_sampler=self._batch_sampler
+        )
         if self.can_repeat:
             return _with(loader, batch_sampler=Feed(self._batch_sampler))
         # A worker that lived on would carry its random numbers from one epoch into the next.

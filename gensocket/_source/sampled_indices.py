@@ -1,15 +1,15 @@
 """A batch sampler's index lists: kept, so that an epoch can be loaded again, and seeded."""
 
 import itertools
-import random
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
+from torch.utils.data import get_worker_info
 
 from gensocket._base.seeds import derive_seed
+from gensocket._source import draws
+from gensocket._source.epochs import wrapped_parts
 
 
 class SampledIndices:
@@ -66,7 +66,24 @@ class Seeded:
 
 
 def _seed_worker(indices: Any, seed: int) -> Any:
-    random.seed(seed)
-    np.random.seed(derive_seed(seed, "numpy") % 2**32)
-    torch.default_generator.manual_seed(derive_seed(seed, "torch"))
+    _reseed(getattr(get_worker_info(), "dataset", None), seed)
     return indices
+
+
+def seeded_here(batches: Iterator[Any], dataset: Any, seeds: Iterable[int]) -> Iterator[Any]:
+    """The batches of a loader with no workers, drawn as a worker would. For the main thread."""
+    for seed in seeds:
+        with draws.restored(draws.GLOBAL):
+            _reseed(dataset, seed)
+            made = list(itertools.islice(batches, 1))
+        if not made:
+            return
+        yield made.pop()
+
+
+def _reseed(dataset: Any, seed: int) -> None:
+    """The global generators, and those that the dataset and its transforms hold."""
+    held = (getattr(part, "__dict__", {}).values() for part in wrapped_parts(dataset, set()))
+    own = (one for one in itertools.chain(*held) if isinstance(one, draws.GENERATORS))
+    for number, generator in enumerate((*draws.GLOBAL, *own)):
+        draws.reseed(generator, derive_seed(seed, number))

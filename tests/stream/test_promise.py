@@ -47,13 +47,14 @@ class Sequential(gensocket.Producer):
 
 
 class Augmented:
+    def __init__(self):
+        self.own = np.random.default_rng(0)
+
     def __len__(self):
         return SIZE
 
     def __getitem__(self, index):
-        in_worker = torch.utils.data.get_worker_info() is not None
-        others = random.random() + np.random.rand() if in_worker else 0
-        return index + others + torch.rand(())
+        return index + random.random() + np.random.rand() + self.own.random() + torch.rand(())
 
 
 class Streamed(IterableDataset):
