@@ -17,7 +17,9 @@ from gensocket._base.limits import MAX_TRAINERS
 from gensocket._client.shard import agree, is_distributed
 from gensocket._memory.devices import gpu_index
 from gensocket._schedule.jobs import Cohort
-from gensocket._share import hydra_job, in_process
+from gensocket._share import hydra_job
+from gensocket._share.fingerprint import Fingerprint
+from gensocket._share.in_process import AnyOrder, InProcess, can_join_late
 from gensocket._share.launch import StreamConfig
 from gensocket._share.loaders import share_loader
 from gensocket._source.adapters import check_iterable
@@ -26,19 +28,25 @@ from gensocket.producer import Producer
 
 log = logging.getLogger("gensocket")
 _MAX_STARTS = 3
+_Stream = StreamConfig | InProcess | str
 
 
 class _Shared(Consumer):
     def __init__(
-        self, name: str, cohort: Cohort | None, revive: Callable[[], None] | None, **options: Any
+        self, name: str, stream: _Stream, cohort: Cohort | None, revive: Any, **options: Any
     ) -> None:
-        self._revive = revive
-        self._cohort = cohort
+        self._stream, self._revive, self._cohort = stream, revive, cohort
         super().__init__(name, **options)
+
+    def close(self) -> None:
+        """Leave the stream. If this run was serving it, another takes over."""
+        super().close()
+        if isinstance(self._stream, InProcess):
+            self._stream.close()
 
 
 def attach(
-    stream: StreamConfig | str,
+    stream: _Stream,
     *,
     min_consumers: int | None,
     start_timeout: float,
@@ -52,7 +60,7 @@ def attach(
     options["label"] = options.get("label") or (job.label if job else None)
 
     def restart() -> None:
-        if isinstance(stream, StreamConfig):
+        if not isinstance(stream, str):
             stream.start(time.monotonic() + connect_timeout)
 
     size = 1 if min_consumers is None else min_consumers
@@ -65,8 +73,9 @@ def attach(
         size = min(size, wave.size)
     ticket = wave.ticket if wave and min_consumers is None else secrets.token_hex(8)
     cohort = Cohort(f"{wave.name if wave else 'any'}/{size}", size, start_timeout, ticket)
-    revive = restart if isinstance(stream, StreamConfig) and options.get("reconnect") else None
-    new = functools.partial(_Shared, cohort=None if size == 1 else cohort, revive=revive, **options)
+    revive = restart if not isinstance(stream, str) and options.get("reconnect") else None
+    options |= {"stream": stream, "cohort": None if size == 1 else cohort, "revive": revive}
+    new = functools.partial(_Shared, **options)
     consumer = _connect(stream, connect_timeout, new)
     if job:
         job.close_at_end(consumer)
@@ -80,8 +89,8 @@ def attach(
     return consumer
 
 
-def _connect(stream: StreamConfig | str, timeout: float, new: Callable[..., Consumer]) -> Consumer:
-    if not isinstance(stream, StreamConfig):
+def _connect(stream: _Stream, timeout: float, new: Callable[..., Consumer]) -> Consumer:
+    if isinstance(stream, str):
         return new(stream, connect_timeout=timeout)
     deadline, starts = time.monotonic() + timeout, 0
     while True:
@@ -163,7 +172,7 @@ def share(
     Raises:
         ProducerError: The producer could not be built or set up.
     """
-    options = {
+    options: dict[str, Any] = {
         "batch_size": batch_size,
         "drop_last": drop_last,
         "steps_per_epoch": steps_per_epoch,
@@ -199,17 +208,29 @@ def share(
     seed = None if seed is None else checks.whole("seed", seed, least=None)
     late_join = None if late_join is None else checks.flag("late_join", late_join)
     options |= {"on_lag": on_lag, "min_consumers": min_consumers}
-    timeouts = {"start_timeout": start_timeout, "connect_timeout": connect_timeout}
+    in_process: dict[str, Any] = {
+        "min_consumers": 1 if min_consumers is None else min_consumers,
+        "on_lag": on_lag or "own_pace",
+        "reconnect": connect_timeout if reconnect is None else reconnect,
+        "start_timeout": start_timeout,
+        "connect_timeout": connect_timeout,
+    }
     if isinstance(config, Producer):
-        served = {"seed": seed, "late_join": late_join is not False, "device": device}
-        return in_process.share_producer(config, name, served, options | timeouts)
+        served = {"seed": seed, "late_join": late_join is not False}
+        stream = InProcess(config, Fingerprint((config, served)), name, device=device, **served)
+        is_fixed = seed is not None and on_lag in (None, "own_pace") and join == "auto"
+        usual: Any = in_process | {"order": order or ("fixed" if is_fixed else None)}
+        try:
+            return attach(stream, **options | usual)
+        except UsageError:  # A source that cannot make a batch twice is read in step.
+            return attach(stream, **options | in_process | {"on_lag": on_lag or "wait"})
     check_iterable(config)
     for option, value in options.items():
         if value != share.__kwdefaults__[option] and option != "label":  # type: ignore[index]
             _check_applies(option, late_join)
-    if late_join and in_process.can_join_late(config):
-        options |= {"shard": False, "order": order or "any"}
-        return in_process.AnyOrder(config, name, seed or 0, options | timeouts)
+    if late_join and can_join_late(config):
+        options |= in_process | {"shard": False, "order": order or "any"}
+        return AnyOrder(config, name, seed or 0, functools.partial(attach, **options))
     if late_join:
         log.warning(
             "gensocket: late_join=True needs a DataLoader with shuffle=True whose dataset can be "

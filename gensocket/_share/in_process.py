@@ -4,103 +4,51 @@ import contextlib
 import copy
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from gensocket._base import checks
-from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound, UsageError
-from gensocket._base.limits import MAX_TRAINERS
-from gensocket._schedule.jobs import Cohort
-from gensocket._share import hydra_job
+from gensocket._base.errors import ProducerError, StreamNotFound
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.order import is_plain_shuffle
 from gensocket._wire.address import NameTaken, is_live
 from gensocket.consumer import Consumer
-from gensocket.producer import Producer
 from gensocket.server import Server
 
+_COPIED_BYTES = 2**27
 
-class _Run(Consumer):
-    """A consumer that serves its stream whenever no other run does."""
 
-    def __init__(
-        self,
-        name: str,
-        serve: Callable[[], Server],
-        options: dict[str, Any],
-        *,
-        is_seeded: bool = False,
-    ) -> None:
-        options = {key: value for key, value in options.items() if value is not None}
-        size = checks.whole("min_consumers", options.pop("min_consumers", 1), most=MAX_TRAINERS)
-        patience = checks.seconds("start_timeout", options.pop("start_timeout"))
-        timeout = checks.seconds("connect_timeout", options.pop("connect_timeout"))
-        servers = contextlib.ExitStack()
-        self._stop = Finalize(self, servers.close, exitpriority=0)
+class InProcess:
+    """Its name holds a fingerprint, so runs with other data never meet."""
 
-        def ensure() -> None:
-            if not is_live(name):
-                servers.close()
-                with contextlib.suppress(NameTaken):
-                    servers.enter_context(serve())
+    def __init__(self, source: Any, found: Fingerprint, label: str | None, **options: Any) -> None:
+        """`options` are for `Server`. Only a label can vouch for what cannot be compared."""
+        digest = os.urandom(6) if found.unseen and not label else found.digest[:6]
+        stem = re.sub(r"\W+", "_", label or "shared", flags=re.ASCII)
+        self.name = f"{stem[:48]}-{digest.hex()}"
+        self._source, self._options = source, options
+        self._servers = contextlib.ExitStack()
+        Finalize(self, self._servers.close, exitpriority=0)
 
-        self._revive = ensure
-        if size > 1:
-            self._cohort = Cohort(f"any/{size}", size, patience, os.urandom(8).hex())
-        job = hydra_job.current()
-        options = {"reconnect": timeout, "label": job and job.label} | options
-        usual = {"on_lag": "own_pace"}
-        if is_seeded and options.get("on_lag") in (None, "own_pace") and options["join"] == "auto":
-            usual["order"] = "fixed"
-        try:
-            try:
-                self._attach(name, ensure, timeout, usual | options)
-            except UsageError:  # A source that cannot make a batch twice is read in step.
-                self._attach(name, ensure, timeout, options)
-        except BaseException:
-            self._stop()
-            raise
-        if job:
-            job.close_at_end(self)
-
-    def _attach(self, name: str, ensure: Callable[[], None], timeout: float, options: Any) -> None:
-        deadline = time.monotonic() + timeout
-        while True:
-            ensure()
-            try:
-                return super().__init__(name, connect_timeout=0.1, **options)
-            except (StreamNotFound, StreamEnded, ProducerLost):  # Not there yet, or just leaving.
-                if time.monotonic() > deadline:
-                    raise
+    def start(self, deadline: float) -> bool:
+        """Serve the stream, unless another run does. Says whether it did."""
+        if not is_live(self.name):
+            self.close()
+            with contextlib.suppress(NameTaken):
+                self._servers.enter_context(Server(self._source, self.name, **self._options))
+                return True
+        return False
 
     def close(self) -> None:
-        """Leave the stream. If this run was serving it, another takes over."""
-        super().close()
-        self._stop()
+        self._servers.close()
 
+    def died(self) -> ProducerError:
+        return ProducerError(f"The server of stream {self.name!r} ended as it started.")
 
-def _stream_name(label: str | None, found: Fingerprint) -> str:
-    """Runs with other data never meet. Only a name can vouch for what cannot be compared."""
-    digest = os.urandom(6) if found.unseen and not label else found.digest[:6]
-    stem = re.sub(r"\W+", "_", label or "shared", flags=re.ASCII)
-    return f"{stem[:48]}-{digest.hex()}"
-
-
-def share_producer(
-    producer: Producer, label: str | None, served: dict[str, Any], options: dict[str, Any]
-) -> Consumer:
-    """`served` are options for `Server`, and `options` are those of `share`."""
-    name = _stream_name(label, Fingerprint((producer, served["seed"], served["late_join"])))
-    return _Run(
-        name,
-        lambda: Server(producer, name, **served),
-        options,
-        is_seeded=served["seed"] is not None,
-    )
+    def late(self) -> StreamNotFound:
+        return StreamNotFound(f"The run that serves stream {self.name!r} does not answer.")
 
 
 def _data(loader: Any) -> tuple[Any, dict[str, Any]]:
@@ -120,23 +68,27 @@ def can_join_late(source: Any) -> bool:
 class AnyOrder:
     """A shuffled DataLoader that is read from a stream. Each pass looks at the loader again."""
 
-    def __init__(self, loader: Any, label: str | None, seed: int, options: dict[str, Any]) -> None:
-        self._loader, self._label, self._seed, self._options = loader, label, seed, options
-        self._name = ""
-        self._run: _Run | None = None
+    def __init__(self, loader: Any, label: str | None, seed: int, attach: Any) -> None:
+        self._loader, self._label, self._seed, self._attach = loader, label, seed, attach
+        self._digest = b""
+        self._run: Consumer | None = None
 
     def __iter__(self) -> Iterator[Any]:
         found = Fingerprint((data := _data(self._loader), self._seed))
-        name = _stream_name(self._label, found)
-        if self._run is None or name != self._name:
+        if self._run is None or found.digest != self._digest:
             self.close()
-            # Others must not get what this run changes later. Its bulk is too large to copy.
-            dataset, options = copy.deepcopy(data, found.uncopied)
+            # Others must not get what this run changes later, so a copy is served.
+            kept = {
+                key: one.copy() if type(one) in (list, dict) else one
+                for key, one in found.uncopied.items()
+                if getattr(one, "nbytes", _COPIED_BYTES) >= _COPIED_BYTES
+            }
+            dataset, options = copy.deepcopy(data, kept)
             for speed in ("num_workers", "prefetch_factor", "multiprocessing_context"):
                 options[speed] = getattr(self._loader, speed)
-            served, seed = DataLoader(dataset, shuffle=True, **options), self._seed
-            self._run = _Run(name, lambda: Server(served, name, seed=seed), self._options)
-            self._name = name
+            served = DataLoader(dataset, shuffle=True, **options)
+            self._run = self._attach(InProcess(served, found, self._label, seed=self._seed))
+            self._digest = found.digest
         return iter(self._run)
 
     def __len__(self) -> int:

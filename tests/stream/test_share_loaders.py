@@ -220,11 +220,22 @@ def test_a_late_run_joins_and_outlives_the_one_that_serves(processes, monkeypatc
     assert sorted(seen) == list(range(SIZE)) and not live_streams()
 
 
+class Endless(gensocket.Producer):
+    def batches(self, epoch):
+        while True:
+            yield torch.rand(2)
+
+
+def test_a_producer_that_cannot_seek_is_shared():
+    with gensocket.share(Endless(), steps_per_epoch=3) as loader:
+        assert len(list(loader)) == 3
+
+
 def test_a_late_joiners_change_reaches_it_alone():
-    plain = [DataLoader(data.TensorDataset(torch.zeros(64)), 2, shuffle=True) for _ in range(2)]
+    plain = [DataLoader(data.TensorDataset(torch.zeros(64, 512)), 2, shuffle=True) for _ in range(2)]
     first, second = (gensocket.share(loader, late_join=True) for loader in plain)
     next(iter(first))
-    first.dataset.tensors = (torch.ones(64),)
+    first.dataset.tensors[0][:, 0] = 1
     assert [sum(batch.sum() for [batch] in loader) for loader in (second, first)] == [0, 64]
     first.close(), second.close()
 
