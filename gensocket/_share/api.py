@@ -223,7 +223,8 @@ def share(
         try:
             return attach(stream, **options | usual)
         except UsageError:  # A source that cannot make a batch twice is read in step.
-            return attach(stream, **options | in_process | {"on_lag": on_lag or "wait"})
+            usual |= {"on_lag": on_lag or "wait", "order": order}
+            return attach(stream, **options | usual)
     check_iterable(config)
     for option, value in options.items():
         if value != share.__kwdefaults__[option] and option != "label":  # type: ignore[index]

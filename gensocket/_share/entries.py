@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gensocket._share import opened
 from gensocket._share.exchange import Exchange, Offer
 from gensocket._share.packing import Packed, Stored
 from gensocket._share.store import Store, set_lock
@@ -20,6 +21,7 @@ class Entry:
     needs: draws.States
     """The generators that the read drew from, before it."""
     leaves: draws.States
+    files: opened.Files
     changes: tuple[bytes, bytes] | None = None
     """What the read put into the dataset, and the fingerprint that it then had."""
     pickles: list[bytes] = field(default_factory=list)

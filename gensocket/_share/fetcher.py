@@ -1,8 +1,8 @@
 """A DataLoader's fetcher that takes from other runs what it would have read itself.
 
 A stored result stands in for a read only if the dataset has the same fingerprint, the parts are the
-same, and each generator that the read drew from is in the same state. Taking it moves those
-generators on, and adds to the dataset what the read added, as to a cache.
+same, and so is each file that the read opened and each generator that it drew from. Taking it moves
+those generators on, and adds to the dataset what the read added, as to a cache.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from gensocket._memory.recycle import keep_freed_batches
+from gensocket._share import opened
 from gensocket._share.entries import Entry
 from gensocket._share.exchange import Exchange, Offer
 from gensocket._share.inputs import Alone, Inputs
@@ -80,7 +81,7 @@ class _Fetcher:
         with self._or_alone():
             if inputs.is_iterable:
                 inputs.examine(self._limit)
-        with inputs.drawing():
+        with inputs.reading():
             self._reader = new_reader()
         self._is_lazy = bool(terms.ahead) and self._reader.collates_by_default
 
@@ -148,12 +149,12 @@ class _Fetcher:
                         return entry.load(self._terms.path, claim[0], range(len(parts)), True)
         return results
 
-    def _read(self, parts: list[Part]) -> list[Any]:
+    def _read(self, parts: list[Part], files: opened.Files | None = None) -> list[Any]:
         self._exchange.count(_count(parts))
         if not self._shares:
             return self._reader.read(parts)
         began, self._shares = time.monotonic(), False  # If it fails, it may have done anything.
-        with self._inputs.drawing():
+        with self._inputs.reading(files):
             results = self._reader.read(parts)
         self._seconds += time.monotonic() - began
         self._samples, self._shares = self._samples + _count(parts), True
@@ -163,13 +164,14 @@ class _Fetcher:
         """The results, and what they followed from and left behind, if another can repeat that."""
         inputs = self._inputs
         key, then, before = inputs.key(), inputs.look, inputs.states()
-        results, after = self._read(parts), inputs.states()
+        files: opened.Files = {}
+        results, after = self._read(parts, files), inputs.states()
         with self._or_alone():
             look = inputs.examine(self._limit)
             peeks = look.words & _PEEKS and not self._terms.is_seeded
             leaves = after if peeks else draws.changed(before, after)
             needs = {place: before[place] for place in leaves}
-            entry = Entry(key, [part.key for part in parts], needs, leaves)
+            entry = Entry(key, [part.key for part in parts], needs, leaves, files)
             if look.digest == then.digest:
                 return results, entry
             # A change that another process made may have come before the read, or after it.
@@ -187,7 +189,7 @@ class _Fetcher:
         results = entry.load(self._terms.path, offer, places, self._is_lazy and entry.is_plain)
         if entry.changes:
             inputs.change(*entry.changes, self._limit)
-        inputs.skip(parts := parts[: len(results)], before, entry.leaves)
+        inputs.skip(parts := parts[: len(results)], before, entry)
         self._exchange.passed(_names(parts))
         self._exchange.count(_count(parts), offer.seat)
         self._trust[offer.seat] -= 1
@@ -206,9 +208,13 @@ class _Fetcher:
             reason = "other data: the datasets differ in their contents, code or settings"
         elif draws.changed(states, entry.needs):
             reason = OTHER_NUMBERS
+        elif any(opened.stamp(path) != then for path, then in entry.files.items()):
+            self._exchange.explain("the files change between the runs' reads")
+            return None
         else:
             self._strikes[offer.seat] = 0
             return (entry, places) if places else None
+        self._exchange.explain(reason)
         self._strikes[offer.seat] += 1
         if self._strikes[offer.seat] >= _STRIKES:
             self._exchange.part_from(offer.seat, reason, _APART)

@@ -26,7 +26,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageFile
 
+from gensocket._share.opened import stamp
 from gensocket._source import bytecode, libraries
 from gensocket._source.draws import GENERATORS, GLOBAL
 
@@ -107,16 +109,16 @@ class Fingerprint:
     def undo(self) -> None:
         _fill(self._contents)
 
-    def _of_bulk(self, value: Any, stamp: Any) -> Any:
+    def _of_bulk(self, value: Any, size: int) -> Any:
         self.uncopied[id(value)] = value
         if self._deadline is None:
-            return stamp
+            return size
         known = self._bulk.get(id(value)) or self._known.get(id(value))
-        is_as_long = known is not None and known[0][0] == stamp
+        is_as_long = known is not None and known[0][0] == size
         if not (known and is_as_long) or (self._deep and id(value) not in self._bulk):
             count, digest = len(self.generators), self._digest_whole(value)
             self.is_edited |= bool(known and is_as_long and known[1] != digest)
-            known = (stamp, value), digest, list(self.generators.values())[count:]
+            known = (size, value), digest, list(self.generators.values())[count:]
         self._bulk[id(value)] = known
         self.generators |= {id(one): one for one in known[2]}
         return known[1]
@@ -199,7 +201,7 @@ class _Reducer(pickle.Pickler):
             found.uncopied[id(value)] = value
             file: Any = value
             reads = isinstance(value, io.IOBase) and not value.closed and value.readable()
-            return (file.name, file.tell()) if reads else ()
+            return (file.name, file.tell(), stamp(file.name)) if reads else ()
         if isinstance(value, multiprocessing.sharedctypes.SynchronizedBase):
             found.uncopied[id(value)] = value
             return value.get_obj()
@@ -224,7 +226,8 @@ class _Reducer(pickle.Pickler):
         about: Any = type(value), str(value.dtype), str((tuple(value.shape), layout))
         if isinstance(owner, np.memmap) and owner.filename and owner.mode != "c":
             found.uncopied[id(value)] = value  # It is a file, and may be far larger than memory.
-            return about, str(owner.filename), owner.offset + value.ctypes.data - owner.ctypes.data
+            start = owner.offset + value.ctypes.data - owner.ctypes.data
+            return about, str(owner.filename), stamp(owner.filename), start
         if not is_tensor and value.dtype.hasobject:
             return about, value.tolist()
         about += (getattr(value, "__dict__", None), str(getattr(value, "device", "")))
@@ -253,7 +256,7 @@ class _Reducer(pickle.Pickler):
         for is_global, name, steps in reads:
             scope = function.__globals__ if is_global else enclosed
             if name in scope and name != "__name__":
-                used.append(bytecode.narrowed(name, scope[name], steps)[1])
+                used += bytecode.narrowed(name, scope[name], steps)[1], _set_in(scope[name], steps)
         self._keep(function.__globals__)
         for name, taken in imports:
             if not _library(name) and (imported := sys.modules.get(name)):
@@ -297,6 +300,16 @@ class _Walker(_Reducer):
         return None
 
 
+def _set_in(value: Any, steps: bytecode.Steps) -> Any:
+    """The setting or function that code takes from a library, which a script may have replaced."""
+    for _, key in steps:
+        if isinstance(value, types.ModuleType):
+            value = vars(value).get(key)
+            if type(value) in (*_NUMBERS, str, list, tuple, type, types.FunctionType):
+                return value
+    return None
+
+
 def _members(value: Any) -> Any:
     is_class = isinstance(value, type)
     module = value.__module__ if is_class else value.__name__
@@ -338,12 +351,14 @@ def _bytes_of(array: Any) -> np.ndarray:
 
 
 def _surroundings(words: set[str]) -> list[Any]:
-    """The environment variables that it names, and where its relative paths lead."""
+    """The environment that it names, where its relative paths lead, and what decoders obey."""
     named = sorted(words.intersection(os.environ) - {"_"})  # The shell sets that to each command.
     variables = {name: os.environ[name] for name in named}
     tops = {word.partition("/")[0] for word in words if len(word) < 4096}
     here = sorted(os.path.realpath(top) for top in tops if os.path.lexists(top))
-    return [variables, here, str(torch.get_default_dtype())]
+    images = [ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
+    numbers = [np.geterr(), str(torch.get_default_dtype()), str(torch.get_default_device())]
+    return [variables, here, images, numbers, "argv" in words and sys.argv]
 
 
 def _fill(contents: list[tuple[Any, Any]]) -> None:

@@ -1,7 +1,7 @@
 """All that a worker's next read depends on, apart from its indices.
 
 That is the dataset's fingerprint and the generators' states. For an iterable it is also its past:
-how it began, and what it has drawn since. Taking a result does not move an iterator, so those reads
+how it began, and what it has drawn and opened since. Taking a result does not move an iterator, so those reads
 are *owed*, and are made up for before the next real one.
 """
 
@@ -14,6 +14,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from gensocket._share import opened
+from gensocket._share.entries import Entry
 from gensocket._share.fingerprint import Fingerprint
 from gensocket._share.readers import Part
 from gensocket._source import draws
@@ -83,21 +85,27 @@ class Inputs:
         return draws.states(self._generators())
 
     @contextlib.contextmanager
-    def drawing(self) -> Iterator[None]:
-        """Around whatever moves the iterator. It may keep anything that it draws."""
-        before = self.states() if self._past else {}
-        yield
-        if before and (drawn := draws.changed(before, self.states())):
-            seen = pickle.dumps([(place, before.get(place)) for place in drawn])
+    def reading(self, files: opened.Files | None = None) -> Iterator[None]:
+        """Around a read, whose `files` are noted. An iterator may keep all that it comes by."""
+        if not self._past:
+            with contextlib.nullcontext() if files is None else opened.watching(files):
+                yield
+            return
+        before, files = self.states(), {} if files is None else files
+        with opened.watching(files):
+            yield
+        drawn = [(place, before.get(place)) for place in draws.changed(before, self.states())]
+        if drawn or files:
+            seen = pickle.dumps(drawn) + ascii(files).encode()
             self._past = hashlib.sha256(self._past + seen).digest()
 
-    def skip(self, parts: list[Part], before: draws.States, leaves: draws.States) -> None:
+    def skip(self, parts: list[Part], before: draws.States, entry: Entry) -> None:
         """Leave things as a read of `parts` would have."""
         if self.is_iterable:
             self.owed.append((parts, draws.changed(self._left if self.owed else {}, before)))
-            self._left, self._owed_under = before | leaves, self.look
-        with self.drawing():
-            draws.put(self._generators(), leaves)
+            self._left, self._owed_under = before | entry.leaves, self.look
+        with self.reading(entry.files):
+            draws.put(self._generators(), entry.leaves)
 
     def change(self, changes: bytes, becomes: bytes, seconds: float) -> None:
         """Change the dataset as another's read did. If it does not come out the same, undo that."""

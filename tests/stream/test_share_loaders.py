@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import signal
+import sys
 import threading
 import time
 
@@ -97,7 +98,7 @@ class Holds:
         self.generator, self.me = np.random.default_rng(), self
 
     def __getitem__(self, index):
-        return ARGS.size, os.environ.get("FOLD")
+        return ARGS.size, os.environ.get("FOLD"), np.clip(len(sys.argv), 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,9 @@ class Holds:
         lambda held, patch: setattr(held.level, "value", 1),
         lambda held, patch: patch.setattr(ARGS, "size", 2),
         lambda held, patch: patch.setenv("FOLD", "1"),
+        lambda held, patch: patch.setattr(np, "clip", lambda *_: 0),
+        lambda held, patch: patch.setattr(sys, "argv", []),
+        lambda held, patch: patch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True),
         lambda held, patch: patch.chdir("images"),
         lambda held, patch: patch.setattr(Holds, "__getitem__", lambda self, index: 1),
     ],
@@ -188,6 +192,43 @@ def test_any_iterable_shares(processes):
     assert len(set(seen)) == 1 and max(shared) > 0
 
 
+class Labels(data.Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return (self.folder / str(index)).read_text()
+
+
+def _read_labels(folder, stops):
+    seen = []
+    for step, label in enumerate(gensocket.share(DataLoader(Labels(folder), None))):
+        seen.append(label)
+        if step in stops:
+            parent().send()
+            parent().receive()
+    return "".join(seen), status.shared_loaders()[-1]["took"]
+
+
+def test_a_file_that_changed_since_another_run_read_it_is_read_again(processes, tmp_path):
+    for index in range(12):
+        (tmp_path / str(index)).write_text("a")
+    leader = processes.call(_read_labels, tmp_path, (1, 11))
+    leader.receive()
+    follower = processes.call(_read_labels, tmp_path, (0,))
+    follower.receive()
+    leader.send()
+    leader.receive()
+    (tmp_path / "8").write_text("new")
+    follower.send()
+    seen, took = follower.receive()
+    assert seen == "aaaaaaaanewaaa" and took > 0.5
+
+
 class Numbers(gensocket.Producer):
     size, batch_size, shuffle = SIZE, 4, True
 
@@ -232,7 +273,9 @@ def test_a_producer_that_cannot_seek_is_shared():
 
 
 def test_a_late_joiners_change_reaches_it_alone():
-    plain = [DataLoader(data.TensorDataset(torch.zeros(64, 512)), 2, shuffle=True) for _ in range(2)]
+    plain = [
+        DataLoader(data.TensorDataset(torch.zeros(64, 512)), 2, shuffle=True) for _ in range(2)
+    ]
     first, second = (gensocket.share(loader, late_join=True) for loader in plain)
     next(iter(first))
     first.dataset.tensors[0][:, 0] = 1
