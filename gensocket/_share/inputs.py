@@ -1,8 +1,8 @@
 """All that a worker's next read depends on, apart from its indices.
 
 That is the dataset's fingerprint and the generators' states. For an iterable it is also its past:
-how it began, and what it has drawn and opened since. Taking a result does not move an iterator, so those reads
-are *owed*, and are made up for before the next real one.
+how it began, and what it has drawn and opened since. Taking a result does not move an iterator, so
+those reads are *owed*, and are made up for before the next real one.
 """
 
 import contextlib
