@@ -3,7 +3,7 @@ defaults:
   - /producer@source: shapes  # choose with producer@producer.source=NAME
   - _self_
 _target_: gensocket.producers.select.Select
-score: confidence  # the model's confidence in the label, its certainty, its one output, or a function of the batch
+score: confidence  # the model's confidence in the label, its certainty, its one output; or a field, or a function of the batch
 model: null  # for a named score: a transformers or timm classifier's hub name or folder, or a module
 field: image  # what the model is given
 labels: by_name  # match the source's classes to the model's by_name, or take their numbers as_is

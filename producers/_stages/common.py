@@ -16,7 +16,7 @@ def is_endless(source: Producer) -> bool:
     return source.size is None if source.indexed else source.endless
 
 
-def field_of(batch: Any, field: str | int) -> Any:
+def field_of(batch: Any, field: str | int, option: str = "field") -> Any:
     """One item of a dict, list or tuple. A batch that is a single tensor is its own item 0."""
     if isinstance(batch, Mapping):
         known: list[Any] = list(batch)
@@ -24,7 +24,7 @@ def field_of(batch: Any, field: str | int) -> Any:
         batch = batch if isinstance(batch, (list, tuple)) else (batch,)
         known = list(range(len(batch)))
     if field not in known:
-        raise UsageError(f"The source's batches have no {field!r}. Set field to one of {known}.")
+        raise UsageError(f"The source's batches have no {field!r}. Set {option} to one of {known}.")
     return batch[field]
 
 

@@ -1,6 +1,7 @@
 """Stages that give each sample a score, for `select` to judge it by."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from gensocket.kit import Stage, UsageError, copy_batch, splitter_for
 from gensocket.producers._encode.request import MAIN
-from gensocket.producers._stages.common import with_field
+from gensocket.producers._stages.common import field_of, with_field
 from gensocket.producers._stages.model_labels import ModelLabels
 from gensocket.producers._tensors import upload
 from gensocket.producers.encode import Encode
@@ -16,14 +17,15 @@ from gensocket.producers.encode import Encode
 
 def scored(source: Any, score: Any, model: Any, field: Any, labels: str, key: str) -> Stage:
     """`source`, with a float32 score for each sample under `key`."""
-    if callable(score) and model is None:
-        return Score(source, score, key)
-    if score not in ("confidence", "certainty", "output") or model is None:
+    if (score in ("confidence", "certainty", "output")) == (model is None):
         raise UsageError(
             "Set model to a classifier and score to confidence, certainty or output, or else score "
-            "alone to a function of the batch: {_target_: my_module.my_score, _partial_: true}."
+            "alone to a field or a function: {_target_: my_module.my_score, _partial_: true}."
         )
-    return ModelScore(source, score, model, field, labels, key)
+    if model is not None:
+        return ModelScore(source, score, model, field, labels, key)
+    function = score if callable(score) else partial(field_of, field=score, option="score")
+    return Score(source, function, key)
 
 
 class Score(Stage):

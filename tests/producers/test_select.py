@@ -100,12 +100,19 @@ def test_a_score_cannot_change_what_is_served_and_a_tuple_gains_an_item():
         ({"score": scrambled}, "either keep"),
         ({"score": scrambled, "keep": 25}, "at most 1"),
         ({"keep": 0.5}, "Set model"),
+        ({"score": "finished", "keep": 0.5}, "no 'finished'. Set score to one of"),
         ({"model": torch.nn.Identity(), "field": "value", "keep": 0.5}, "score=output"),
     ],
 )
 def test_a_mistake_is_an_error_before_any_batch(options, words):
     with pytest.raises(UsageError, match=words):
         first(Select(**{"source": Numbers(), **options}), 1)
+
+
+def test_a_field_can_be_the_score():
+    source = [{"finished": torch.tensor([False, True]), "text": ["cut", "whole"]}]
+    [batch] = first(Select(source=source, score="finished", threshold=0))
+    assert batch["text"] == ["whole"]
 
 
 def test_rare_samples_earn_patience():
