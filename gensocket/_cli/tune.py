@@ -48,13 +48,14 @@ def tune_config(config: dict[str, Any]) -> None:
     producer.setup(device, seed)
     samples = samples or max(32, 4 * producer.batch_size)
     tuned = tune(producer, sorted(counts), chosen, fine, rounds, samples, test_samples)
+    most_exact = min(counts, key=lambda count: tuned.errors[count].overall)
     fitted = Fitted(
         version=VERSION,
         model=str(node["model"]),
         mark=tuned.mark,
         guidance=tuned.guidance,
         command=shlex.join(["python", "-m", "gensocket.tune", *sys.argv[1:]]),
-        steps=chosen or min(tuned.enough, default=max(counts)),
+        steps=chosen or min(tuned.enough, default=most_exact),
         levels=tuned.levels,
         tables=list(tuned.tables.values()),
     )

@@ -28,7 +28,10 @@ def check_model(model: Any) -> Any:
     if isinstance(model, str | os.PathLike) and str(model):
         return os.fspath(model)
     if not any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__):
-        raise UsageError(f"model must be a hub name, a folder or a pipeline, not {model!r:.80}.")
+        raise UsageError(
+            f"model must be a hub name, a folder or a pipeline, not {type(model).__name__}. "
+            "Give a network with its scheduler, as in DDPMPipeline(unet, scheduler)."
+        )
     return model
 
 

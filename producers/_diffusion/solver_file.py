@@ -60,7 +60,10 @@ def write_fitted(path: Path, fitted: Fitted) -> None:
 
 
 def mark_of(denoiser: torch.nn.Module) -> list[float]:
-    return next(denoiser.parameters()).flatten()[:8].tolist()
+    """Every layer has a part, since a LoRA changes only some. Older files have the first eight."""
+    first, *others = denoiser.parameters()
+    layers = (weight.flatten()[:1] for weight in others if weight.ndim > 1)
+    return torch.cat([first.flatten()[:8], *layers]).tolist()
 
 
 def fitted_table(
@@ -87,7 +90,10 @@ def fitted_table(
 
 
 def _difference(fitted: Fitted, table: Table, pipeline: Any) -> str | None:
-    levels, mark = noise_levels(pipeline.scheduler), mark_of(denoiser_of(pipeline))
+    levels, mark = (
+        noise_levels(pipeline.scheduler),
+        mark_of(denoiser_of(pipeline))[: len(fitted.mark)],
+    )
     for time, sigma in fitted.levels:
         if time >= len(levels) or not np.isclose(levels[time], sigma, rtol=1e-3):
             return "another noise schedule"

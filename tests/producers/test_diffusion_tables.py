@@ -225,7 +225,7 @@ def test_a_solver_knows_its_model_by_its_weights_and_not_its_name(model, solver,
     pipeline = diffusers.DDPMPipeline.from_pretrained(model)
     pipeline.save_pretrained(tmp_path / "renamed")
     ready(Diffusion(model=tmp_path / "renamed", scheduler=solver, dtype="bfloat16"))
-    torch.nn.init.normal_(pipeline.unet.conv_in.weight)
+    torch.nn.init.normal_(pipeline.unet.mid_block.resnets[0].conv1.weight)
     pipeline.save_pretrained(tmp_path / model.name)
     with pytest.raises(UsageError, match="other weights"):
         ready(Diffusion(model=tmp_path / model.name, scheduler=solver))
