@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError, checks
-from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
+from gensocket.producers._diffusion.base import DiffusionBase, Varied, check_guidance
 from gensocket.producers._diffusion.classes import (
     Weights,
     check_names,
@@ -77,7 +77,7 @@ class ClassDiffusion(DiffusionBase):
             "index": self._tensor(indices),
         }
 
-    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> Varied:
         return super().vary(images, generators, self._embeddings[given].tolist())
 
     def info(self) -> dict[str, Any]:

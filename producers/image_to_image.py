@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import Stage, UsageError, checks
+from gensocket.kit import Stage, UsageError, checks, splitter_for
 from gensocket.producers._diffusion.base import DiffusionBase
 from gensocket.producers._diffusion.families import arguments_of
 from gensocket.producers._diffusion.loading import check_model, load_pipeline, name_of
@@ -104,12 +104,17 @@ class ImageToImage(Stage):
             )
         # A stage seeds each row of this draw by its sample.
         generators = sample_generators(0, "", torch.randint(2**62, (len(images),)).tolist())
-        varied = self._generator.vary(images.clamp_(0, 1), generators, self._given(batch))
-        return replaced(batch, self._field, as_pixels(varied, pixels))
+        varied, kept = self._generator.vary(images.clamp_(0, 1), generators, self._given(batch))
+        batch = replaced(batch, self._field, as_pixels(varied, pixels))
+        if len(kept) < len(images):
+            return splitter_for(self.source).split(batch, len(images)).take(kept).batch()
+        return batch
 
     def info(self) -> dict[str, Any]:
-        blanked = self._generator.info().get("skipped", 0) if self._generator else 0
-        return {**self.source.info(), "variations": {**self._about, "unchanged": blanked}}
+        info = {**self.source.info(), "variations": self._about}
+        if isinstance(self._generator, TextToImage):
+            info["skipped"] = info.get("skipped", 0) + self._generator.info()["skipped"]
+        return info
 
     def close(self) -> None:
         self._generator = None
@@ -139,7 +144,7 @@ class ImageToImage(Stage):
         key = next(usual, None) if self._prompt_field is None else self._prompt_field
         if key is None and self._class_prompts:
             return [self._class_prompts[n] for n in labels_of(batch, len(self._class_prompts))]
-        if key is None or not is_text(prompts := field_of(batch, key)):
+        if key is None or not is_text(prompts := field_of(batch, key, "prompt_field")):
             raise UsageError(
                 "A text model needs a prompt for each image. Set prompt_field to a field of "
                 "strings, or give the source a `caption`, or labels with named classes."

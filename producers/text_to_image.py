@@ -10,7 +10,7 @@ import torch
 
 from gensocket.kit import UsageError, checks, require
 from gensocket.producers._diffusion import families
-from gensocket.producers._diffusion.base import DiffusionBase, check_guidance
+from gensocket.producers._diffusion.base import DiffusionBase, Varied, check_guidance
 from gensocket.producers._diffusion.classes import Weights, check_names, check_weights
 from gensocket.producers._diffusion.guidance import distilled_defaults, guidance_options
 from gensocket.producers._diffusion.lora import check_lora, find_lora, merge_lora
@@ -154,8 +154,7 @@ class TextToImage(DiffusionBase):
         batch["index"] = self._tensor([indices[row] for row in kept])
         return batch
 
-    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
-        """An image whose variation the safety checker blanks stays as it was."""
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> Varied:
         side = self._pipeline.image_processor.config.vae_scale_factor
         if images.shape[1] != 3 or any(length % side for length in images.shape[2:]):
             raise UsageError(
@@ -163,8 +162,8 @@ class TextToImage(DiffusionBase):
                 f"shape {tuple(images.shape[1:])}. Set the source's resolution."
             )
         samples, _, blanked = self._run(given, generators, images)
-        self._unblanked(blanked.tolist(), [f"a variation of {prompt!r}" for prompt in given])
-        return images.where(upload(blanked, self._device).view(-1, 1, 1, 1), self._finite(samples))
+        names = [f"a variation of {prompt!r}" for prompt in given]
+        return self._finite(samples), self._unblanked(blanked.tolist(), names)
 
     def info(self) -> dict[str, Any]:
         classes = {"classes": list(self._prompts.classes)} if self._prompts.classes else {}

@@ -46,7 +46,8 @@ class Stage(Producer):
         """Return the batch to serve, with the same samples in the same order.
 
         Items of `batch` may be replaced, but what they hold is the source's: leave it unchanged,
-        and copy what must outlast the next batch.
+        and copy what must outlast the next batch. To skip a bad sample, leave it out and add it to
+        the source's count in `info()["skipped"]`.
 
         Torch's draws come from private generators, and follow from the seed and the epoch. With
         an indexed source, a draw with one row per sample also follows from each sample's index.
@@ -136,6 +137,9 @@ def _check_rows(stage: Stage, given: Samples, result: Any) -> None:
     counts = {count for kind, count in new if (kind, given.count) in lost}
     counts.add(Splitter().count(result, given.count))
     for count in counts - {given.count}:
+        by_source = stage.source.info().get("skipped", 0)
+        if count < given.count and stage.info().get("skipped", 0) > by_source:
+            continue
         raise UsageError(
             f"{type(stage).__name__} was given {given.count} samples, but returned {count} rows. "
             "Keep one row per sample: stack several views along a later dimension, wrap loose "

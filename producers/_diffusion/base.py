@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ def has_bfloat16() -> bool:
 def check_guidance(value: float | None) -> float | None:
     """`value`, if it is `None` or can be a guidance scale."""
     return None if value is None else float(checks.number("guidance", value, least=0))
+
+
+Varied = tuple[torch.Tensor, Sequence[int]]
+"""A variation of each image, and the rows that are fit to serve."""
 
 
 class DiffusionBase(Producer):
@@ -96,15 +101,15 @@ class DiffusionBase(Producer):
         self._taken_over, self._strength = pipeline, strength
         self.setup(device, 0)
 
-    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> torch.Tensor:
-        """Variations of images in [0, 1]. `given` has their labels or prompts, if it takes any."""
+    def vary(self, images: torch.Tensor, generators: list[Any], given: list[Any]) -> Varied:
+        """`images` are in [0, 1]. `given` has their labels or prompts, if the model takes any."""
         if images.shape[1:] != (shape := image_shape(self._taken_over)):
             raise UsageError(
                 f"{self._name!r} takes images of shape {shape}, not {tuple(images.shape[1:])}. Set "
                 "the source's resolution, or resize in a map stage."
             )
         samples = self._sampler.vary(images, generators, *([self._tensor(given)] if given else []))
-        return self._finite(self._sampler.decode(samples)).clamp_(0, 1)
+        return self._finite(self._sampler.decode(samples)).clamp_(0, 1), range(len(images))
 
     def info(self) -> dict[str, Any]:
         about = {"revision": self._commit, "views": self._views}

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 from toy_producers import Numbers, first
 
-from gensocket.kit import UsageError
+from gensocket.kit import UsageError, epoch_batches
 from gensocket.producers import image_to_image
 from gensocket.producers.image_to_image import ImageToImage
 from gensocket.producers.map import Map
@@ -103,12 +103,19 @@ def test_a_class_is_the_prompt_where_there_is_no_caption():
     assert ours["image"][0].equal(named[0][0]) and not other["image"][0].equal(named[0][0])
 
 
-def test_a_blanked_variation_leaves_its_image_as_it_was(tmp_path):
-    tiny.save_stable_diffusion(tmp_path, blank_all=True)
-    stage = ImageToImage(source=[{"image": SMALL, "caption": CAPTIONS}], model=tmp_path, steps=4)
+@pytest.mark.parametrize(("blanked", "left"), [([True, False], [1, 3]), ([True, True], [])])
+def test_a_sample_whose_variation_is_blanked_is_skipped(tmp_path, monkeypatch, blanked, left):
+    tiny.save_stable_diffusion(tmp_path)
+    checker = diffusers.pipelines.stable_diffusion.StableDiffusionSafetyChecker
+    monkeypatch.setattr(checker, "forward", lambda _, images, clip_input: (images, blanked))
+    loader = DataLoader([(SMALL[0], "a barn" + " red" * n, n) for n in range(4)], 2)
+    stage = ImageToImage(source=loader, model=tmp_path, steps=4, field=0, prompt_field=1)
     stage.setup(tiny.CPU, 0)
-    assert next(stage.batches(0))["image"].equal(SMALL)
-    assert stage.info()["variations"]["unchanged"] == 2
+    batches = list(epoch_batches(stage, 0, 0))
+    assert [n for batch in batches for n in batch[2].tolist()] == left
+    assert [text.count("red") for batch in batches for text in batch[1]] == left
+    assert [len(batch[0]) for batch in batches] == [len(left) // 2] * 2
+    assert stage.info()["skipped"] == 4 - len(left)
 
 
 @pytest.mark.parametrize("model", ["plain", "class", "text"])
