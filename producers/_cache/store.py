@@ -1,4 +1,4 @@
-"""One source's samples in an SQLite file. `docs/cache.md` has the format."""
+"""One source's samples in an SQLite file. `docs/formats.md` has the format."""
 
 import contextlib
 import errno

@@ -1,1 +1,1 @@
-"""The recording format, which docs/producers.md specifies."""
+"""The recording format, which docs/formats.md specifies."""

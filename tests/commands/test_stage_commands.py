@@ -1,41 +1,21 @@
-"""The generators and stages through the real command, and the code in their docs."""
+"""The generators and stages through the real command."""
 
 import itertools
-import pickle
 import re
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
 
-import hydra
 import pytest
 import torch
-from processes import DEADLINE, ROOT, eventually
+from processes import DEADLINE, eventually
 from toy_producers import Numbers, column, first
 
 import gensocket
 from gensocket.producers.playback import Playback
 from gensocket.producers.record import Record
 from gensocket.producers.shapes import Shapes
-from gensocket.testing import check_producer
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-
-
-def overrides(command):
-    words = shlex.split(command.replace("\\\n", " "))
-    assert words[:3] == ["python", "-m", "gensocket"]
-    return words[3:]
-
-
-def build(words):
-    with hydra.initialize_config_module("gensocket.conf", version_base=None):
-        config = hydra.compose("config", words)
-    return hydra.utils.instantiate(config.producer, _convert_="all")
 
 
 def read(count=None):
@@ -163,46 +143,3 @@ def test_a_disk_that_fills_up(tmp_path):
     )
     assert re.match(r"ProducerError .*No space left on device. Its 72 samples", output, re.S)
     assert column(first(Playback(path=tmp_path / "kept")), "index") == list(range(72))
-
-
-def test_the_commands_in_the_docs_build_picklable_producers(tmp_path, monkeypatch):
-    (tmp_path / "my_code.py").write_text("def prepare(batch):\n    return batch\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "producer").mkdir()
-    (tmp_path / "producer" / "blend.yaml").write_text(blocks("producers.md", "yaml")[0])
-    commands = [overrides(block) for block in blocks("producers.md", "bash") if " -m " in block]
-    assert len(commands) >= 10
-    for words in commands:
-        assert isinstance(pickle.loads(pickle.dumps(build(words))), gensocket.Producer)
-    blend = build([f"hydra.searchpath=[file://{tmp_path}]", "producer=blend"])
-    assert type(blend.sources["synthetic"].source).__name__ == "ClassDiffusion"
-
-
-def test_the_docs_list_every_producer():
-    listed = re.findall(r"^\| \[`(\w+)`\]", (ROOT / "docs" / "producers.md").read_text(), re.M)
-    assert sorted(listed) == sorted(file.stem for file in ROOT.glob("conf/producer/*.yaml"))
-
-
-def test_the_page_on_your_own_producer(processes, tmp_path, monkeypatch, capsys):
-    producer, trainer, test, sequential, stage = blocks("own-producer.md", "python")
-    [config] = blocks("own-producer.md", "yaml")
-    serve, record = map(overrides, blocks("own-producer.md", "bash"))
-    assert len((producer + config).splitlines()) + 1 < 20
-    (tmp_path / "waves.py").write_text(producer)
-    (tmp_path / "my_conf" / "producer").mkdir(parents=True)
-    (tmp_path / "my_conf" / "producer" / "waves.yaml").write_text(config)
-
-    for words in (serve, record):
-        server = processes.serve(*words)
-        names = {}
-        exec(trainer, names)
-        assert capsys.readouterr().out == "(16, 100)\n"
-        server.process.terminate()
-        server.wait()
-    assert (first(Playback(path=tmp_path / "recording"))[0]["wave"] == names["batch"]["wave"]).all()
-
-    monkeypatch.syspath_prepend(tmp_path)
-    exec(test, {})
-    exec(sequential, names)
-    check_producer(names["Walk"])
-    exec(stage, {})

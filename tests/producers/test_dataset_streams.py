@@ -109,7 +109,7 @@ def test_hugging_face_images(documented, tmp_path):
     for colour in ("black", "white"):
         (tmp_path / "photos" / colour).mkdir(parents=True)
         Image.new("RGB", (50, 40), colour).save(tmp_path / "photos" / colour / "a.png")
-    batch, producer = documented("my_data.from_row")
+    batch, producer = documented("path=imagefolder")
     assert batch["image"].shape == (2, 3, 32, 32)
     assert batch["image"].mean((1, 2, 3)).tolist() == batch["label"].tolist()
     assert producer.info() == {"classes": ["black", "white"]}
@@ -126,6 +126,6 @@ def test_webdataset(documented, tmp_path):
                     member = tarfile.TarInfo(f"{number}.{kind}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
-    batch, _ = documented("my_data.from_tar")
+    batch, _ = documented("my_data.shards")
     assert batch["label"].tolist() == list(range(6))
     assert torch.allclose(batch["image"].mean((1, 2, 3)), batch["label"] * 40 / 255, atol=0.01)

@@ -1,6 +1,5 @@
 """The image generators' `views` and `noise`, and pipelines that are already loaded."""
 
-import contextlib
 import re
 
 import diffusers
@@ -8,7 +7,6 @@ import pytest
 import tiny_families
 import tiny_pipelines as tiny
 import torch
-from processes import ROOT
 from tiny_pipelines import ready
 from toy_producers import first
 
@@ -17,7 +15,6 @@ from gensocket.producers._cache import key
 from gensocket.producers.cache import Cache
 from gensocket.producers.class_diffusion import ClassDiffusion
 from gensocket.producers.diffusion import Diffusion
-from gensocket.producers.shapes import Shapes
 from gensocket.producers.text_to_image import TextToImage
 from gensocket.testing import check_producer
 
@@ -115,19 +112,6 @@ def test_the_cache_tells_loaded_pipelines_apart(tmp_path):
         return len(list(tmp_path.glob("*.gensocket-cache")))
 
     assert [cached(0), cached(0), cached(1)] == [1, 1, 2]
-
-
-def test_the_manuals_recipes():
-    page = (ROOT / "docs" / "diffusion.md").read_text()
-    batches = []
-    for code in re.findall(r"```python\n(.*?)```", page, re.S):
-        exec(code, names := {})
-        with contextlib.closing(ready(names["producer"])) as producer:
-            batches.append(producer.make([0], 0))
-    varied, paired, loaded = batches
-    change = (varied["image"] - ready(Shapes()).make([0], 0)["image"]).abs().mean()
-    assert 0.005 < change < 0.15 and paired["noise"].shape == paired["image"].shape
-    assert (loaded["image"] - paired["image"]).abs().mean() < 0.06
 
 
 def test_a_cache_of_the_first_format_is_not_taken_for_views_or_pairs(tmp_path, monkeypatch):

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import re
 
 import pytest
 import torch
-from processes import ROOT, eventually
+from processes import eventually
 from sources import status
 from torch.utils.data import DataLoader, TensorDataset
 from toy_producers import Counting, Numbers, Skipping, column, first, running
@@ -182,13 +181,6 @@ def test_info_and_status_give_the_share_kept():
         eventually(lambda: status()["selections"] == [{"source": None, "share_kept": 0.25}])
         assert "select: keeps 25.0% of its samples" in command._render(status())
         assert loader.info["share_kept"] == 0.25
-
-
-def test_the_manuals_recipe():
-    page = (ROOT / "docs" / "producers.md").read_text()
-    exec(re.search(r"### select.*?```python\n(.*?)```", page, re.S)[1], names := {})
-    [batch] = first(names["vivid"], 1)
-    assert batch["image"].std((1, 2, 3)).min() > 0.25 and names["vivid"].info()["share_kept"] < 0.9
 
 
 def test_batches_that_cannot_be_cut_are_refused():

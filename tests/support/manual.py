@@ -1,0 +1,153 @@
+"""Follows a page of the manual as a reader would, block by block.
+
+A block whose first line is `# PATH` is saved there. Python runs, and what a comment after a `print`
+says must be printed. A served stream stays up until another takes its name. Of a command that needs
+a cluster, or that other tests run, the names and arguments are checked, and its producer is served.
+"""
+
+import contextlib
+import importlib.util
+import inspect
+import io
+import os
+import pickle
+import re
+import shlex
+import socket
+from pathlib import Path
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from processes import ROOT
+
+import gensocket
+from gensocket._cli import hydra_app
+from gensocket._cli.tune import tune_config
+
+SMALL = {"resolution": 32, "max_new_tokens": 6, "capacity": 1024}
+STEPS = 4
+QUICK_FIT = {"tables": [STEPS], "samples": 2, "test_samples": 2, "rounds": 0, "fine_steps": 6}
+OTHER_PROGRAMS = {"export", "ray", "vllm"}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+class Reader(contextlib.ExitStack):
+    """`swaps` maps the page's models and addresses to stand-ins. `names` are the reader's own."""
+
+    def __init__(self, processes, swaps, names):
+        super().__init__()
+        self.processes, self.swaps, self.names, self.servers = processes, swaps, names, {}
+
+    def follow(self, language, text):
+        if saved := re.match(r"# (\S+\.\w+)\n", text):
+            Path(saved[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(saved[1]).write_text(text)
+            importlib.invalidate_caches()
+        elif language == "python":
+            self.python(text)
+        elif language == "sh":
+            for line in text.replace("\\\n", "").splitlines():
+                self.command(shlex.split(line, comments=True))
+        else:
+            assert language == "text", "a block is a file, python, sh, or text that is only shown"
+
+    def python(self, code):
+        if "check_producer(" in code:  # It would count a server's files as the producer's.
+            self.close()
+        swapped = re.sub(r'"(.*?)"', lambda text: f'"{self.swaps.get(text[1], text[1])}"', code)
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            exec(swapped, self.names)
+        assert set(printed.getvalue().splitlines()) == set(re.findall(r"print\(.*  # (.*)", code))
+
+    def command(self, words):
+        match words:
+            case ["python", "-m", "gensocket", *overrides]:
+                self.serve(self.compose("config", overrides))
+            case ["python", "-m", "gensocket.train", *overrides]:
+                self.train([word for word in overrides if word != "-m"])
+            case ["python", "-m", "gensocket.tune", *overrides]:
+                tune_config(self.compose("tune", overrides) | QUICK_FIT | {"overwrite": True})
+            case ["python", "-c", code]:
+                self.python(code)
+            case ["torchrun", "--nproc-per-node", _, "-m", *rest]:
+                self.command(["python", "-m", *rest])
+            case ["python", "-m", module, *arguments]:
+                takes(Path(importlib.util.find_spec(module).origin), arguments[:1])
+            case ["python", script, *arguments]:
+                takes(ROOT / script, arguments)
+            case ["torchrun", "--nproc-per-node", count, script]:
+                self.ranks(int(count), Path(script).read_text())
+            case ["pip", "install", extra]:
+                assert f"\n{extra.strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text()
+            case _:
+                assert words[0] in OTHER_PROGRAMS, words
+
+    def compose(self, name, words):
+        if words[0] == "--config-dir":
+            words = [f"hydra.searchpath=[file://{Path(words[1]).resolve()}]", *words[2:]]
+        with hydra.initialize_config_module("gensocket.conf", version_base="1.3"):
+            return self.shrunk(hydra_app.resolve(hydra.compose(name, words)))
+
+    def shrunk(self, value, key=None):
+        if isinstance(value, dict):
+            return {key: self.shrunk(one, key) for key, one in value.items()}
+        if key == "steps":
+            return STEPS
+        if key in SMALL and value:
+            return min(value, SMALL[key])
+        return self.swaps.get(value, value) if isinstance(value, str) else value
+
+    def serve(self, config):
+        name = config["name"]
+        if name in self.servers:
+            self.servers[name].close()
+        keys = inspect.signature(gensocket.Server).parameters
+        options = {key: value for key, value in config.items() if key in keys}
+        producer = pickle.loads(pickle.dumps(hydra_app.build(config["producer"], "producer")))
+        self.servers[name] = self.enter_context(gensocket.Server(producer, **options))
+        assert gensocket.peek(name, n=1)
+
+    def train(self, words):
+        """Composes a sweep's first and last jobs."""
+        for end in (0, -1):
+            config = self.compose("train", [one_value(word, end) for word in words])
+        source = config["producer"]
+        while "source" in source:
+            source = source["source"]
+        assert set(config["held_out"]) <= set(source)
+        assert callable(hydra.utils.get_object(config["model"]["_target_"]))
+        self.serve({"name": "default", "producer": config["producer"]})
+
+    def ranks(self, count, script):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        job = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        ranks = [
+            self.processes.call(run_rank, script, Path.cwd(), job | {"RANK": n, "LOCAL_RANK": n})
+            for n in range(count)
+        ]
+        for rank in ranks:
+            rank.receive()
+
+
+def run_rank(script, folder, variables):
+    os.chdir(folder)
+    os.environ.update({key: str(value) for key, value in variables.items()})
+    Reader(None, {"nccl": "gloo", "cuda": "cpu"}, {}).python(script)
+
+
+def one_value(word, position):
+    if "=" not in word:
+        return word
+    override = OverridesParser.create().parse_override(word)
+    if not override.is_sweep_override():
+        return word
+    return f"{override.get_key_element()}={list(override.sweep_string_iterator())[position]}"
+
+
+def takes(program, arguments):
+    source = program.read_text()
+    assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), arguments
