@@ -21,8 +21,7 @@ from tiny_transformers import save_with_processor, save_with_words
 from torch.utils.data import TensorDataset
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
-# tests/commands/test_gpu_check.py runs the GPU check.
-NO_RECIPES = {"architecture", "gpu", "batches", "order", "sharing"}
+NO_RECIPES = {"architecture", "gpu"}  # tests/commands/test_gpu_check.py runs the GPU check.
 RECIPES = [page for page in PAGES if blocks(page) and page.stem not in NO_RECIPES]
 
 

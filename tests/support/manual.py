@@ -60,7 +60,9 @@ class Reader(contextlib.ExitStack):
         swapped = re.sub(r'"(.*?)"', lambda text: f'"{self.swaps.get(text[1], text[1])}"', code)
         with contextlib.redirect_stdout(printed := io.StringIO()):
             exec(swapped, self.names)
-        assert set(printed.getvalue().splitlines()) == set(re.findall(r"print\(.*  # (.*)", code))
+        comments = re.findall(r"print\(.*  # (.*)", code)
+        said = [line for comment in comments for line in comment.split(", then ")]
+        assert list(dict.fromkeys(printed.getvalue().splitlines())) == said
 
     def command(self, words):
         match words:
