@@ -29,7 +29,6 @@ _STRAYS = 16
 _SKIPPED_NS, _OLD_NS = 30 * 10**9, 600 * 10**9
 """A seat is not owed what is this much older than the last that it took, or this old."""
 _TIDY_EVERY = 1.0
-_FAR_APART = "the runs are too far apart: start them closer, or pass late_join=True"
 
 
 class Offer(NamedTuple):
@@ -62,6 +61,8 @@ class Exchange:
         for seat in others:
             store.seats["met"][[seat, self._seat]] = True
             is_led = seat in self._others and self._is_ahead(seat, name)
+            if is_led or follows[seat]:
+                store.seats["in_line"][[seat, self._seat]] = is_led
             follows[seat] = _STRAYS if is_led else max(0, follows[seat] - 1)
         return any(self._are_partners(self._seat, seat) for seat in self._others)
 
@@ -98,7 +99,6 @@ class Exchange:
     def claim(self, names: Sequence[int], size: int) -> tuple[Offer, io.FileIO] | None:
         """A locked slot for about `size` bytes, if someone will want them and there is room."""
         if not (takers := self.awaited(names[0])):
-            self.explain(_FAR_APART, unless_known=True)
             return None
         if time.monotonic() > self._tidy_at:
             self._tidy()
@@ -148,11 +148,11 @@ class Exchange:
             self._row["took"] += samples
             self.store.seats["gave"][giver] += samples
 
-    def explain(self, reason: str, *, unless_known: bool = False) -> None:
+    def explain(self, reason: str) -> None:
         """Say why little is shared, for this seat and for the others of its kind."""
         reasons = self.store.seats["reason"]
         for seat in (self._seat, *self._others):
-            if not reasons[seat] or (seat == self._seat and not unless_known):
+            if not reasons[seat] or seat == self._seat:
                 reasons[seat] = seats.encoded(reason)
 
     def part_from(self, seat: int, reason: str, seconds: float = math.inf) -> None:

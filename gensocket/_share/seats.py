@@ -13,6 +13,7 @@ from gensocket._share.store import SEATS, SLOTS, Store, find, join
 from gensocket._wire.address import stream_dir
 
 OTHER_NUMBERS = "other random numbers: pass seed=0 to both"
+_FAR = "the runs are too far apart: start them closer, or pass late_join=True"
 _ENOUGH = 0.5
 _taken: dict[tuple[int, Path, int], tuple[str, int]] = {}
 _stores: dict[tuple[int, str], Store] = {}
@@ -34,7 +35,7 @@ def take(kind: int, label: str) -> tuple[str, int]:
             held.callback(find, key[1])  # It clears up after runs that were killed.
             held.callback(link.unlink, missing_ok=True)
             seat = _sit(store, held)
-            store.seats[seat] = key[0], kind, False, encoded(label, 120), b"", 0, 0, 0, 0
+            store.seats[seat] = key[0], kind, False, encoded(label, 120), b"", 0, 0, 0, 0, 0
             held.callback(_report, store, seat)
             Finalize(None, held.pop_all().close, exitpriority=0)
         _stores[key[0], store.path], _taken[key] = store, (store.path, seat)
@@ -68,7 +69,7 @@ def shared_loaders() -> list[dict[str, Any]]:
 def _figures(store: Store, seat: int) -> dict[str, Any]:
     row = store.seats[seat]
     took, gave = (min(1.0, int(row[key]) / max(1, int(row["needed"]))) for key in ("took", "gave"))
-    reason = row["reason"].decode(errors="ignore") or OTHER_NUMBERS
+    reason = row["reason"].decode(errors="ignore") or (_FAR if row["in_line"] else OTHER_NUMBERS)
     return {
         "name": row["label"].decode(errors="ignore"),
         "pid": int(row["pid"]),

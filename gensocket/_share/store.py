@@ -30,10 +30,10 @@ from gensocket._base.forks import close_in_children
 from gensocket._base.linux import memory_file
 
 SEATS, SLOTS, TRAIL, SLOT_BYTES = 256, 4096, 2**17, 2**32
-_LINK = "share1"  # The number changes with the tables, so that releases do not meet.
+_LINK = "share2"  # The number changes with the tables, so that releases do not meet.
 _OFD_GETLK, _OFD_SETLK, _FLOCK = 36, 37, struct.Struct("hhqqi4x")
 _SEAT = [("pid", "i8"), ("kind", "u8"), ("met", "?"), ("label", "S120"), ("reason", "S240")]
-_SEAT += [(name, "i8") for name in ("needed", "took", "gave", "reached")]
+_SEAT += [(name, "i8") for name in ("needed", "took", "gave", "reached", "in_line")]
 _SLOT = [("made", "i8"), ("room", "i8"), ("header", "2i8"), ("seat", "i8"), ("pid", "i8")]
 _STEP = [("name", "u8"), ("visits", "i4"), ("slot", "i4"), ("made", "i8")]
 _TABLES = np.dtype(
