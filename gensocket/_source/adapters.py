@@ -29,10 +29,11 @@ from gensocket._source import collate
 from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
 from gensocket._source.iterators import opened, tee
 from gensocket._source.loader_workers import end_workers, tie_workers
-from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded, seeded_here
+from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded, sampled, seeded_here
 from gensocket.producer import Producer
 
 _EPOCHS_KEPT = 4096  # Each takes 5 kB.
+_PROBED = 64
 _RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
 """As in torch's DistributedSampler, its imitations, and Accelerate's shards."""
 
@@ -319,6 +320,14 @@ class OrderedLoader(Adapter):
         if self._has_lists():
             with contextlib.suppress(Exception):  # It is then served as any other iterable is.
                 self._unused = self._copied((self._seeder, self._sampler, self._batch_sampler))
+        if self.can_repeat and self.batch_seed is not None:
+            first, again = (sampled(self._copied(self._unused)[2], 0, _PROBED) for _ in range(2))
+            if ascii(first) != ascii(again):
+                raise UsageError(
+                    "The DataLoader's sampler draws random numbers that the stream's seed cannot "
+                    "fix, so trainers would get different orders. Give the sampler a seeded "
+                    "generator of its own, or leave seed out."
+                )
         self._loaders = _Loaders(self._copy)
 
     @property
@@ -351,7 +360,7 @@ class OrderedLoader(Adapter):
             kept = self._kept.setdefault(epoch, SampledIndices())
 
             def requests() -> Iterator[Any]:  # A DataLoader may call it twice as it begins.
-                kept.rest = iter(self._batch_sampler) if is_new else kept.rest
+                kept.rest = self._sample(epoch) if is_new else kept.rest
                 return kept.read(first)
 
             yield from self._loaders.batches(loader, epoch, requests, seeds)
@@ -382,8 +391,16 @@ class OrderedLoader(Adapter):
             # As a DataLoader draws its workers' seed, maybe from the sampler's own generator.
             if not (passed and self.given.persistent_workers):
                 torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
-            deque(itertools.islice(self._batch_sampler, 2 * len(self.given)), maxlen=0)
+            deque(itertools.islice(self._sample(passed), 2 * len(self.given)), maxlen=0)
         self._sampled = epoch + 1
+
+    def _sample(self, epoch: int) -> Iterator[Any]:
+        """It is run no sooner than a DataLoader would, which may make an iterator and drop it."""
+        if self.batch_seed is None:
+            yield from self._batch_sampler
+        else:
+            seed = derive_seed(self.batch_seed, "sampler", epoch)
+            yield from sampled(self._batch_sampler, seed, 2 * len(self.given))
 
     def _copied(self, samplers: Any) -> Any:
         return copy.deepcopy(samplers, {id(self.given.dataset): self.given.dataset})

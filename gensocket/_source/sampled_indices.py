@@ -1,6 +1,8 @@
 """A batch sampler's index lists: kept, so that an epoch can be loaded again, and seeded."""
 
+import copy
 import itertools
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +12,7 @@ from torch.utils.data import get_worker_info
 from gensocket._base.seeds import derive_seed
 from gensocket._source import draws
 from gensocket._source.epochs import wrapped_parts
+from gensocket._source.generators import OwnGenerators
 
 
 class SampledIndices:
@@ -79,6 +82,18 @@ def seeded_here(batches: Iterator[Any], dataset: Any, seeds: Iterable[int]) -> I
         if not made:
             return
         yield made.pop()
+
+
+def sampled(batch_sampler: Iterable[Any], seed: int, most: int) -> list[Any]:
+    """An epoch's lists, with what the sampler draws from global generators following from `seed`.
+
+    Off the main thread a trainer may be using Python's and NumPy's, so they are left alone.
+    """
+    ours = draws.GLOBAL if threading.current_thread() is threading.main_thread() else ()
+    with draws.restored(ours), OwnGenerators(seed):
+        for number, generator in enumerate(ours):
+            draws.reseed(generator, derive_seed(seed, number))
+        return [copy.copy(indices) for indices in itertools.islice(batch_sampler, most)]
 
 
 def _reseed(dataset: Any, seed: int) -> None:

@@ -141,6 +141,32 @@ def test_under_joins_kills_resumes_and_restarts_each_has_a_lone_ones_bytes(
         assert [line[0] for line in lines(paths[number])] == [line[0] for line in alone]
 
 
+class Permuting:
+    def __len__(self):
+        return SIZE
+
+    def __iter__(self):
+        return iter(np.random.permutation(SIZE).tolist())
+
+
+def serve_permuted():
+    gensocket.serve(DataLoader(range(SIZE), 4, sampler=Permuting()), seed=5)
+
+
+def test_a_sampler_that_draws_from_numpy_is_seeded_or_refused(processes):
+    def passes():
+        with Consumer() as loader:
+            return [torch.cat(list(loader)).tolist() for _ in range(3)]
+
+    server = processes.call(serve_permuted)
+    first = passes()
+    assert passes() == first and first[0] != first[1]
+    server.kill()
+    refusal = pytest.raises(gensocket.ProducerError, match="seeded generator of its own")
+    with Server(DataLoader(range(SIZE), 4, sampler=Permuting()), seed=5), refusal:
+        passes()
+
+
 def test_a_latecomer_starts_from_the_first_batch_and_they_share_once_it_has_caught_up(caplog):
     with Server(source := Numbers(800), seed=1, epochs=2), Consumer() as early:
         head = indices(take(batches := iter(early), 20))
