@@ -26,7 +26,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile
 
 from gensocket._share.opened import stamp
 from gensocket._source import bytecode, libraries
@@ -352,6 +351,8 @@ def _bytes_of(array: Any) -> np.ndarray:
 
 def _surroundings(words: set[str]) -> list[Any]:
     """The environment that it names, where its relative paths lead, and what decoders obey."""
+    from PIL import Image, ImageFile
+
     named = sorted(words.intersection(os.environ) - {"_"})  # The shell sets that to each command.
     variables = {name: os.environ[name] for name in named}
     tops = {word.partition("/")[0] for word in words if len(word) < 4096}
