@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gensocket.kit import checks, require
+from gensocket.producers._files.containers import open_container
 from gensocket.producers._files.folder import Folder
 from gensocket.producers._files.pixels import Resampler, choose_crop
 from gensocket.producers._files.timeline import Timeline, measure, shown_at, track
@@ -64,7 +65,7 @@ class VideoFolder(Folder):
     def _accepts(self, path: str) -> bool:
         if path.lower().endswith(_OFTEN_SOUND):
             try:
-                with self._av.open(path, metadata_errors="ignore") as container:
+                with open_container(self._av, path) as container:
                     track(self._av, container)
             except (self._av.FFmpegError, ValueError) as error:
                 return isinstance(error, self._av.FFmpegError)  # Loading reports it as broken.

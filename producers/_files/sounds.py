@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gensocket.kit import require
+from gensocket.producers._files.containers import open_container
 from gensocket.producers._files.sound_damage import Inspection
 from gensocket.producers._files.waves import Wave, Waves
 
@@ -99,7 +100,7 @@ class Sounds:
     def _open(self, path: str) -> Any:
         # Searching a WAV's samples for a hidden codec takes longer than all the rest.
         options = {"max_probe_packets": "1"}
-        return self._av.open(path, metadata_errors="ignore", container_options=options)
+        return open_container(self._av, path, container_options=options)
 
     def _decode(self, container: Any) -> Iterator[tuple[Any, list[Any] | None]]:
         """Each packet and its frames, or None if it cannot be decoded."""

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gensocket.producers._files.containers import open_container
+
 _EXACT_FORMATS = {"matroska", "mov", "flv"}  # Others' durations may be estimates.
 _SHORTFALL = 1.0  # Seconds. A last picture may be held for a while without saying so.
 _JUMP = 10.0  # Seconds. In a broadcast format, a longer gap is a splice and not a pause.
@@ -42,7 +44,7 @@ def track(av: Any, container: Any) -> Any:
 
 def measure(av: Any, path: str) -> Timeline:
     """Raises if the file is cut short."""
-    with av.open(path, metadata_errors="ignore") as container:
+    with open_container(av, path) as container:
         stream = track(av, container)
         interval = float(1 / stream.guessed_rate) if stream.guessed_rate else 0.0
         start = float((stream.start_time or 0) * stream.time_base)
@@ -61,7 +63,7 @@ def measure(av: Any, path: str) -> Timeline:
                 container.seek(int((start + stated) / stream.time_base), stream=stream)
                 scan = _scan(container, stream, interval)
     if is_bare or scan.end is None or scan.reach < least:
-        with av.open(path, metadata_errors="ignore") as container:
+        with open_container(av, path) as container:
             scan = _scan(container, track(av, container), interval)
     if scan.count and interval and (is_bare or (may_jump and scan.irregular)):
         return Timeline(0.0, scan.count * interval, interval, counted=True)
@@ -111,7 +113,7 @@ def shown_at(av: Any, path: str, timeline: Timeline, times: list[float]) -> Iter
     latest = times[0] - timeline.shuffled * _REORDER * timeline.interval
     for back in itertools.chain([0], (2**power for power in itertools.count())):
         seeks = latest - back > timeline.start and not timeline.counted
-        with av.open(path, metadata_errors="ignore") as container:
+        with open_container(av, path) as container:
             stream = track(av, container)
             stream.codec_context.thread_count = 1  # The pool already has a thread per core.
             decoded = _after_seek(container, stream, latest - back) if seeks else None

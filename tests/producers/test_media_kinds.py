@@ -51,6 +51,7 @@ def mp3(seconds, **options):
 ID3V1 = b"TAG" + b"a title".ljust(125, b"\0")
 SOUNDS = {
     "aac.m4a": lambda: sound("ipod", "aac"),
+    "latin-1 tag.m4a": lambda: sound("ipod", "aac").replace(b"Lavf", b"caf\xe9"),
     "alac.m4a": lambda: sound("ipod", "alac"),
     "eight channels.m4a": lambda: sound("ipod", "aac", layout="7.1"),
     "bare.aac": lambda: sound("adts", "aac"),
@@ -199,6 +200,15 @@ def test_each_picture_is_shown_once_and_in_order(tmp_path, name, codec, options)
 def test_a_bare_stream_plays_at_the_rate_that_it_states(tmp_path):
     video(tmp_path / "a.h264", bars(range(60)), rate=10)
     assert numbers_shown(tmp_path, 16, fps=10) == list(range(22, 38))
+
+
+@pytest.mark.parametrize("tag", [b"Lavf", b"VideoHandler"], ids=["file", "track"])
+def test_a_video_s_tags_need_not_be_utf_8(tmp_path, tag):
+    path = tmp_path / "a.mp4"
+    video(path, bars(range(60)))
+    assert tag in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(tag, tag[:-1] + b"\xe9"))
+    assert numbers_shown(tmp_path, 16) == list(range(22, 38))
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.ts", "libx264"), ("a.mpg", "mpeg2video")])
