@@ -1,5 +1,6 @@
 """Random numbers for code that takes no generator."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,14 @@ _HIDDEN = {
     torch.ops.aten.exponential_: Tensor.exponential_,
     torch.ops.aten.rand: torch.rand,
 }
+
+
+def _show_to_compiler() -> None:
+    """`torch.compile` hands a mode only the functions on a list, which lacks `randn_like`."""
+    if compiler := sys.modules.get("torch._dynamo.variables.torch"):
+        compiler.get_overridable_functions().update(_DRAWING)
+    else:  # It makes its list from this one.
+        torch.overrides.get_overridable_functions()[__name__] = list(_DRAWING)
 
 
 def _generator(device: torch.device, seed: int, used: Iterable[torch.device]) -> torch.Generator:
@@ -68,6 +77,7 @@ class OwnGenerators(TorchFunctionMode):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
+        _show_to_compiler()
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
