@@ -315,12 +315,7 @@ def _members(value: Any) -> Any:
     name = value.__qualname__ if is_class else module
     if library := _library(module):
         return module, name, library
-    members = {
-        key: member
-        for key, member in vars(value).items()
-        if not key.startswith(("__", "_abc_")) or callable(member)
-    }
-    return name, getattr(value, "__bases__", ()), members
+    return name, getattr(value, "__bases__", ()), bytecode.members(value)
 
 
 @functools.cache

@@ -91,6 +91,16 @@ def imports(code: CodeType, package: str | None) -> Iterator[tuple[str, tuple[st
                 yield importlib.util.resolve_name(name, package), found[at - 1].argval or ()
 
 
+def members(owner: Any) -> dict[str, Any]:
+    """What a class or module defines, without Python's own records, such as its annotations."""
+    return {
+        name: member
+        for name, member in list(vars(owner).items())
+        if not name.startswith(("__", "_abc_")) or callable(member)
+        if not name.startswith("__annotate")
+    }
+
+
 def narrowed(name: str, value: Any, steps: Steps) -> tuple[str, Any]:
     """The part of `value` that the steps lead to, as far as taking it runs no code of a user's."""
     for how, key in steps:

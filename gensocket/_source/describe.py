@@ -161,9 +161,8 @@ class _Walk:
             self._function(value, path)
         elif isinstance(value, type | types.ModuleType):
             facts[path] = getattr(value, "__qualname__", "module")
-            for name, member in list(vars(value).items()):
-                is_data = name.startswith(("__", "_abc_")) and not callable(member)
-                if not (is_data or isinstance(member, types.MemberDescriptorType)):
+            for name, member in bytecode.members(value).items():
+                if not isinstance(member, types.MemberDescriptorType):
                     self.add(member, f"{path}.{name}")
             for base in getattr(value, "__bases__", ()):
                 self.add(base, f"{path}.{base.__name__}")
