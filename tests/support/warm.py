@@ -69,6 +69,7 @@ def _serve():
     """Answer a pid with its exit status, and a command with its pid. Returns in each fork."""
     with open(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)
+        sys.modules["triton"] = None  # It needs a GPU, and at exit reports frozen objects as leaks.
         for library in LIBRARIES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(library)
