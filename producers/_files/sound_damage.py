@@ -36,7 +36,7 @@ class Inspection:
         stream = self._stream
         stated = float((stream.duration or 0) * stream.time_base)
         # An MP3's length is estimated from its size, unless a header promises more than that.
-        promised = (stated - _SLACK) * (stream.bit_rate or 0) / 8
+        promised = (stated - _SLACK) * (stream.codec_context.bit_rate or 0) / 8
         is_exact = self._kind == "mp3" and promised > stream.container.size
         if (self._kind == "flac" or is_exact) and seconds < stated - 1e-3:
             raise ValueError(

@@ -19,6 +19,7 @@ from gensocket.producers._files.waves import Wave, Waves
 
 _MP3_DELAY = 529  # Samples of the decoder's own, which FFmpeg cuts only if a header tells it to.
 _VORBIS_BLOCK = 8192  # Samples, at most.
+_NEAR = 0.05  # Of a sample.
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 
 
@@ -47,13 +48,15 @@ class Sounds:
                 raise ValueError("it has no sound track")
             stream = container.streams.audio[0]
             rate = _recorded_rate(stream)
-            is_bare_mp3 = container.format.name == "mp3" and stream.codec.canonical_name == "mp3"
+            is_bare_mp3 = _kind(stream) == ("mp3", "mp3")
             origin = -_MP3_DELAY if is_bare_mp3 and not stream.start_time else 0
             at, due, marks = float(origin), 0.0, []
             inspection = Inspection(path, stream)
             for packet, frames in self._decode(container):
                 inspection.see(packet, frames)
-                if frames and at >= due and packet.pts is not None:
+                # At another rate, packets start between samples, so a mark waits for a near one.
+                wait = rate * (abs(at - round(at)) > _NEAR)
+                if frames and at >= due + wait and packet.pts is not None:
                     marks.append((round(at), packet.pts, packet.pos or 0))
                     due = at + rate
                 at += sum(frame.samples * rate / frame.sample_rate for frame in frames or ())
@@ -117,7 +120,11 @@ class Sounds:
 
 
 def _is_ogg_vorbis(stream: Any) -> bool:
-    return (stream.container.format.name, stream.codec.canonical_name) == ("ogg", "vorbis")
+    return _kind(stream) == ("ogg", "vorbis")
+
+
+def _kind(stream: Any) -> tuple[str, str]:
+    return stream.container.format.name, stream.codec_context.codec.canonical_name
 
 
 def _recorded_rate(stream: Any) -> int:

@@ -32,11 +32,11 @@ def chirp(seconds, rate):
     return (0.4 * np.sin(2 * np.pi * (100 * time + 40 * time**2))).astype(np.float32)
 
 
-def sound(container, codec, seconds=5, rate=16000, layout="mono", piped=False):
+def sound(container, codec, seconds=5, rate=16000, layout="mono", piped=False, bits=64000):
     file = io.BytesIO()
     with av.open(SimpleNamespace(write=file.write) if piped else file, "w", container) as out:
         stream = out.add_stream(codec, rate=rate, layout=layout)
-        stream.bit_rate = 64000
+        stream.codec_context.bit_rate = bits
         wave = np.tile(chirp(seconds, rate), (av.AudioLayout(layout).nb_channels, 1))
         frame = av.AudioFrame.from_ndarray(wave, format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
@@ -53,7 +53,7 @@ SOUNDS = {
     "aac.m4a": lambda: sound("ipod", "aac"),
     "latin-1 tag.m4a": lambda: sound("ipod", "aac").replace(b"Lavf", b"caf\xe9"),
     "alac.m4a": lambda: sound("ipod", "alac"),
-    "eight channels.m4a": lambda: sound("ipod", "aac", layout="7.1"),
+    "eight channels.m4a": lambda: sound("ipod", "aac", layout="octagonal", bits=512000),
     "bare.aac": lambda: sound("adts", "aac"),
     "joined.aac": lambda: sound("adts", "aac", 2) + sound("adts", "aac", 3),
     "a.opus": lambda: sound("ogg", "libopus"),
