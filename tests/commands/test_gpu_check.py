@@ -214,9 +214,8 @@ def job(*arguments):
 if __name__ == "__main__":
     import os
     import benchmarks.gpu.__main__
-    from benchmarks.gpu import models, parts
+    from benchmarks.gpu import models
 
-    models.diffusion_options(parts.Bench(None, False))
     os.fork() or os._exit(0)  # As the GPU check does by now.
     sweep.job = job
     sweep.compare("work", sweep.Sweep([], sweep.DIMMING), "cuda:0", 3, 1)

@@ -118,7 +118,8 @@ def test_a_folder_is_evaluated_on_the_one_that_held_out_names(tmp_path):
         for colour in ("red", "blue"):
             (tmp_path / split / colour).mkdir(parents=True)
             for number in range(count):
-                Image.new("RGB", (20, 20), colour).save(tmp_path / split / colour / f"{number}.png")
+                image = Image.new("RGB", (20 + count, 20), colour)  # No file is in both splits.
+                image.save(tmp_path / split / colour / f"{number}.png")
     keys = ["producer=image_folder", "producer.root=train", "producer.resolution=16"]
     keys += ["+held_out.root=val", "epochs=5", "batch_size=8", "metric=accuracy"]
     result = job.train(config(*keys), tmp_path, None)
@@ -127,13 +128,13 @@ def test_a_folder_is_evaluated_on_the_one_that_held_out_names(tmp_path):
 
 
 def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
-    batches = [(torch.full((4, 1, 8, 8), 255 * n).byte(), torch.full((4,), n)) for n in (0, 1)]
+    batches = [(torch.full((4, 1, 8, 8), 255 * n).byte(), torch.full((4,), 2 * n)) for n in (0, 1)]
     with gensocket.Server(batches), caplog.at_level(logging.INFO):
         with pytest.raises(gensocket.GensocketError, match=r"model\.num_classes"):
             job.train(config(), tmp_path, None)
-        with pytest.raises(gensocket.GensocketError, match="labels from 1 to 1"):
-            job.train(config("model.num_classes=1"), tmp_path, None)
-        result = job.train(config("model.num_classes=2", "epochs=20"), tmp_path, None)
+        with pytest.raises(gensocket.GensocketError, match="labels from 2 to 2"):
+            job.train(config("model.num_classes=2"), tmp_path, None)
+        result = job.train(config("model.num_classes=3", "epochs=20"), tmp_path, None)
     assert (result["train"]["accuracy"], result["held_out"]) == (1, None)
     assert "No held-out data" in caplog.text
 
