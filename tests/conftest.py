@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import gc
 import os
@@ -81,6 +82,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk every library that the tests import.
+    atexit.register(gc.unfreeze)  # Or triton reports its objects as leaks.
 
 
 @pytest.fixture(autouse=True)

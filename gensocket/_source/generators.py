@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gensocket._base.seeds import derive_seed
 
-_DRAWING = {
+_DRAWING: set[Callable[..., Any]] = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
     *(torch.rand_like, torch.randn_like, torch.randint_like),
     *(torch.bernoulli, torch.multinomial, torch.normal, torch.poisson),
