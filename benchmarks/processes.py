@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import psutil
 
 DEADLINE = 120
+EXITED = "A contender's process has exited. Its error is above."
 CONTEXT = multiprocessing.get_context("forkserver")
 # Nothing here may touch CUDA, as importing diffusers does: the children could not use it.
 CONTEXT.set_forkserver_preload(["torch", "gensocket", "psutil"])
@@ -53,7 +54,11 @@ def running(function: Callable[..., Any], *arguments: Any) -> Iterator[psutil.Pr
     import psutil
 
     with started(function, *arguments) as pid:
-        yield psutil.Process(pid)
+        try:
+            process = psutil.Process(pid)
+        except psutil.NoSuchProcess:
+            raise RuntimeError(EXITED) from None
+        yield process
 
 
 def cpu_seconds(process: psutil.Process) -> float:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from benchmarks.processes import CONTEXT, DEADLINE, Outcome, cpu_seconds, for_ever, running
+from benchmarks.processes import CONTEXT, DEADLINE, EXITED, Outcome, cpu_seconds, for_ever, running
 
 _Key = TypeVar("_Key")
 _TURN = 0.25
@@ -91,7 +91,7 @@ class _Team:
 
     def _check(self) -> None:
         if not all(process.is_running() for process in self._trainers + self._servers):
-            raise RuntimeError("A contender's process has exited. Its error is above.")
+            raise RuntimeError(EXITED)
 
 
 def _train(contender: Contender, log: Any) -> None:
