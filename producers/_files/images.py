@@ -25,7 +25,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG200
 _TAG = ExifTags.Base
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 _EXIF_MARKER, _SCAN_MARKER = 0xE1, 0xDA
-_MOST_PIXELS = 2**28  # Phones take 200 million, over twice what Pillow allows.
+# Phones take 200 million, over twice what Pillow allows. `share` compares this setting, so it must
+# not depend on which run sets a producer up.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 2**28)
 _FEWEST_ROWS = 64  # With fewer, two of libjpeg's scales can give one size, and it takes the lower.
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     2: lambda pixels: pixels[:, ::-1],
@@ -70,9 +72,6 @@ class Decoder:
         # the whole process. Its limit on all of a file's text still stops a decompression bomb.
         PngImagePlugin.MAX_TEXT_CHUNK = max(
             PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
-        )
-        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(
-            Image.MAX_IMAGE_PIXELS, _MOST_PIXELS
         )
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]

@@ -13,6 +13,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from processes import eventually, parent
 from shared_runs import SIZE, Noisy, digest
 from torch.utils import data
@@ -241,7 +242,8 @@ def _any_order(kind):
     return gensocket.share(source, "train", late_join=True)
 
 
-def _serve(kind):
+def _serve(kind, most_pixels):
+    Image.MAX_IMAGE_PIXELS = most_pixels  # Other tests' imports raise it, and runs must agree.
     loader = _any_order(kind)
     parent().send(next(iter(loader))["index"])
     signal.pause()
@@ -250,7 +252,7 @@ def _serve(kind):
 @pytest.mark.parametrize("kind", ["producer", "loader"])
 def test_a_late_run_joins_and_outlives_the_one_that_serves(processes, monkeypatch, tmp_path, kind):
     monkeypatch.setenv("TALLIES", str(tmp_path))
-    first = processes.call(_serve, kind)
+    first = processes.call(_serve, kind, Image.MAX_IMAGE_PIXELS)
     first.receive()
     batches = iter(loader := _any_order(kind))
     seen = next(batches)["index"].tolist()
