@@ -20,11 +20,13 @@ from gensocket._source.describe import Description, describe
 from gensocket._source.epochs import set_epoch
 from gensocket._source.generators import OwnGenerators
 from gensocket._source.iterators import opened, read_ahead, tee
+from gensocket._source.learner import Learner, learners
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
 from gensocket._source.stage import Stage, splitter_for, stated_batch_size
 
 __all__ = [
     "Description",
+    "Learner",
     "OwnGenerators",
     "Recycler",
     "Samples",
@@ -48,6 +50,7 @@ __all__ = [
     "epoch_size",
     "fork_worker",
     "kind_of",
+    "learners",
     "leaves",
     "map_leaves",
     "memory_file",
