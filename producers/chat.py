@@ -10,21 +10,22 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError, checks, derive_seed, opened, read_ahead, wait
-from gensocket.producer import Producer
 from gensocket.producers._diffusion.prompts import check_file, read_prompts
 from gensocket.producers._files.text import check_encoding
 from gensocket.producers._language.answer import Answer
+from gensocket.producers._language.base import LanguageBase
 from gensocket.producers._language.chats import messages_of, tokens_of
 from gensocket.producers._language.client import Client, check_url
-from gensocket.producers._language.decoder import FREE, Decoder, Sampling, token_info
+from gensocket.producers._language.decoder import FREE, Sampling
 from gensocket.producers._language.remote import Remote
-from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._learner import with_latest
+from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers._tensors import upload
 
 __all__ = ["Chat"]
 
 
-class Chat(Producer):
+class Chat(LanguageBase):
     """Sample i answers prompt i // `answers`, by the seed, the epoch and i alone.
 
     `input_ids`, `attention_mask`, `labels` and `logprobs` are padded on the right, to one length
@@ -54,7 +55,16 @@ class Chat(Producer):
         dtype: str = "auto",
         url: str | None = None,
         parallel: int = 32,
+        follow: bool = False,
+        learner: Any = None,
+        max_staleness: int | None = None,
     ) -> None:
+        super().__init__(model, revision, dtype, follow, learner, max_staleness)
+        if url is not None and (follow or self.learner):
+            raise UsageError(
+                "A server at url cannot be sent the trainers' weights. Leave url null to use "
+                "follow or learner."
+            )
         self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
         self._prompts = [prompts] if isinstance(prompts, str) else prompts or []
         if bool(prompts) == (self._file is not None) or not isinstance(self._prompts, Sequence):
@@ -65,7 +75,6 @@ class Chat(Producer):
         if not isinstance(stop, Sequence) or not all(one and isinstance(one, str) for one in stop):
             raise UsageError(f"stop must be a list of strings, none empty, not {stop!r}.")
         self._encoding, self._system, self._stop = check_encoding(encoding), system, list(stop)
-        self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
         self.batch_size = checks.whole("batch_size", batch_size)
         self._answers = checks.whole("answers", answers)
         self._most = checks.whole("max_new_tokens", max_new_tokens)
@@ -73,9 +82,7 @@ class Chat(Producer):
         self._sampling = Sampling(temperature, top_k, top_p).checked()
         self._url = None if url is None else check_url(url)
         self._parallel = checks.whole("parallel", parallel)
-        self._decoder: Any = None
         self._client: Any = None
-        self._info: dict[str, Any] = {}
 
     def setup(self, device: torch.device, seed: int) -> None:
         given = [(f"Prompt {n}", one) for n, one in enumerate(self._prompts, 1)]
@@ -83,9 +90,7 @@ class Chat(Producer):
             rows = read_prompts(self._file, self._field, self._encoding, chats=True)
             given = [(f"{self._file}, {where},", one) for where, one, _ in rows]
         chats = {where: messages_of(one, self._system, where) for where, one in given}
-        checkpoint = Checkpoint(self._name, self._revision, "text")
-        config = checkpoint.load("AutoConfig").get_text_config()
-        self._tokenizer = checkpoint.tokenizer()
+        checkpoint, config = self._open(), self._config
         if not self._tokenizer.chat_template:
             raise UsageError(
                 f"{self._name!r} has no chat template. Choose an instruction-tuned model, or have "
@@ -93,28 +98,34 @@ class Chat(Producer):
             )
         self._questions = [chat[-1]["content"] for chat in chats.values()]
         self._starts = [tokens_of(chat, self._tokenizer, where) for where, chat in chats.items()]
-        self._width = self._check_room(list(chats), getattr(config, "max_position_embeddings", 0))
+        self._width = self._check_room(list(chats))
         self.size, self._device, self._seed = len(chats) * self._answers, device, seed
         if self._url is None:
-            dtype = dtype_for(self._dtype, device)
-            self._decoder = Decoder(checkpoint, dtype, device, self._sampling)
-            ends = self._decoder.model.generation_config.eos_token_id
+            self._load(checkpoint, device, self._sampling)
+            ends = self._ends(checkpoint)
         else:
             self._client, ends = Client(self._url, self._parallel), config.eos_token_id
             self._remote = Remote(self._client, str(self._name), self._sampling, config.vocab_size)
         ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._answer = partial(Answer, self._tokenizer, ends - {None}, self._stop, self._most)
-        self._info = token_info(self._name, checkpoint, self._tokenizer, config.vocab_size)
 
-    def _check_room(self, places: list[str], limit: int | None) -> int:
+    def _ends(self, checkpoint: Checkpoint) -> Any:
+        if self.learner is None or self._follows:
+            return self._decoder.model.generation_config.eos_token_id
+        try:  # Not a student's own, which may be the defaults of another tokenizer.
+            return checkpoint.load("GenerationConfig").eos_token_id
+        except UsageError:  # Not every model has that file.
+            return self._config.eos_token_id
+
+    def _check_room(self, places: list[str]) -> int:
         """The length of a row."""
         longest, where = max(zip(map(len, self._starts), places, strict=True))
         needed = longest + self._most
         facts = f"{where} has {longest} tokens, and with max_new_tokens={self._most} needs {needed}"
-        if limit and 0 < limit < needed:
+        if 0 < self._limit < needed:
             raise UsageError(
-                f"{facts}, but {self._name!r} reads at most {limit}. Shorten the prompt, or lower "
-                "max_new_tokens."
+                f"{facts}, but {self._name!r} reads at most {self._limit}. Shorten the prompt, or "
+                "lower max_new_tokens."
             )
         if self._length and self._length < needed:
             raise UsageError(f"{facts}. Raise length to that.")
@@ -122,7 +133,8 @@ class Chat(Producer):
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[dict[str, Any]]:
         if self._url is None:
-            yield from (self._batch(one, self._decode(one, epoch)) for one in requests)
+            for indices in requests:
+                yield with_latest(self.learner, partial(self._decode, indices, epoch))
             return
 
         def ask(indices: list[int]) -> tuple[list[int], list[Future[Answer]]]:
@@ -141,14 +153,14 @@ class Chat(Producer):
         seed = derive_seed(self._seed, "answer", epoch, index)
         return self._starts[index // self._answers].tolist(), seed
 
-    def _decode(self, indices: list[int], epoch: int) -> list[Answer]:
+    def _decode(self, indices: list[int], epoch: int) -> dict[str, Any]:
         prompts, seeds = zip(*(self._task(index, epoch) for index in indices), strict=True)
         given, shared = self._decoder.lay_out(prompts, self._most)
         draws, answers = np.zeros(given.shape), [self._answer() for _ in indices]
         for row, start, seed in zip(draws, (given != FREE).sum(1), seeds, strict=True):
             row[start : start + self._most] = np.random.default_rng(seed).random(self._most)
         self._decoder.fill(given, draws, shared, lambda row, *new: answers[row].add(*new))
-        return answers
+        return self._batch(indices, answers)
 
     def _batch(self, indices: list[int], answers: list[Answer]) -> dict[str, Any]:
         shape, numbers = (len(indices), self._width), [index // self._answers for index in indices]
@@ -171,9 +183,6 @@ class Chat(Producer):
             "finished": upload([answer.finished for answer in answers], self._device),
             "index": upload(indices, self._device, torch.int64),
         }
-
-    def info(self) -> dict[str, Any]:
-        return dict(self._info)
 
     def close(self) -> None:
         if self._client is not None:

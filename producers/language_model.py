@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError, checks, derive_seed
-from gensocket.producer import Producer
 from gensocket.producers._diffusion.prompt_order import PromptOrder
 from gensocket.producers._diffusion.prompts import Prompts, check_file, read_prompts
 from gensocket.producers._files.text import check_encoding
-from gensocket.producers._language.decoder import FREE, Decoder, Sampling, token_info
-from gensocket.producers._models.checkpoint import Checkpoint, check_dtype, dtype_for
+from gensocket.producers._language.base import LanguageBase
+from gensocket.producers._language.decoder import FREE, Sampling
+from gensocket.producers._learner import with_latest
 from gensocket.producers._models.words import start_ids, started
 from gensocket.producers._tensors import upload
 
 __all__ = ["LanguageModel"]
 
 
-class LanguageModel(Producer):
+class LanguageModel(LanguageBase):
     """Batches of `input_ids` (int64, `length` to a sample, never padded) and `index`.
 
     A sample's prompt and random numbers depend only on the seed, `split` and its index.
@@ -45,7 +45,11 @@ class LanguageModel(Producer):
         dtype: str = "auto",
         size: int | None = None,
         split: str = "train",
+        follow: bool = False,
+        learner: Any = None,
+        max_staleness: int | None = None,
     ) -> None:
+        super().__init__(model, revision, dtype, follow, learner, max_staleness)
         self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
         self._encoding = check_encoding(encoding)
         if prompts and self._file is not None:
@@ -56,34 +60,25 @@ class LanguageModel(Producer):
         self.batch_size = checks.whole("batch_size", batch_size)
         self.size = None if size is None else checks.whole("size", size)
         self.shuffle = size is not None
-        self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
         self._length = checks.whole("length", length)
         self._prompts, self._split = list(prompts), split
         # One by one, since an older cache file is recognised by these names.
         self._temperature, self._top_k, self._top_p = Sampling(temperature, top_k, top_p).checked()
         self._text = checks.flag("text", text)
-        self._decoder: Any = None
-        self._info: dict[str, Any] = {}
 
     def setup(self, device: torch.device, seed: int) -> None:
         if self._file is not None:  # First, so that a bad file does not wait for a download.
             rows = read_prompts(self._file, self._field, self._encoding)
             self._prompts = [text for _, text, _ in rows]
-        checkpoint = Checkpoint(self._name, self._revision, "text")
-        sampling = Sampling(self._temperature, self._top_k, self._top_p)
-        self._decoder = Decoder(checkpoint, dtype_for(self._dtype, device), device, sampling)
-        model = self._decoder.model
-        most = getattr(model.config, "max_position_embeddings", None)
-        if most and 0 < most < self._length:
-            raise UsageError(f"{self._name!r} reads at most {most} tokens. Lower length.")
-        self._tokenizer = checkpoint.tokenizer()
+        checkpoint = self._open()
+        if 0 < self._limit < self._length:
+            raise UsageError(f"{self._name!r} reads at most {self._limit} tokens. Lower length.")
+        self._load(checkpoint, device, Sampling(self._temperature, self._top_k, self._top_p))
         start = start_ids(self._tokenizer)
         self._starts = [self._tokenize(prompt, start) for prompt in self._prompts]
         self._order = PromptOrder(Prompts(self._prompts, [], []), None, seed, self._split)
-        self._check_room(most)
+        self._check_room()
         self._device, self._seed = device, seed
-        vocabulary = model.get_output_embeddings().weight.shape[0]
-        self._info = token_info(self._name, checkpoint, self._tokenizer, vocabulary)
 
     def _tokenize(self, prompt: str, start: list[int]) -> list[int]:
         # Without what the tokenizer puts at the end: the text is to go on.
@@ -95,13 +90,13 @@ class LanguageModel(Producer):
             raise UsageError(f"{self._name!r} has no start token. Give it prompts.")
         return tokens
 
-    def _check_room(self, most: int | None) -> None:
+    def _check_room(self) -> None:
         sizes = [len(start) for start in self._starts]
         if count := sum(size >= self._length for size in sizes):
             longest = max(sizes)
             fix = f"Raise length to at least {longest + 1}, or shorten them."
-            if most and 0 < most <= longest:
-                fix = f"Shorten them: {self._name!r} reads at most {most} tokens."
+            if 0 < self._limit <= longest:
+                fix = f"Shorten them: {self._name!r} reads at most {self._limit} tokens."
             raise UsageError(
                 f"{count} of {len(sizes)} prompts leave none of length={self._length} to sample. "
                 f"The longest, {self._prompts[sizes.index(longest)][:60]!r}, has {longest} tokens. "
@@ -109,6 +104,9 @@ class LanguageModel(Producer):
             )
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        return with_latest(self.learner, lambda: self._write(indices))
+
+    def _write(self, indices: list[int]) -> dict[str, Any]:
         given = np.full((len(indices), self._length), FREE, np.int64)
         draws = np.empty(given.shape)
         starts = [self._starts[number] for number in self._order.choose(indices)]
@@ -122,9 +120,3 @@ class LanguageModel(Producer):
             batch["text"] = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
         batch["index"] = upload(indices, self._device, torch.int64)
         return batch
-
-    def info(self) -> dict[str, Any]:
-        return dict(self._info)
-
-    def close(self) -> None:
-        self._decoder = None

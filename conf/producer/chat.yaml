@@ -18,3 +18,6 @@ top_p: 1.0  # and among the likeliest that add up to this probability
 dtype: auto  # float32, float16 or bfloat16; auto is half precision on a GPU
 url: null  # ask this vLLM or llama.cpp server, such as http://127.0.0.1:8000/v1; its key is in GENSOCKET_API_KEY
 parallel: 32  # requests that the server is sent at once
+follow: false  # write with the weights that trainers publish, of their own copy of the model
+learner: null  # or with those of this module, such as a small student or a peft model; `model` then gives the tokenizer
+max_staleness: null  # a publisher gets no sample from weights more than this many versions old; null: no bound

@@ -15,3 +15,6 @@ text: false  # also serve the decoded strings, as `text`
 dtype: auto  # float32, float16 or bfloat16; auto is half precision on a GPU
 size: null  # samples in an epoch; null is endless
 split: train  # any name; each split has its own samples
+follow: false  # write with the weights that trainers publish, of their own copy of the model
+learner: null  # or with those of this module, such as a small student or a peft model; `model` then gives the tokenizer
+max_staleness: null  # a publisher gets no sample from weights more than this many versions old; null: no bound

@@ -1,8 +1,7 @@
-"""Sampling tokens from a causal transformers model."""
+"""Sampling tokens from a causal language model."""
 
 import inspect
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,26 +10,16 @@ import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError, checks
+from gensocket.producers._learner import logits_of
 from gensocket.producers._models.checkpoint import (
     Checkpoint,
     leave_out_cudnn_attention,
     run_in_float32,
 )
-from gensocket.producers._models.words import vocabulary_of
 from gensocket.producers._tensors import upload
 
 FREE, PAD = -1, -2
 """Places in a row that hold no given token: one to sample, and one that the model must not see."""
-
-
-def token_info(name: Any, checkpoint: Checkpoint, tokenizer: Any, size: int) -> dict[str, Any]:
-    """What a stream says that its ids mean."""
-    return {
-        "revision": checkpoint.commit,
-        "vocab_size": size,
-        "tokenizer": os.path.abspath(name) if os.path.isdir(name) else str(name),
-        "vocabulary": vocabulary_of(tokenizer),
-    }
 
 
 class Sampling(NamedTuple):
@@ -67,30 +56,44 @@ class _OneDnnLinear(torch.nn.Linear):
         return super().forward(input.contiguous().to_mkldnn()).to_dense()
 
 
-class Decoder:
-    """Keeps nothing between batches, so the weights of `model` may change there."""
+def load_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, keep_ties: bool
+) -> Any:
+    """With `keep_ties`, a head that shares the embeddings' weight goes on sharing it."""
+    model, missing = checkpoint.model("AutoModelForCausalLM", dtype)
+    if missing:
+        raise UsageError(
+            f"{model.name_or_path!r} has no weights for {missing[:3]}. "
+            "Choose a causal language model."
+        )
+    embeddings, head = model.to(device).get_input_embeddings(), model.get_output_embeddings()
+    is_tied = keep_ties and embeddings.weight is head.weight
+    run_in_float32(head, device)
+    if is_tied and embeddings.weight is not head.weight:
+        embeddings.weight = head.weight
+        embeddings.register_forward_hook(lambda _, inputs, output: output.to(dtype))
+    return model
 
-    def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, sampling: Sampling
-    ) -> None:
-        model, missing = checkpoint.model("AutoModelForCausalLM", dtype)
-        if missing:
-            raise UsageError(
-                f"{model.name_or_path!r} has no weights for {missing[:3]}. "
-                "Choose a causal language model."
-            )
-        self.model = model.to(device)
-        run_in_float32(model.get_output_embeddings(), device)
+
+class Decoder:
+    """Keeps nothing between batches, so the weights of `model` may change there.
+
+    A model that is not transformers' has no cache, and reads each row again for each token.
+    """
+
+    def __init__(self, model: Any, device: torch.device, sampling: Sampling) -> None:
         leave_out_cudnn_attention(device)
         is_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+        is_onednn &= all(weight.dtype == torch.float32 for weight in model.parameters())
         for module in model.modules():
-            if is_onednn and dtype == torch.float32 and type(module) is torch.nn.Linear:
+            if is_onednn and type(module) is torch.nn.Linear:
                 module.__class__ = _OneDnnLinear
             # Padding always has a mask, and looking for it makes the host wait at each token.
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
-        self._name, self._device, self._sampling = model.name_or_path, device, sampling
-        self._takes = inspect.signature(model.forward).parameters
+        self.model, self._device, self._sampling = model, device, sampling
+        self._caches = hasattr(model, "generation_config")
+        self._takes = set(inspect.signature(model.forward).parameters if self._caches else ())
 
     def lay_out(self, prompts: Sequence[list[int]], room: int) -> tuple[np.ndarray, int]:
         """Rows for `fill` with `room` after each prompt, and how many tokens open them all."""
@@ -160,6 +163,8 @@ class Decoder:
         self, tokens: Tensor, mask: Tensor | None, cache: dict[str, Any], cached: int
     ) -> tuple[Tensor, dict[str, Any]]:
         """The next token's logits, and the cache, whose name depends on the model."""
+        if not self._caches:
+            return logits_of(self.model, tokens)[:, -1], {}
         options = {"logits_to_keep": 1, **cache} if "logits_to_keep" in self._takes else {**cache}
         if mask is not None:
             options["attention_mask"] = mask = mask[:, : tokens.shape[1]]
@@ -175,4 +180,7 @@ class Decoder:
 
     def _check(self, values: Tensor) -> None:
         if values.isnan().any():
-            raise UsageError(f"{self._name!r} gave NaN. Set dtype=bfloat16 or float32.")
+            raise UsageError(
+                "The model gave NaN. Set dtype=bfloat16 or float32. If trainers publish its "
+                "weights, lower their learning rate."
+            )

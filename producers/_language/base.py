@@ -1,0 +1,75 @@
+"""Which model writes, for `chat` and `language_model`."""
+
+import os
+from typing import Any
+
+import torch
+
+from gensocket.kit import Learner, UsageError, checks
+from gensocket.producer import Producer
+from gensocket.producers._language.decoder import Decoder, Sampling, load_model
+from gensocket.producers._learner import learner_of, logits_of
+from gensocket.producers._models.checkpoint import DTYPES, Checkpoint, check_dtype, dtype_for
+from gensocket.producers._models.words import vocabulary_of
+
+
+class LanguageBase(Producer):
+    """`model` gives the tokenizer. It also writes, unless there is a `learner` to do that."""
+
+    def __init__(
+        self, model: Any, revision: Any, dtype: str, follow: bool, learner: Any, staleness: Any
+    ) -> None:
+        self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
+        self._follows = checks.flag("follow", follow) and learner is None
+        self._staleness = staleness
+        self.learner = None if self._follows else learner_of(learner, staleness)
+        self._decoder: Any = None
+        self._info: dict[str, Any] = {}
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._info)
+
+    def close(self) -> None:
+        self._decoder = None
+
+    def _open(self) -> Checkpoint:
+        """Read all but the weights."""
+        checkpoint = Checkpoint(self._name, self._revision, "text")
+        self._config = checkpoint.load("AutoConfig").get_text_config()
+        self._tokenizer = checkpoint.tokenizer()
+        writer = getattr(self.learner and self.learner.module, "config", self._config)
+        self._limit = max(getattr(writer, "max_position_embeddings", None) or 0, 0)
+        name = self._name
+        self._info = {
+            "revision": checkpoint.commit,
+            "vocab_size": self._config.vocab_size,
+            "tokenizer": os.path.abspath(name) if os.path.isdir(name) else str(name),
+            "vocabulary": vocabulary_of(self._tokenizer),
+        }
+        return checkpoint
+
+    def _load(self, checkpoint: Checkpoint, device: torch.device, sampling: Sampling) -> None:
+        if self.learner is None or self._follows:
+            model = load_model(checkpoint, dtype_for(self._dtype, device), device, self._follows)
+            if self._follows:
+                self.learner = Learner(model, self._staleness, copy=False)
+                self.learner.setup(device)
+        else:
+            model = self._student(self.learner, device)
+        self._decoder = Decoder(model, device, sampling)
+
+    def _student(self, learner: Learner, device: torch.device) -> Any:
+        model: Any = learner.module
+        # Not `to`, which would also round what must stay float32, such as rotary angles.
+        for weight in model.parameters() if self._dtype != "auto" else ():
+            weight.data = weight.data.to(DTYPES[self._dtype])
+        learner.setup(device)
+        width = logits_of(model, torch.zeros(1, 1, dtype=torch.int64, device=device)).shape[-1]
+        size = self._config.vocab_size
+        if not min(len(self._tokenizer), size) <= width <= size:  # Models round theirs up.
+            raise UsageError(
+                f"The learner chooses among {width} tokens, but {self._name!r} has {size}. Set "
+                "model to one with the learner's tokenizer."
+            )
+        # peft puts its layers into the model that it wraps, whose arguments it hides.
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
