@@ -439,9 +439,10 @@ class Scheduler:
                 group.lacking = group.lacking and self.supply.lacking(Position(tail), but=group)
             else:  # They have left it early, and may want no other.
                 tail = group.tail
-        # The first batches stay for a while, so that a look at them costs no sharing.
+        # The first batches stay for a while, so that a look at them costs no sharing. Beside other
+        # groups they would take the room that it needs for their batches.
         is_look = group.oldest == START and tail <= (0, min(LOOK, self.rules.slots - 1))
-        group.tail = START if is_look and not group.lacking else tail
+        group.tail = START if is_look and not group.lacking and len(self.groups) == 1 else tail
         if len(self.groups) > 1:
             self.supply.feed(group)
         told: dict[tuple[BatchId, BatchId | None], list[Rank]] = {}

@@ -74,7 +74,8 @@ class Supply:
         wanting = [
             g for g in wanting if not (g.lacking and g.entries and g.entries[-1].batch in newest)
         ]
-        return min(wanting, key=lambda group: group.turn, default=None)
+        # The neediest first. In turns, one ahead would keep dropping what one behind needs next.
+        return min(wanting, key=lambda group: (group.unread(), group.turn), default=None)
 
     def task(self, group: Group) -> Task:
         group.turn = next(self._turns)

@@ -27,7 +27,7 @@ def test_random_histories_keep_every_rule():
 BREAKAGES = {
     "slots are not held": (Slots, "hold", lambda self, batch: None, "slot reused|deadlock"),
     "dropped ranks' slots are overwritten": (Slots, "spoil", lambda *_: None, "slot reused"),
-    "any batch fits": (Lacking, "fits", lambda self, b: len(b.samples) == self.count, "repeated"),
+    "any batch fits": (Lacking, "fits", lambda s, b: len(b.samples) == s.count, "repeated|grew"),
     "any group will do": (Group, "has", lambda *_: True, "gap|lone|repeat|short|deadlock"),
     "nothing is let go": (Group, "trim", lambda *_: None, "grew"),
     "the dead keep their place": (Scheduler, "detach", lambda *_: None, "deadlock|already"),
@@ -77,3 +77,41 @@ def test_in_any_order_latecomers_and_slow_jobs_cost_next_to_nothing(depth):
 def test_in_fixed_order_a_group_waits_for_one_behind_and_they_merge():
     assert cost([0, 40], [1, 1], "wait", fixed=True) < 1.05
     assert cost([0, 40], [1, 1], "own_pace", fixed=True) > 1.9
+
+
+def made_in_step(seed, kind, lead, first, second, pairs):
+    """Batches made for two jobs that one loop reads in turn, once the first has had `lead`.
+
+    The producer works at random moments, so it may be far ahead or only just in time.
+    """
+    history = History(seed)
+    history.source = Source(kind, 400, 4, 1, seeded=True)
+    history.spec, history.rules = history.source.spec, Rules(slots=8, epochs=1)
+    history.serve()
+    eagerness = history.rng.choice([0.1, 0.5, 0.8, 0.95])
+    for job in [first] * lead + [first, second] * pairs:
+        if job not in history.jobs:
+            history.attach(job)
+            history.jobs.append(job)
+        had = history.counts[job]
+        while history.counts[job] == had:
+            if history.rng.random() < eagerness:
+                history.produce()
+            else:
+                history.step(job, job.ids[0], may_break=False)
+            history.advance()
+    return history.source.made
+
+
+@pytest.mark.parametrize("kind", ["in order", "shuffled"])
+@pytest.mark.parametrize("lead", [3, 6])
+def test_a_job_just_behind_costs_only_what_it_missed_however_the_producer_is_timed(kind, lead):
+    for seed in range(20):
+        jobs = [Job([id], ReadOptions(on_lag="own_pace"), False) for id in range(2)]
+        assert made_in_step(seed, kind, lead, *jobs, pairs=100 - lead) <= 100 + lead + 1, seed
+
+
+def test_a_latecomer_in_any_order_takes_the_others_batches_however_the_producer_is_timed():
+    for seed in range(20):
+        jobs = Job([0], ReadOptions(), True), Job([1], ReadOptions(order="any"), False)
+        assert made_in_step(seed, "shuffled", 50, *jobs, pairs=40) <= 90 + 8, seed
