@@ -6,7 +6,7 @@ import copy as copying
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -133,8 +133,21 @@ class Consumer:
 
     @property
     def missed(self) -> int:
-        """Samples lost so far through `on_lag="skip"`."""
-        return self._session.losses.missed
+        """Samples lost so far through `on_lag="skip"`, or because they were too stale."""
+        return self._session.losses.missed + self._session.publisher.dropped
+
+    @property
+    def publisher(self) -> int:
+        """The field `publisher` of the samples that are made with this trainer's weights."""
+        return self._session.publisher.id
+
+    def publish(self, model: torch.nn.Module | Mapping[str, torch.Tensor]) -> int:
+        """Send weights to the producer's `learner`, and return their version, counting from 1.
+
+        `model` is a module or a state dict, or a part of one, and may change once this returns.
+        What it lacks stays as this trainer last published it, or else as the learner had it.
+        """
+        return self._session.publish(model)
 
     def __iter__(self) -> Iterator[Any]:
         """A new pass, which begins with its first `next` and ends any pass before it."""

@@ -74,6 +74,10 @@ def _render(status: dict[str, Any]) -> str:
         lines.append(f"  replay{_of(replay)}: each sample served {replay['reuse']:,.1f} times")
     for select in status["selections"]:
         lines.append(f"  select{_of(select)}: keeps {select['share_kept']:.1%} of its samples")
+    if status["publishers"]:
+        keys = ["id", "version", "staleness"]
+        rows = [[one["name"], *(one[key] for key in keys)] for one in status["publishers"]]
+        lines.append(table([["publisher", *keys], *rows], indent="  "))
     if status["cluster"]:
         lines += _cluster(status["cluster"])
     return "\n".join(lines)

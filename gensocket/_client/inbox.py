@@ -43,21 +43,19 @@ class Inbox:
         self.number += 1
         self._started = None
         self.records.clear()
-        data = protocol.encode(position)
-        *parts, end = (data[at : at + _PART] for at in range(0, len(data), _PART))
-        for part in parts:
-            self.connection.tell(protocol.Part(part))
+        end = self._tell_start(protocol.encode(position))
         self.connection.tell(protocol.Ask(self.number, end, exact, passes, thread_id()))
         while self._started is None:
             self.read()
         return self._started
 
     def question(self, message: protocol.Remake | protocol.Uncut) -> Any:
-        self._answer = None
         self.connection.send(message)
-        while self._answer is None:
-            self.read()
-        return self._answer.value
+        return self._next_answer()
+
+    def renew(self, record: protocol.Record) -> protocol.Record | None:
+        self.connection.tell(protocol.Renew(record.id, self._tell_start(record.samples)))
+        return self._next_answer()
 
     def read(self, wait: bool = True) -> bool:
         """File the next message, if one comes soon."""
@@ -81,6 +79,19 @@ class Inbox:
             case protocol.Warn() if self._silence:
                 self._silence.report_at = 4 * self._silence.seconds
         return True
+
+    def _tell_start(self, data: bytes) -> bytes:
+        """Send as much of `data` as leaves a rest that fits in a packet, and return that."""
+        *parts, end = (data[at : at + _PART] for at in range(0, len(data) + 1, _PART))
+        for part in parts:
+            self.connection.tell(protocol.Part(part))
+        return end
+
+    def _next_answer(self) -> Any:
+        self._answer = None
+        while self._answer is None:
+            self.read()
+        return self._answer.value
 
     def _pass_on_warnings(self, new: protocol.StreamInfo) -> None:
         """Log each of the producer's `info()["warnings"]` once, where the trainer's user looks."""

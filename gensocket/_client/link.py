@@ -16,6 +16,7 @@ from gensocket._base.errors import (
     UsageError,
 )
 from gensocket._client.inbox import Inbox
+from gensocket._client.publisher import Publisher
 from gensocket._client.shard import Seat
 from gensocket._client.slots import Slots
 from gensocket._schedule.jobs import ReadOptions
@@ -45,6 +46,7 @@ class Link:
     ) -> None:
         self.name = name
         self.slots = slots
+        self.publisher = Publisher()
         self.patience = patience
         self.is_new = False
         """Whether the server has yet to learn where this trainer is."""
@@ -162,6 +164,7 @@ class Link:
         self._closed = True
         self._leave()
         self.slots.close()
+        self.publisher.close()
 
     def _leave(self) -> None:
         if hasattr(self, "inbox"):

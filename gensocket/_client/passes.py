@@ -159,13 +159,17 @@ class Reading:
                 if turns.is_full if turns and in_turn else collector.seen == wanted:
                     position = (after, 0) if used_up else (record.id, at)
                     yield from flush(position, after, final and used_up)
+                if record.versions and not used_up:  # The trainer may have published meanwhile.
+                    (record, views), samples = self._reader.fresh(record, views, at), None
+                    if record.count <= at:
+                        self._reader.release(after)
         yield from flush(self.position, self.position[0], True)
 
     def _records(self) -> Iterator[tuple[Record, Any, BatchId, bool]]:
         """Each record, its views, the batch after it, and whether it ends the pass."""
         final = False
         while not final:
-            record, views = self._reader.next()
+            record, views = self._reader.fresh(*self._reader.next())
             after, final = following(record.id, record.last), record.last and not self._flows
             if final and self._is_refused:
                 self._reader.release(after)

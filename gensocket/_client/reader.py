@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+import msgspec
+
 from gensocket._base.errors import (
     ConsumerDropped,
     GensocketError,
@@ -19,6 +21,12 @@ from gensocket._wire import protocol
 
 _CHECK_INTERVAL = 0.05
 _BRISK_STEP = 0.001
+_MAX_DROPS = 1000
+_STALE = (
+    "Stream {!r} cannot keep to max_staleness={}. Its producer must call learner.latest() for each "
+    "batch, and no stage may keep samples for long. The ranks of a job cannot drop a sequential "
+    "source's stale batches, so they need to publish less often, or a higher bound."
+)
 
 
 class PassReader:
@@ -37,9 +45,10 @@ class PassReader:
         """Where the next record should be, with the checksum that a sequential source owes."""
         self._done = position.batch
         self._has_reconnected = False
-        self._unsent = 0
+        self._bound: Any = None
+        self._unsent = self._drops = 0
         self._checked = self._stepped = 0.0
-        self._brisk = self._stopped = self._is_sequential = False
+        self._brisk = self._stopped = self._is_sequential = self._says_waits = False
 
     def start(self) -> None:
         """Wait until the pass has begun, and has a record."""
@@ -59,10 +68,10 @@ class PassReader:
 
     def next(self) -> tuple[protocol.Record, Any]:
         """The next record, and views of its batch. All before it must have been released."""
-        link, is_cut_off = self._link, False
+        link = self._link
         while True:
             try:
-                if is_cut_off:
+                if link.is_new:
                     self._ask(self.tracker.ahead(), True, False)
                 self._wait()
                 record = link.inbox.records.popleft()
@@ -72,11 +81,39 @@ class PassReader:
                 if not link.can_recover(error):
                     raise
             link.reconnect()
-            is_cut_off = True
         if self._is_sequential:
             self._verify(record)
         self.tracker.read.append(record)
         return record, views
+
+    def fresh(
+        self, record: protocol.Record, views: Any, used: int = 0
+    ) -> tuple[protocol.Record, Any]:
+        """The same, unless the rows after those `used` are too stale for this trainer.
+
+        An indexed source then makes them again. Those of any other are dropped.
+        """
+        link, publisher = self._link, self._link.publisher
+        if not (record.versions and publisher.is_stale(record.versions, self._bound)):
+            self._drops = 0
+            return record, views
+        while not self._is_sequential:
+            try:
+                new = link.inbox.renew(record)
+                if new is None or publisher.is_stale(new.versions or {}, self._bound):
+                    break
+                kept = {name: getattr(record, name) for name in ("last", "start", "samples")}
+                return msgspec.structs.replace(new, **kept), link.slots.views(new)
+            except GensocketError as error:
+                if not link.can_recover(error):
+                    raise
+            link.reconnect()
+            publisher.catch_up(link.inbox.connection, link.describe().learner)
+        self._drops += 1
+        if not self._is_sequential or self._drops == _MAX_DROPS or link.seat.world_size > 1:
+            raise UsageError(_STALE.format(link.name, self._bound))
+        publisher.dropped += record.count - used
+        return msgspec.structs.replace(record, slot=None, count=0), None
 
     def release(self, batch: BatchId) -> None:
         """Let go of all before `batch`.
@@ -117,7 +154,10 @@ class PassReader:
 
     def _ask(self, position: Position, is_foreign: bool, is_free: bool) -> protocol.Started:
         link = self._link
-        spec = link.describe().spec
+        stream = link.describe()
+        spec, self._bound = stream.spec, stream.learner and stream.learner.max_staleness
+        self._says_waits = spec.lead == 0
+        link.publisher.catch_up(link.inbox.connection, stream.learner)
         wants_fresh = spec.endless and link.options.on_lag == "own_pace"
         exact = link.is_fixed() or (is_foreign and not (is_free or wants_fresh))
         self._has_reconnected |= link.is_new
@@ -150,9 +190,9 @@ class PassReader:
     def _wait(self) -> None:
         inbox = self._link.inbox
         if not inbox.records:
-            if self._unsent or self._pulls:
-                self._flush(waiting=self._pulls)
-            said = self._pulls
+            said = self._pulls or self._says_waits
+            if self._unsent or said:
+                self._flush(waiting=said)
             while not inbox.records:
                 # Only a wait that lasts is reported, which keeps it off the fast path.
                 if not inbox.read() and not said:

@@ -24,6 +24,7 @@ class Session:
         self.losses = Losses()
         self.passes = 0
         """Those that it has finished."""
+        self.publisher = link.publisher
         self._link = link
         self._options = link.options
         self._shard = shard
@@ -122,6 +123,11 @@ class Session:
         finally:
             if self._reader is reader:
                 self._abandon()
+
+    def publish(self, model: Any) -> int:
+        self._check_usable()
+        link, learner = self._link, self._link.describe().learner
+        return link.publisher.publish(model, link.inbox.connection, learner)
 
     def load(self, state: saved.State | saved.OldState) -> None:
         self._abandon()

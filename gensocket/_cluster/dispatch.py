@@ -59,11 +59,12 @@ class Dispatcher:
             task.add_done_callback(finished)
 
         def take(want: Want) -> None:
-            ticket, epoch, indices, is_aside = want
-            if is_aside:
-                start(self._deliver(machine, ticket, self.recent.aside(indices, epoch)))
-            else:
+            ticket, epoch, indices, kind = want
+            if kind == "in step":
                 in_step.put_nowait(want)
+            else:
+                find = self.recent.aside if kind == "aside" else self.recent.make
+                start(self._deliver(machine, ticket, find(indices, epoch)))
 
         async def answer() -> None:
             while True:
@@ -92,6 +93,9 @@ class Dispatcher:
             machine.report = await asyncio.wait_for(machine.call("exchange", orders), patience)
             machine.heard_at = time.monotonic()
             pool.silent.discard(machine.node)
+            pool.weights.clear()
+            for other in self.machines.values():
+                pool.weights |= {weights.publisher: weights for weights in other.report.weights}
             for want in machine.report.wants:
                 take(want)
 

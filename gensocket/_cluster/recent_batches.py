@@ -42,7 +42,7 @@ class RecentBatches:
         key = _key(indices, epoch)
         self.newest += 1
         self.made_again += key in self._gone and key not in self._aside
-        self._items[key] = item = self._aside.pop(key, None) or self._make(indices, epoch)
+        self._items[key] = item = self._aside.pop(key, None) or self.make(indices, epoch)
         item.serial = self.newest
         if len(self._items) > self.size:
             self._note_gone(self._items.popitem(last=False)[0])
@@ -52,7 +52,7 @@ class RecentBatches:
         """Find or make a batch out of turn. It `is_early` if a slower machine will ask for it."""
         key = _key(indices, epoch)
         if (item := self._items.get(key) or self._aside.get(key)) is None:
-            self._aside[key] = item = self._make(indices, epoch)
+            self._aside[key] = item = self.make(indices, epoch)
             if len(self._aside) > self.size:
                 self._aside.popitem(last=False)
         if is_early:
@@ -68,7 +68,7 @@ class RecentBatches:
         """How many more items fit before one leaves that follows `serial`. Negative if one has."""
         return serial + self.size - self.newest
 
-    def _make(self, indices: list[int], epoch: int) -> Item:
+    def make(self, indices: list[int], epoch: int) -> Item:
         return Item(-1, indices, epoch, self._pool.make(indices, epoch))
 
     def _note_gone(self, key: bytes) -> None:

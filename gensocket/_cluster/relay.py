@@ -4,18 +4,19 @@ import atexit
 import os
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gensocket._base.errors import GensocketError
-from gensocket._cluster.remote_source import RemoteSource, Want
+from gensocket._cluster.remote_source import Kind, RemoteSource, Want
 from gensocket._cluster.replica import Outline
-from gensocket._memory.flat import Flat
+from gensocket._memory.flat import Flat, flatten
 from gensocket._schedule.group import Group
 from gensocket._schedule.jobs import Job
 from gensocket._schedule.position import START, BatchId
 from gensocket._server.engine import Engine
 from gensocket._server.stream import Options
+from gensocket._source.learner import Weights
 
 PULSE = 0.25
 """Seconds after which a server reports, even with nothing to ask for."""
@@ -48,6 +49,8 @@ class Report:
     """A trainer here has passes left."""
     frontier: BatchId = START
     rate: float = 0.0
+    weights: tuple[Weights, ...] = ()
+    """Each publisher's newest, whose tensors are a reference into Ray's object store."""
     failure: str | None = None
 
 
@@ -58,7 +61,8 @@ class MachineServer:
         self._source = RemoteSource()
         self.engine = Engine(self._source, options, background=True)
         self._stream = self.engine.stream
-        self._source.is_aside = self._is_aside
+        self._source.kind = self._kind
+        self._stored: dict[int, Weights] = {}
         self._scheduler = self._stream.scheduler
         self._last_read: dict[Job, float] = {}
         self._info_version = -1
@@ -71,6 +75,9 @@ class MachineServer:
             epoch = min(at[0], (self._stream.options.epochs or at[0] + 1) - 1)
             with self._stream.lock:
                 self._scheduler.skip_to(at if outline.size is None else (epoch, 0))
+        self._stream.learner = learner = outline.learner
+        if learner is not None and learner.max_staleness is not None:
+            ahead = min(ahead, max(1, learner.max_staleness))
         self._source.latest_info = info
         self._source.open(outline, ahead)
 
@@ -92,6 +99,7 @@ class MachineServer:
             if mark and stream and "fields" in stream.info:
                 self._scheduler.skip_to(mark if stream.spec.endless else (mark[0], 0))
         wants = tuple(self._source.wants(PULSE))
+        self._stored = {id: self._store(one) for id, one in self._stream.weights.copy().items()}
         with self._stream.lock:
             return self._report(wants, time.monotonic())
 
@@ -109,10 +117,20 @@ class MachineServer:
         bound = (group for group in self._scheduler.groups if group.binds)
         return max(bound, key=lambda group: group.head, default=None)
 
-    def _is_aside(self) -> bool:
+    def _kind(self) -> Kind:
         with self._stream.lock:
-            task = self._scheduler.task
-            return task is not None and task.group is not self._in_step()
+            if (task := self._scheduler.task) is None:
+                return "anew"
+            return "in step" if task.group is self._in_step() else "aside"
+
+    def _store(self, weights: Weights) -> Weights:
+        import ray
+
+        stored = self._stored.get(weights.publisher)
+        if stored is not None and stored.version == weights.version:
+            return stored
+        tensors: Any = ray.put(flatten(weights.tensors))
+        return replace(weights, tensors=tensors)
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
         scheduler, jobs, in_step = self._scheduler, self._scheduler.jobs, self._in_step()
@@ -133,6 +151,7 @@ class MachineServer:
             owed=any(job.reading or scheduler.has_pass(job) for job in jobs),
             frontier=in_step.frontier if in_step else START,
             rate=self._stream.made.rate(now),
+            weights=tuple(self._stored.values()),
             failure=scheduler.failure or (None if error is None else repr(error)),
         )
 

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,15 +13,17 @@ from gensocket._memory.flat import Flat, unflatten
 from gensocket._source.iterators import opened, read_ahead
 from gensocket.producer import Producer
 
-Want = tuple[int, int, list[int], bool]
-"""A ticket, an epoch, the samples of one batch, and whether no other machine keeps step with it."""
+Kind = Literal["in step", "aside", "anew"]
+"""Other machines keep step with a batch, or do not, or it must be no batch that was made before."""
+Want = tuple[int, int, list[int], Kind]
+"""A ticket, an epoch, and the samples of one batch."""
 
 
 class RemoteSource(Producer):
     """The server's thread calls the `Producer` methods. Any thread may call the others."""
 
     def __init__(self) -> None:
-        self.is_aside: Callable[[], bool] = bool
+        self.kind: Callable[[], Kind] = lambda: "in step"
         self._changed = threading.Condition()
         self._outline: Outline | None = None
         self._ahead = 0
@@ -69,7 +71,7 @@ class RemoteSource(Producer):
         def ask(indices: list[int]) -> int:
             with self._changed:
                 self._answers[ticket := next(self._tickets)] = None
-                self._unsent.append((ticket, epoch, indices, self.is_aside()))
+                self._unsent.append((ticket, epoch, indices, self.kind()))
                 self._changed.notify_all()
             return ticket
 

@@ -8,18 +8,19 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from gensocket._base.errors import UsageError
 from gensocket._batch import fields
-from gensocket._memory.flat import Flat, flatten
+from gensocket._memory.flat import Flat, flatten, unflatten
 from gensocket._server.produce import explain
 from gensocket._server.timing import Timing
 from gensocket._source.chain import configure, may_cut
 from gensocket._source.iterators import opened
+from gensocket._source.learner import LearnerSpec, Weights, follow
 from gensocket.producer import Producer
 
 
@@ -43,6 +44,7 @@ class Outline:
     shuffle: bool
     drop_last: bool
     rows_are_samples: bool
+    learner: LearnerSpec | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Receipt:
 class _Job:
     indices: list[int]
     epoch: int
+    weights: Weights
     answer: Future[tuple[Flat | None, Receipt]] = field(default_factory=Future)
 
 
@@ -81,6 +84,8 @@ class Replica:
         self._info: dict[str, Any] | None = None
         self._thread: threading.Thread | None = None
         self._timing = Timing()
+        self._weights: dict[int, Weights] = {}
+        """Only those of the latest job, since the pool takes the turns."""
 
     def whereabouts(self) -> tuple[str, int]:
         """Its node and process."""
@@ -95,8 +100,12 @@ class Replica:
         self._thread.start()
         return ready.result()
 
-    def make(self, indices: list[int], epoch: int) -> tuple[Flat | None, Receipt]:
-        job = _Job(indices, epoch)
+    def make(
+        self, indices: list[int], epoch: int, publisher: int, version: int, tensors: Flat | None
+    ) -> tuple[Flat | None, Receipt]:
+        job = _Job(
+            indices, epoch, Weights(publisher, version, unflatten(tensors) if tensors else {})
+        )
         with self._changed:
             self._jobs.append(job)
             self._changed.notify()
@@ -127,6 +136,7 @@ class Replica:
                     producer.shuffle,
                     producer.drop_last,
                     may_cut(producer),
+                    _from_afar(follow(producer, self._weights)),
                 )
                 ready.set_result(Receipt(info=self._new_info(producer), outline=outline))
             except BaseException as error:
@@ -152,6 +162,7 @@ class Replica:
         def requests() -> Iterator[list[int]]:
             while self._jobs and self._jobs[0].epoch == epoch and not self._closing:
                 taken.append(job := self._jobs.popleft())
+                self._weights[1] = job.weights
                 yield job.indices
 
         try:
@@ -177,6 +188,11 @@ class Replica:
         info = fields.plain(producer.info())
         changed, self._info = info != self._info, info
         return info if changed else None
+
+
+def _from_afar(learner: LearnerSpec | None) -> LearnerSpec | None:
+    """Weights come by the host, and it is the replicas that work ahead, not the server."""
+    return learner and replace(learner, gpu=None, lead=learner.lead and 1)
 
 
 def _load(recipe: Recipe) -> Any:

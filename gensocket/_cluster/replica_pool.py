@@ -15,6 +15,7 @@ from gensocket._cluster.machine import MAX_TRIES, Lost, unless
 from gensocket._cluster.ray_setup import Shares
 from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
 from gensocket._cluster.totals import summed
+from gensocket._source.learner import Weights, in_turn
 
 log = logging.getLogger(__name__)
 _START_SILENCE = 30.0
@@ -68,6 +69,8 @@ class ReplicaPool:
         self.failure: str | None = None
         self.silent: set[str] = set()
         """The machines whose replicas get no work for now."""
+        self.weights: dict[int, Weights] = {}
+        self._turns = in_turn(self.weights)
         self._recipe = ray.put(recipe)
         self._shares = shares
         self._prefetch = prefetch
@@ -168,7 +171,10 @@ class ReplicaPool:
             overdue = loop.call_later(patience, self._say_overdue, seat, patience)
             try:
                 make = seat.actor.make.options(num_returns=2)
-                flat, receipt = make.remote(job.indices, job.epoch)
+                weights = next(self._turns)
+                flat, receipt = make.remote(
+                    job.indices, job.epoch, weights.publisher, weights.version, weights.tensors
+                )
                 receipt = await unless(store, receipt)
             except Lost:
                 self._jobs.put_nowait(job)

@@ -71,6 +71,9 @@ class Group:
     def holders(self) -> list[Job]:
         return [job for job in self.jobs if job.options.on_lag != "skip"]
 
+    def is_waited_for(self) -> bool:
+        return any(rank.waiting_since is not None for job in self.jobs for rank in job.reading)
+
     def unread(self, first: BatchId | None = None) -> int:
         """Batches that can be read, and that some job has yet to pass, or from `first` on."""
         return len(self.between(first or self.tail, None))

@@ -47,6 +47,8 @@ class SourceSpec:
     no_fixed: str = ""
     """Why it cannot be read in fixed order, if it cannot."""
     no_own_pace: str = ""
+    lead: int | None = None
+    """The most batches to make ahead, if they go stale. At 0, one is made when it is waited for."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gensocket._schedule import stalls
 from gensocket._schedule.barrier import Barriers
@@ -80,6 +80,8 @@ class Scheduler:
     def ready(self, spec: SourceSpec) -> None:
         """The source is set up."""
         self.spec, self._epoch_length, self._changed = spec, spec.batches, True
+        if spec.lead is not None:
+            self.rules = replace(self.rules, slots=min(self.rules.slots, max(1, spec.lead)))
         self.supply = Supply(spec, self.rules.slots, self.slots, self.groups)
         self._refresh(self._new_group(Position(self._first), spec.draws and not spec.seeded))
         for job in list(self.jobs):

@@ -45,7 +45,7 @@ class Supply:
         self._groups = groups
         self._turns = itertools.count(1)
         self._run: BatchId = (-1, 0)
-        self._is_drawing = False
+        self._is_drawing = self._has_made = False
         self._drawn: deque[Batch] = deque()
         """The requests of this run that the source has read, and not yet answered."""
         self._random = np.random.default_rng(0)
@@ -125,6 +125,7 @@ class Supply:
 
     def made(self, task: Task, batch: Batch | None) -> None:
         """With no batch, the source only got nearer to one."""
+        self._has_made |= batch is not None
         if batch is not None and task.is_drawn:
             payload, batch = batch.payload, self._drawn.popleft()
             batch.payload, batch.is_made = payload, True
@@ -152,6 +153,8 @@ class Supply:
         return max((group.lacking.epoch for group in self._groups if group.lacking), default=0)
 
     def _wants(self, group: Group, low: int | None = None) -> bool:
+        if self._spec.lead == 0 and self._has_made and not group.is_waited_for():
+            return False
         has_more = group.head[0] < group.end or group.promised() > group.unread()
         if not has_more or group.waits_for is not None or group.unread() >= self._size:
             return False

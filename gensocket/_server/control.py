@@ -17,6 +17,7 @@ from gensocket._schedule.position import Position
 from gensocket._server.copies import CopyThread
 from gensocket._server.peeks import Peeks
 from gensocket._server.produce import explain
+from gensocket._server.publishers import Publisher
 from gensocket._server.status import Reporter, Trainer
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire import protocol
@@ -67,6 +68,7 @@ class Control:
             self._host_thread.close()
             self._trainers.clear()
             self._by_client.clear()
+            self._stream.weights.clear()
 
     def status(self) -> dict[str, Any]:
         """Safe to call from any thread."""
@@ -149,6 +151,12 @@ class Control:
             case protocol.Stop(reached, then, finished, borrowed) if trainer:
                 with self._stream.lock:
                     self._scheduler.stop(trainer.id, reached, then, finished, borrowed)
+            case protocol.Publish() if trainer and self._stream.learner:
+                self._take_weights(trainer, message)
+            case protocol.Renew(batch, end) if trainer and self._scheduler.spec.indexed:
+                samples, trainer.parts = bytes(trainer.parts + end), bytearray()
+                self._stream.questions.append((client, protocol.Renew(batch, samples)))
+                self._stream.nudge()
             case protocol.Remake() | protocol.Uncut() if trainer and self._can_answer(message):
                 self._stream.questions.append((client, message))
                 self._stream.nudge()
@@ -179,6 +187,14 @@ class Control:
             return None
         return position if self._described and position.fits(self._described.spec) else None
 
+    def _take_weights(self, trainer: Trainer, message: protocol.Publish) -> None:
+        try:
+            trainer.publisher.take(message, trainer.client.fds)
+        except Exception as error:  # It is this trainer's trouble alone.
+            text = f"Its server cannot map the published weights: {error!r}"
+            self._listener.disconnect(trainer.client, "refused", text)
+            self._handle(trainer.client, None)
+
     def _can_answer(self, message: protocol.Remake | protocol.Uncut) -> bool:
         spec = self._scheduler.spec
         if isinstance(message, protocol.Remake):
@@ -200,7 +216,7 @@ class Control:
         if refusal is not None:
             self._listener.disconnect(client, "refused", refusal)
             return
-        trainer = Trainer(id, label, client, pid, Meter(now))
+        trainer = Trainer(id, label, client, pid, Meter(now), Publisher(self._stream.weights))
         self._trainers[id] = self._by_client[client] = trainer
         self._listener.send(protocol.Attached(), client)
         if self._described is not None:
@@ -214,6 +230,7 @@ class Control:
 
     def _forget(self, trainer: Trainer) -> None:
         del self._trainers[trainer.id], self._by_client[trainer.client]
+        trainer.publisher.forget()
         if all(other.transport != "host-copy" for other in self._trainers.values()):
             self._stream.pool.drop_host_copies()
         log.info("%s left; %d attached.", trainer.label, len(self._trainers))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
@@ -16,10 +17,12 @@ from gensocket._batch import fields
 from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
 from gensocket._schedule.supply import Task
+from gensocket._server.publishers import oldest_versions
 from gensocket._server.source import Made, Source
 from gensocket._server.stream import Stream
 from gensocket._source.source_copies import NoCopy
-from gensocket._wire.protocol import Remake, StreamInfo
+from gensocket._wire.listener import Client
+from gensocket._wire.protocol import Record, Remake, Renew, StreamInfo
 
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
@@ -38,6 +41,8 @@ class ProducerLoop:
         self._is_described = True
         """Whether `info` has been asked since the latest batch."""
         self._skipped = 0
+        self._own_slots: dict[Client, int] = {}
+        """Where each publisher gets the batches that are made again for it."""
         self._callers_gpu = runtime.chosen_index()
         """Each thread has its own current GPU, and a new one starts on the first."""
 
@@ -88,11 +93,34 @@ class ProducerLoop:
 
     def _answer(self) -> None:
         stream, source = self._stream, self._source
-        asked = stream.questions[0][1]
-        value = source.remake_first() if isinstance(asked, Remake) else source.uncut(asked)
+        client, asked = stream.questions[0]
+        if isinstance(asked, Renew):
+            value: Any = self._renew(client, asked)
+        else:
+            value = source.remake_first() if isinstance(asked, Remake) else source.uncut(asked)
         with stream.lock:
             stream.answers.append((stream.questions.popleft()[0], value))
             stream.ring()
+
+    def _renew(self, client: Client, asked: Renew) -> Record | None:
+        stream, slots = self._stream, self._own_slots
+        if is_new := client not in slots:
+            gone = next((other for other in slots if not other.is_open), None)
+            with stream.lock:
+                slots[client] = slots.pop(gone) if gone else stream.scheduler.slots.take()[0]
+        samples = np.frombuffer(asked.samples, np.int64).tolist()
+        with self._source.aside(asked.batch, samples) as made:
+            if made is None:
+                return None
+            packing, slot = stream.pool.pack(made.data), slots[client]
+            stored = stream.pool.write(slot, packing, made.count, is_new, not made.uncuttable)
+            place = slot, stored.regions, stored.skeleton, made.uncuttable, self._versions(made)
+            return Record(asked.batch, False, 0, 0, 0, made.count, *place)
+
+    def _versions(self, made: Made) -> dict[int, int] | None:
+        if (learner := self._stream.learner) is None:
+            return None
+        return oldest_versions(made.data, learner.max_staleness is not None and made.count > 0)
 
     def _make(self, task: Task) -> None:
         stream, source = self._stream, self._source
@@ -124,10 +152,10 @@ class ProducerLoop:
             }
             source.batch_size = source.batch_size or count
             self._describe()
+        place = made.start, count, task.slot, stored.regions, stored.skeleton, made.uncuttable
+        batch.payload = (*place, self._versions(made)), stored
         made.data = None
         del packing
-        place = made.start, count, task.slot, stored.regions, stored.skeleton, made.uncuttable
-        batch.payload = place, stored
         try:
             batch.last = source.is_last(task, made)
         finally:  # The batch is good, even if looking past it raises.
@@ -175,6 +203,7 @@ class ProducerLoop:
             info | self._facts,
             source.first,
             bool(source.whole),
+            stream.learner,
         )
         self._described_at, self._is_described = time.monotonic(), True
         old = stream.description

@@ -21,6 +21,7 @@ from gensocket._server.stream import Stream
 from gensocket._source import source_copies, stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.chain import chain, configure, declare_rows
+from gensocket._source.learner import follow
 from gensocket._source.loader_workers import tie_inner_loaders
 from gensocket._source.order import Order, epoch_size
 from gensocket._wire.protocol import Uncut
@@ -102,12 +103,14 @@ class Source:
                 part.batch_seed = self._stream.options.seed
         producer.setup(self._device, self._seed)
         self._stream.timing.follow(producer)
+        self._stream.learner = follow(producer, self._stream.weights) or self._stream.learner
 
     def _specify(self) -> SourceSpec:
         producer, options = self.producer, self._stream.options
         indexed, repeats = producer.indexed, source_copies.repeats(producer)
         endless = self.size is None if indexed else producer.endless
-        why = source_copies.why_not_again(producer)
+        learner = self._stream.learner
+        why = "follows published weights" if learner else source_copies.why_not_again(producer)
         slow = "is endless and not indexed" if endless and not indexed else why
         return SourceSpec(
             indexed=indexed,
@@ -125,7 +128,8 @@ class Source:
             no_fixed=why and f"Its source {why}, so it has no fixed order. Leave order out.",
             no_own_pace=slow
             and f"Its source {slow}, so it cannot make a batch again for own_pace. "
-            "Read it with on_lag='wait' or 'skip', or serve an indexed source.",
+            "Read it with on_lag='wait' or 'skip'.",
+            lead=learner.lead if learner else None,
         )
 
     def make(self, task: Task) -> Made | None:
@@ -149,7 +153,7 @@ class Source:
             batch.checksum = iterator.checksum = loader.order_checksum(id[0], id[1] + 1)
         elif not self.spec.indexed:
             batch.checksum = iterator.checksum = checksum(data, iterator.checksum)
-        if self.first is None and self.spec.seeks and id[0] == 0:
+        if self.first is None and self.spec.seeks and id[0] == 0 and not self._stream.learner:
             is_first = samples == self._first_samples if samples else id == START
             self.first = checksum(data) if is_first else None
         is_short = self.batches is None and made.count < (self.batch_size or 0)
@@ -170,12 +174,29 @@ class Source:
 
     def remake_first(self) -> int | None:
         """The first batch's checksum when it is made once more, if it can be."""
+        with self.aside(START, self._first_samples) as made:
+            return checksum(made.data) if made else None
+
+    @contextlib.contextmanager
+    def aside(self, id: BatchId, samples: list[int]) -> Iterator[Made | None]:
+        """A batch that is made out of turn, if it can be: of these `samples`, or else its own."""
         try:
-            iterator = self._begin(self._iterators.new(None, START), None)
+            iterator = self._iterators.new(None, id)
         except source_copies.NoCopy:
-            return None
+            yield None
+            return
         try:
-            return checksum(iterator.take()) if iterator.has_more() else None
+            if self.spec.indexed:
+                samples = samples or next(self._order.requests(*id))
+                iterator.open(iterator.producer.make_many([samples], id[0]))
+            else:
+                self._begin(iterator, None)
+            data = iterator.take() if iterator.has_more() else None
+            yield (
+                None
+                if data is None
+                else Made(Batch(id), data, 0, *self._examine(data, id[1], samples))
+            )
         finally:
             self._iterators.close(iterator)
 
@@ -208,7 +229,7 @@ class Source:
             return iterator
         iterator.start = number * (self.batch_size or 0)
         if self.spec.indexed:
-            lists = self._order.requests(epoch, number) if task else [self._first_samples]
+            lists = self._order.requests(epoch, number)
             iterator.open(producer.make_many(iterator.noting((one, False) for one in lists), epoch))
         elif isinstance(producer, OrderedLoader) and self.spec.seeks:
             iterator.open(producer.batches(epoch, number))

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gensocket._base.waits import Wait
 from gensocket._schedule.jobs import Job, Notice, Phase, Rank
+from gensocket._server.publishers import Publisher
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire.listener import Client
 
@@ -26,6 +27,7 @@ class Trainer:
     client: Client
     pid: int
     meter: Meter
+    publisher: Publisher
     number: int = 0
     """Its current pass, as it counts them."""
     parts: bytearray = field(default_factory=bytearray)
@@ -140,6 +142,7 @@ class Reporter:
                 for name, one in sources
                 if _has_numbers(one, "share_kept")
             ],
+            "publishers": publishers(attached.values()),
             "cluster": cluster or None,
         }
 
@@ -159,6 +162,19 @@ class Reporter:
             "samples_per_second": trainer.meter.rate(now),
             "lag": sum(entry.batch.slot is not None for entry in unread),
         }
+
+
+def publishers(trainers: Iterable[Trainer]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": one.label,
+            "id": last.publisher,
+            "version": last.version,
+            "staleness": last.staleness,
+        }
+        for one in trainers
+        if (last := one.publisher.last)
+    ]
 
 
 def _sources(info: Any, name: str | None) -> Iterator[tuple[str | None, dict[str, Any]]]:

@@ -18,6 +18,7 @@ from gensocket._memory.pool import Pool
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.supply import Task
 from gensocket._server.timing import Timing
+from gensocket._source.learner import LearnerSpec, Weights
 from gensocket._wire.address import check_name
 from gensocket._wire.protocol import StreamInfo
 
@@ -110,6 +111,9 @@ class Stream:
         self.questions: deque[tuple[Any, Any]] = deque()
         self.answers: deque[tuple[Any, Any]] = deque()
         """What only the producer's thread can answer, and what it has, each with who asked."""
+        self.learner: LearnerSpec | None = None
+        self.weights: dict[int, Weights] = {}
+        """Each publisher's newest."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None

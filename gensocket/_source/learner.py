@@ -36,6 +36,8 @@ class LearnerSpec:
     gpu: str | None
     """The UUID of the GPU that it is on."""
     max_staleness: int | None
+    lead: int | None
+    """Batches that may be made ahead, so that none goes stale at one version for each."""
 
 
 class Learner:
@@ -155,7 +157,8 @@ def follow(producer: Producer, newest: Mapping[int, Weights]) -> LearnerSpec | N
         shapes,
         {name: first for name, first in ties.items() if name != first},
         None if gpu is None else runtime.uuids()[gpu],
-        min(bounds, default=None),
+        max_staleness=min(bounds, default=None),
+        lead=min(bounds, default=None),
     )
 
 

@@ -7,6 +7,8 @@ import select
 import socket
 import threading
 import time
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -87,10 +89,11 @@ class Connection:
         with self._lock, contextlib.suppress(zmq.ZMQError):
             self._dealer.send(protocol.encode(message), _NOBLOCK)
 
-    def tell(self, message: protocol.DoorRequest) -> None:
+    def tell(self, message: protocol.DoorRequest, fds: Sequence[int] = ()) -> None:
         """Send a message that arrives even if this process exits next."""
         with contextlib.suppress(OSError):
-            self._door.send(protocol.encode(message), socket.MSG_NOSIGNAL)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else ()
+            self._door.sendmsg([protocol.encode(message)], rights, socket.MSG_NOSIGNAL)
 
     def receive(self, wait: bool = True) -> Any:
         """The next message, or `None` after a short while. Raises if none will ever come."""

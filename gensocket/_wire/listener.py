@@ -8,7 +8,8 @@ import secrets
 import select
 import socket
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ _MAX_FAREWELL = 2**14
 _MAX_READS = 256
 _BACK_OFF = 0.2
 _SPARE_FILES = 16
+_RIGHTS = socket.CMSG_SPACE(8), int(socket.MSG_CMSG_CLOEXEC)
 # Plain integers, since arithmetic on enums is slow.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -43,6 +45,8 @@ class Client:
     is_open: bool = True
     has_spoken: bool = False
     """Over ZeroMQ. Until then, that connection may have yet to take its descriptor."""
+    fds: Sequence[int] = ()
+    """What came with the message that is being handled."""
 
 
 class Listener:
@@ -219,13 +223,15 @@ class Listener:
             if not client.is_open:
                 return
             try:
-                size = client.door.recv_into(self._buffer)
+                size, rights, *_ = client.door.recvmsg_into([self._buffer], *_RIGHTS)
             except BlockingIOError:
                 return
             except ConnectionResetError:  # It left a message unread. Its own may still be here.
                 continue
-            data = self._buffer[:size]
+            data, client.fds = self._buffer[:size], array("i", rights[0][2]) if rights else ()
             yield client, self._decode(client, protocol.decode_door_request, data) if size else None
+            for fd in client.fds:
+                os.close(fd)
 
     def _decode(self, client: Client, decode: Any, data: Any) -> Any:
         try:

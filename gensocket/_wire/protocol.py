@@ -16,6 +16,7 @@ import msgspec
 from gensocket._memory.block import Region
 from gensocket._schedule.jobs import Ending, ReadOptions
 from gensocket._schedule.position import BatchId, Had, SourceSpec
+from gensocket._source.learner import LearnerSpec
 from gensocket._source.order import Cuts
 
 VERSION = 3
@@ -79,7 +80,7 @@ class Release(_Message, frozen=True):
 
 
 class Part(_Message, frozen=True):
-    """Some of a position that is too long for one packet."""
+    """Some of a position, or of a list of samples, that is too long for one packet."""
 
     data: bytes
 
@@ -100,6 +101,26 @@ class Fetch(_Message, frozen=True):
     host_copy: bool
 
 
+class Renew(_Message, frozen=True):
+    """Make a record's samples again, for this trainer alone, after all that it has published."""
+
+    batch: BatchId
+    samples: bytes
+    """Their end. The start came in any `Part`s before."""
+
+
+class Publish(_Message, frozen=True):
+    """New weights lie in one of the trainer's slots. Comes with a descriptor for each region."""
+
+    publisher: int
+    version: int
+    staleness: int
+    slot: int
+    regions: tuple[Region, ...]
+    sizes: list[int]
+    skeleton: tuple[int, int]
+
+
 # From the server, over ZeroMQ
 
 
@@ -108,9 +129,9 @@ class Attached(_Message, frozen=True):
 
 
 class Answer(_Message, frozen=True):
-    """To `Remake` or `Uncut`."""
+    """To `Remake`, `Uncut` or `Renew`."""
 
-    value: int | Had | None
+    value: "int | Had | Record | None"
 
 
 class StreamInfo(_Message, frozen=True):
@@ -127,6 +148,7 @@ class StreamInfo(_Message, frozen=True):
     """The checksum of the first batch, if the source seeks and that has been made."""
     whole: bool = False
     """With `fields`: whether the ranks of a job take whole batches in turn."""
+    learner: LearnerSpec | None = None
 
 
 class Started(_Message, frozen=True):
@@ -154,6 +176,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """Where the batch's structure is in the first region."""
     uncuttable: str = ""
     """Why it cannot be cut, if it cannot. The server says, so that all ranks decide alike."""
+    versions: dict[int, int] | None = None
+    """If the source has a learner: by publisher, the oldest weights that made a sample."""
     samples: bytes = b""
     """If the source draws: its indices, as int64."""
 
@@ -196,7 +220,7 @@ class Farewell(_Message, frozen=True):
 
 
 Request = Attach | Peek | Query | Remake | Uncut
-DoorRequest = Ask | Release | Part | Stop | Fetch
+DoorRequest = Ask | Release | Part | Stop | Fetch | Publish | Renew
 Reply = Attached | Answer | StreamInfo | Started | Ready | Warn | Peeked | Report
 DoorReply = Handover | Farewell
 

@@ -16,6 +16,8 @@ import psutil
 import pytest
 import torch
 from cluster_producers import Noise, ReadsAhead, assert_same, expected, noise, serve_on_ray
+from learners import command as mirror
+from learners import is_whole, steps
 from processes import DEADLINE, eventually, is_running
 
 import gensocket
@@ -43,6 +45,18 @@ def ray_folder(started):
 def running_replicas(count):
     replicas = (streams()[0]["cluster"] or {"replicas": []})["replicas"]
     return sum(replica["state"] == "running" for replica in replicas) == count and replicas
+
+
+def test_published_weights_reach_every_replica(processes):
+    serve_on_ray(processes, *mirror(size=120, max_staleness=2), "cluster.replicas=2")
+    eventually(lambda: running_replicas(2), "two replicas")
+    with gensocket.Consumer() as loader:
+        got = list(steps(loader))
+    with gensocket.Consumer() as loader:
+        got += steps(loader, publishes=3)
+    assert all(is_whole(batch) and latest - batch["version"][0] <= 2 for batch, latest in got)
+    assert sorted(torch.cat([batch["index"] for batch, _ in got[30:]])) == list(range(120))
+    assert all(replica["batches"] > 3 for replica in running_replicas(2))
 
 
 def test_three_replicas_give_one_producers_stream_though_two_die(processes, tmp_path):
@@ -126,7 +140,7 @@ def test_a_replica_lets_its_producer_read_ahead_and_blames_the_right_batch(tmp_p
     with ThreadPoolExecutor(len(jobs)) as pool:
         answers = []
         for job in jobs:
-            answers.append(pool.submit(replica.make, *job))
+            answers.append(pool.submit(replica.make, *job, 0, 0, None))
             eventually(lambda: len(replica._jobs) == len(answers))
         go.touch()
         first, failed, third, fourth = (answer.result(DEADLINE) for answer in answers)

@@ -19,7 +19,7 @@ from gensocket._cli.terminal import Terminal
 STREAM_KEYS = {
     *("name", "pid", "state", "uptime", "device", "transport", "size", "batch_size", "epoch"),
     *("samples_made", "samples_per_second", "samples_skipped", "slots", "memory_bytes"),
-    *("bottleneck", "trainers", "time", "caches", "replays", "selections", "cluster"),
+    *("bottleneck", "trainers", "time", "caches", "replays", "selections", "publishers", "cluster"),
 }
 TRAINER_KEYS = {
     *("name", "pid", "job", "rank", "state", "on_lag", "transport", "passes"),
