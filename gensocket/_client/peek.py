@@ -69,8 +69,12 @@ def peek(
         with open(connection.fetch(0, host_copy=False)[1], "rb") as file:
             file.seek(0)
             parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
+        first, info = None, peeked.info
+        if peeked.has_first:
+            status = connection.request(protocol.Query(), protocol.Report).status
+            first, info = parts.pop(), info | {"publishers": status["publishers"]}
     batch, count = _joined(parts)
-    about = {"batch": batch, "info": peeked.info, "count": count, "tokenizer": tokenizer}
+    about = {"batch": batch, "info": info, "count": count, "tokenizer": tokenizer, "first": first}
     batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
     if kind is None:

@@ -61,7 +61,8 @@ class Peeks:
         file = close_in_children(open(memory_file("gensocket-peek"), "wb"))  # noqa: SIM115
         parts = []
         try:
-            for (data, start), count in self._stream.pool.newest(samples):
+            newest = self._stream.pool.newest(samples)
+            for (data, start), count in newest + self._stream.first if newest else ():
                 file.write(data.data)
                 parts.append((len(data), start, count))
             file.flush()
@@ -78,7 +79,9 @@ class Peeks:
         file, parts = made.result()
         if client.is_open and parts and (description := self._stream.description):
             self.ready[client] = file
-            self._listener.send(protocol.Peeked(parts, description.info), client)
+            self._listener.send(
+                protocol.Peeked(parts, description.info, bool(self._stream.first)), client
+            )
             return
         file.close()
         if client.is_open:  # The batch was overwritten first.

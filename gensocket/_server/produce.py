@@ -27,6 +27,7 @@ from gensocket._wire.protocol import Record, Remake, Renew, StreamInfo
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
 _MAX_EMPTY = 1000
+_FIRST_SAMPLES = 32
 _OUR_FOLDER = str(Path(__file__).parent)
 
 
@@ -151,6 +152,7 @@ class ProducerLoop:
                 "transport": "cuda-ipc" if where and where.on_gpu else "shm",
             }
             source.batch_size = source.batch_size or count
+            stream.first = stream.pool.newest(_FIRST_SAMPLES) if stream.learner else []
             self._describe()
         place = made.start, count, task.slot, stored.regions, stored.skeleton, made.uncuttable
         batch.payload = (*place, self._versions(made)), stored

@@ -14,6 +14,7 @@ from typing import Any
 from gensocket._base import checks, waits
 from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
+from gensocket._memory.flat import Flat
 from gensocket._memory.pool import Pool
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.supply import Task
@@ -114,6 +115,8 @@ class Stream:
         self.learner: LearnerSpec | None = None
         self.weights: dict[int, Weights] = {}
         """Each publisher's newest."""
+        self.first: list[tuple[Flat, int]] = []
+        """With a learner: some of the first samples, for `peek` to set beside the newest."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None

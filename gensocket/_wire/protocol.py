@@ -196,6 +196,8 @@ class Peeked(_Message, frozen=True):
     parts: list[tuple[int, int, int]]
     """For each batch in it: its bytes, where its structure starts among them, and its samples."""
     info: dict[str, Any]
+    has_first: bool
+    """Whether the last part is from the stream's first batch."""
 
 
 class Report(_Message, frozen=True):

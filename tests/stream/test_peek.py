@@ -14,7 +14,7 @@ from sources import Numbers, in_thread, indices, read_passes, status
 
 import gensocket
 from gensocket import Consumer, Server
-from gensocket._batch.html import as_images
+from gensocket._batch.pictures import as_images
 from gensocket.producers.shapes import Shapes
 from gensocket.status import streams
 

@@ -8,10 +8,13 @@ import re
 import numpy as np
 import pytest
 import torch
+from learners import Mirror, steps
 from PIL import Image
+from sources import take
 from tiny_transformers import WORDS, gpt2, save_with_words
+from torchvision import tv_tensors
 
-from gensocket import PerSample, Server, peek
+from gensocket import Consumer, PerSample, Server, peek
 from gensocket._base.errors import UsageError
 from gensocket._batch.html import to_html
 from gensocket.producers.encode import Encode
@@ -112,3 +115,69 @@ def test_loose_images(make, named):
         ((width, 5), (255, 255, 255)) for width in (6, 7, 8)
     ]
     assert re.findall(r"<figcaption>(\w)", page) == (captions if named else [])
+
+
+def pictures_in(page):
+    found = re.findall(r'base64,(.*?)"', page)
+    return [Image.open(io.BytesIO(base64.b64decode(data))) for data in found]
+
+
+def test_a_sample_shows_its_source_its_score_and_its_views():
+    batch = {
+        "image": torch.tensor([0.0, 1.0])[None, :, None, None, None].expand(3, 2, 3, 4, 4),
+        "source": torch.tensor([1, 0, 1]),
+        "score": torch.tensor([0.5, 0.25, 1.0]),
+    }
+    page = to_html(batch, {"name": "x", "views": 2, "sources": ["real", "<fake>"]})
+    assert [one.getpixel((0, 0))[0] for one in pictures_in(page)] == [0, 255] * 3
+    captions = re.findall("<figcaption>(.*?)</", page)
+    assert captions[:2] == ["from &lt;fake&gt;<br>score 0.5", "from real<br>score 0.25"]
+    assert len(pictures_in(to_html(batch, {"name": "clips"}))) == 3
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda mask: {"mask": mask[None], "boxes": torch.tensor([[[2, 1, 6, 3]]])},
+        lambda mask: {
+            "y": PerSample([{"masks": mask[None], "boxes": torch.tensor([[2, 1, 6, 3]])}])
+        },
+        lambda mask: {
+            "a": tv_tensors.Mask(mask[None]),
+            "b": PerSample(
+                [tv_tensors.BoundingBoxes([4, 2, 4, 2], format="CXCYWH", canvas_size=(4, 8))]
+            ),
+        },
+    ],
+)
+def test_masks_and_boxes_lie_on_the_image(target):
+    mask = torch.zeros(4, 8, dtype=torch.long)
+    mask[1, 5] = 1
+    page = drawn([{"image": torch.zeros(1, 3, 4, 8), **target(mask)}])
+    [picture] = pictures_in(page)
+    assert np.argwhere(np.array(picture).any(-1)).tolist() == [[1, 5]]
+    assert "left:25.0%;top:25.0%;width:50.0%;height:50.0%" in page
+
+
+def test_a_chats_prompt_stands_apart_from_its_answer():
+    page = drawn([{"prompt": ["Why?", "How?"], "text": ["Because.", "So."]}])
+    assert re.findall(r">([^<]+)</t[hd]>", page)[:6] == [
+        "prompt",
+        "text",
+        "Why?",
+        "Because.",
+        "How?",
+        "So.",
+    ]
+
+
+def test_a_steered_stream_shows_its_publishers_and_early_beside_late_samples():
+    with Server(Mirror(max_staleness=0)), Consumer(label="<student>") as loader:
+        take(steps(loader), 6)
+        page = (batch := peek())._repr_html_()
+    assert batch["version"].tolist() == [5] * 4
+    cells = re.findall(r">([^<]+)</td>", page)
+    assert cells[0].startswith("&lt;student&gt;") and cells[1:3] == ["5", "0"]
+    assert [cell for cell in cells if cell.startswith("version ")] == ["version 0"] * 4 + [
+        "version 5"
+    ] * 4
