@@ -1,7 +1,6 @@
 """Several producers in one stream, in a set ratio."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -110,18 +109,9 @@ class Mix(Producer):
         order = np.argsort(rows).tolist()
         joined = self._join([part for part in parts if part[1].count] or parts[:1])
         source = upload([sources[row] for row in order], self._device, torch.int64)
-        samples = self._reordered(joined, order)
+        samples = joined.take(order)
         batch = samples.batch()
         return (batch, source) if () in samples.columns else with_field(batch, "source", source)
-
-    def _reordered(self, samples: Samples, order: list[int]) -> Samples:
-        """Like `take`, whose list of rows would be uploaded for each tensor, with a wait."""
-        rows = upload(order, self._device, torch.int64)
-        columns = samples.columns
-        tensors = {key: one[rows] for key, one in columns.items() if isinstance(one, torch.Tensor)}
-        others = {key: one for key, one in columns.items() if key not in tensors}
-        taken = dataclasses.replace(samples, columns=others).take(order)
-        return dataclasses.replace(taken, columns=taken.columns | tensors)
 
     def _join(self, parts: list[tuple[str, Samples]]) -> Samples:
         ready: list[Samples] = []

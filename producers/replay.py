@@ -8,19 +8,12 @@ import numpy as np
 import torch
 
 from gensocket import kit
-from gensocket.kit import Samples, UsageError, checks
-from gensocket.producers._pixel_option import are_byte_pixels
-from gensocket.producers._stages.augment import (
-    is_label,
-    is_map,
-    shifted,
-    transformed,
-    transformed_bytes,
-)
-from gensocket.producers._stages.common import field_of
+from gensocket.kit import UsageError, checks
+from gensocket.producers._stages.augment import Augment
+from gensocket.producers._stages.buffer import Buffer
 from gensocket.producers._stages.gil import quick_switches
-from gensocket.producers._stages.reuse import AutoReuse, FixedReuse
-from gensocket.producers._stages.thread import Buffered
+from gensocket.producers._stages.reuse import AutoReuse, fixed_reuse
+from gensocket.producers._stages.thread import Arrivals, Buffered
 
 __all__ = ["Replay"]
 
@@ -35,6 +28,8 @@ class Replay(Buffered):
     for no trainer to wait, up to `max_reuse` times. The batches then depend on timing.
     `conf/producer/replay.yaml` describes the arguments.
     """
+
+    _served = _different = 0
 
     def __init__(
         self,
@@ -60,69 +55,48 @@ class Replay(Buffered):
                 f"max_reuse bounds reuse=auto, but reuse is {reuse}. "
                 "Set reuse=auto, or leave max_reuse null."
             )
-        checks.number("shift, a fraction of the image,", shift, least=0, below=1)
-        self._shift, self._flip = shift, checks.flag("flip", flip)
-        self._transform = checks.function("transform", transform)
-        self._field = "image" if field is None else field
-        self._keep = checks.names("keep", keep, least=0)
-        self._policy: AutoReuse | FixedReuse | None = None
+        self._augment = Augment(shift, flip, transform, field, keep)
+        self._auto: AutoReuse | None = None
         self._held = contextlib.ExitStack()
 
     def setup(self, device: torch.device, seed: int) -> None:
         super().setup(device, seed)
+        self._served = self._different = 0
         if self.reuse == "auto":
             self.size, self.depends_on_timing = None, True
             self._held.enter_context(quick_switches())
-            self._policy = AutoReuse(self.max_reuse, self.capacity, self.batch_size, self.endless)
+            self._auto = AutoReuse(self._new_buffer(), self.batch_size, self.max_reuse)
         else:
             size = kit.epoch_size(self.source)
             self.size = None if size is None else size * self.reuse
-            self._policy = FixedReuse(self.reuse, self.capacity, self.batch_size, self.endless)
+
+    def _new_buffer(self) -> Buffer:
+        fills = self.endless and self.max_reuse is None
+        return Buffer(self.capacity, "Replay", self.capacity if fills else 0)
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        assert self._policy is not None
         random = np.random.default_rng(kit.derive_seed(self._seed, "replay", epoch))
-        with contextlib.closing(self._background.epoch(epoch, self._policy.ahead)) as arrivals:
-            for samples in self._policy.epoch(arrivals, random):
-                seed = int(random.integers(2**63))
-                if self._shift or self._flip or self._transform is not None:
-                    with kit.OwnGenerators(seed):
-                        self._augment(samples)
+        buffer = self._auto.buffer if self._auto else self._new_buffer()
+        ahead = min(self.capacity, 16 * self.batch_size) if self._auto else 0
+        arrivals = Arrivals(self, epoch, buffer.add, ahead)
+        if self._auto:
+            draws = self._auto.epoch(arrivals, random)
+        else:
+            draws = fixed_reuse(arrivals, buffer, random, self.batch_size, int(self.reuse))
+        try:
+            for rows, fresh in draws:
+                self._served, self._different = self._served + len(rows), self._different + fresh
+                self._augment(samples := buffer.take(rows), int(random.integers(2**63)), self)
                 yield samples.batch()
-
-    def _augment(self, samples: Samples) -> None:
-        """Replace the field's column, and those that must move with it."""
-        columns, images = samples.columns, field_of(samples.batch(), self._field)
-        own = () if () in columns else (self._field,)
-        masks = []
-        if self._shift or self._flip:
-            if not (isinstance(images, torch.Tensor) and images.ndim == 4):
-                raise UsageError(
-                    f"shift and flip need an NCHW tensor, which {self._field!r} is not. "
-                    "Set shift=0 and flip=false."
-                )
-            masks = [path for path in columns if path != own and is_map(columns[path], images)]
-        for path, column in columns.items():
-            follows = path == own or (path in masks and self._transform is None)
-            if not (follows or path[0] in self._keep or (len(path) == 1 and is_label(column))):
-                raise UsageError(
-                    f"Replay would change {self._field!r}, and cannot change {path[0]!r} to match. "
-                    f"If that stays right as it is, set keep=[{path[0]}]. Otherwise augment whole "
-                    "samples in a map stage around the replay."
-                )
-        if self._shift or self._flip:
-            moved = shifted([columns[path] for path in (own, *masks)], self._shift, self._flip)
-            columns.update(zip((own, *masks), moved, strict=True))
-        if self._transform is not None:
-            values = field_of(samples.batch(), self._field)
-            apply = transformed_bytes if are_byte_pixels(values, self._field, self) else transformed
-            columns[own] = apply(values, self._transform).as_subclass(torch.Tensor)
+        finally:
+            arrivals.close()
+            buffer.remove(arrivals.rows)
 
     def info(self) -> dict[str, Any]:
-        reached = {"reuse_reached": self._policy.tally.reuse} if self._policy else {}
-        return super().info() | reached
+        reached = round(self._served / max(self._different, 1), 2)
+        return super().info() | {"reuse_reached": reached}
 
     def close(self) -> None:
-        self._policy = None
+        self._auto = None
         with self._held:
             super().close()

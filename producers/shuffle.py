@@ -14,7 +14,7 @@ from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producers._stages.buffer import Buffer
 from gensocket.producers._stages.flatten import Flatten
-from gensocket.producers._stages.thread import Buffered
+from gensocket.producers._stages.thread import Arrivals, Buffered
 
 __all__ = ["Shuffle"]
 
@@ -27,8 +27,6 @@ class Shuffle(Buffered):
     It is sequential, because a batch depends on the buffer. `conf/producer/shuffle.yaml` describes
     the arguments.
     """
-
-    _lends = True
 
     def __init__(
         self,
@@ -50,31 +48,25 @@ class Shuffle(Buffered):
         random = np.random.default_rng(kit.derive_seed(self._seed, "shuffle", epoch))
         coming = math.inf if self.endless else kit.epoch_size(self.source) or 0
         buffer, held = Buffer(self.capacity, "Shuffle", coming), array("q")
-        with contextlib.closing(self._background.epoch(epoch)) as arrivals:
+        with contextlib.closing(Arrivals(self, epoch, partial(self._keep, buffer))) as arrivals:
             while True:
                 while len(held) < self.capacity and not arrivals.ended:
-                    arrivals.lend_to(partial(self._admit, buffer, held))
+                    held += arrivals.take()
                 if not held:
                     return
-                rows = _draw(held, min(self.batch_size, len(held)), random)
+                buffer.remove(rows := _draw(held, min(self.batch_size, len(held)), random))
                 yield buffer.take(rows).batch()
-                buffer.remove(rows)
 
-    def _admit(self, buffer: Buffer, held: "array[int]", samples: Samples) -> None:
-        """Copy in a whole batch, so that the source can make its next while these are served."""
+    def _keep(self, buffer: Buffer, samples: Samples) -> "array[int]":
         stated = kit.stated_batch_size(self.source)
         if stated and samples.count > stated:
             raise UsageError(
                 f"Shuffle got {samples.count} rows in a batch of {stated} samples, so the first "
                 "axis is not the samples. Put them first, as batch_first=True does."
             )
-        real = None
         if self._flatten and samples.count:
-            samples, real = self._flatten(samples)
-        if samples.count if real is None else len(real):
-            # A power of two, so that batches which get longer seldom move the buffer.
-            buffer.spare = max(buffer.spare, 1 << (samples.count - 1).bit_length())
-            held.extend(buffer.add(samples, real))
+            return buffer.add(*self._flatten(samples))
+        return buffer.add(samples)
 
 
 def _draw(held: "array[int]", count: int, random: np.random.Generator) -> "array[int]":

@@ -14,6 +14,7 @@ from gensocket._batch.tree import ARRAYS, Path, copy_batch, key_name, rebuild
 
 Branch = tuple[Callable[[Sequence[Any]], Any], dict[Any, Any]]
 """A container without its contents: what builds it, and by key the branches inside it."""
+_AS_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Unjoinable(UsageError):
@@ -32,18 +33,41 @@ class Samples:
     kinds: dict[Path, Kind] = field(default_factory=dict)
     """What the columns were that are held as plain tensors, or lists of them."""
 
-    def take(self, rows: slice | Sequence[int]) -> "Samples":
-        """Some of the samples. A slice gives views; a list of rows gives copies."""
-        columns = {}
+    def take(self, rows: slice | Sequence[int] | np.ndarray) -> "Samples":
+        """Some of the samples. A slice gives views. Rows give copies, with no wait for a GPU."""
+        is_slice, columns = isinstance(rows, slice), {}
+        index: Any = rows if is_slice else np.array(rows, np.int64)
+        if not is_slice:
+            index[index < 0] += self.count
+        sent = _sender(index)
         for path, column in self.columns.items():
-            if isinstance(column, ARRAYS):
-                columns[path] = column[rows if isinstance(rows, slice) else list(rows)]
-            elif isinstance(rows, slice):
-                columns[path] = rebuild(column, column[rows])
+            if not isinstance(column, ARRAYS):
+                items = column[index] if is_slice else [copy_batch(column[row]) for row in index]
+                columns[path] = rebuild(column, items)
+            elif is_slice or isinstance(column, np.ndarray):
+                columns[path] = column[index]
             else:
-                columns[path] = rebuild(column, [copy_batch(column[row]) for row in rows])
-        count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
+                columns[path] = _bits(column).index_select(0, sent(column)).view(column.dtype)
+        count = len(range(self.count)[index] if is_slice else index)
         return replace(self, count=count, columns=columns, constants=dict(self.constants))
+
+    def put(self, rows: Sequence[int], new: "Samples") -> None:
+        """Overwrite these rows with copies of `new`, or raise `Unjoinable` and change nothing."""
+        self.check_joins(new)
+        sent = _sender(index := np.array(rows, np.int64))
+        for path, values in new.columns.items():
+            column = self.columns[path]
+            if isinstance(column, np.ndarray):
+                if column.itemsize < values.itemsize:  # Text that is longer than any before it.
+                    column = self.columns[path] = column.astype(values.dtype)
+                column[index] = values
+            elif not isinstance(column, torch.Tensor):
+                for row, item in zip(rows, values, strict=True):
+                    column[row] = copy_batch(item)
+            elif column.is_cpu and values.is_cpu:  # NumPy copies whole rows, torch item by item.
+                _bits(column).numpy()[index] = _bits(values).numpy()
+            else:
+                _bits(column).index_copy_(0, sent(column), _bits(values))
 
     def batch(self) -> Any:
         """The samples in the structure of the batch that they came from."""
@@ -114,6 +138,28 @@ class Samples:
                 rows = [copy_batch(row) for piece in pieces for row in piece]
                 columns[path] = rebuild(column, rows)
         return replace(first, count=sum(part.count for part in parts), columns=columns)
+
+
+def _sender(index: np.ndarray) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Gives `index` on a column's device. It is sent there once, from memory that needs no wait."""
+    sent: dict[torch.device, torch.Tensor] = {}
+
+    def beside(column: torch.Tensor) -> torch.Tensor:
+        if column.device not in sent:
+            host = (
+                torch.from_numpy(index).pin_memory() if column.is_cuda else torch.from_numpy(index)
+            )
+            sent[column.device] = host.to(column.device, non_blocking=True)
+        return sent[column.device]
+
+    return beside
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch cannot index every dtype, but bits move the same under any name."""
+    if tensor.dtype in (torch.float32, torch.int64, torch.uint8) and not tensor.requires_grad:
+        return tensor
+    return tensor.detach().resolve_conj().view(_AS_BITS.get(tensor.itemsize, tensor.dtype))
 
 
 def _row_kind(column: Any) -> str:

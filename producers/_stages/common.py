@@ -2,10 +2,11 @@
 
 import contextvars
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
-from gensocket.kit import UsageError
+from gensocket import kit
+from gensocket.kit import Samples, UsageError
 from gensocket.producer import Producer
 
 probing = contextvars.ContextVar("probing", default=False)
@@ -14,6 +15,15 @@ probing = contextvars.ContextVar("probing", default=False)
 
 def is_endless(source: Producer) -> bool:
     return source.size is None if source.indexed else source.endless
+
+
+def epoch_samples(source: Producer, seed: int, epoch: int) -> Generator[Samples, None, None]:
+    """Each batch of an epoch, in the source's own memory."""
+    splitter, stated = kit.splitter_for(source), kit.stated_batch_size(source)
+    with kit.opened(kit.epoch_batches(source, seed, epoch)) as batches:
+        for batch in batches:
+            kit.check_nesting(batch)
+            yield splitter.split(batch, stated)
 
 
 def field_of(batch: Any, field: str | int, option: str = "field") -> Any:

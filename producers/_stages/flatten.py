@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from gensocket.kit import Samples, UsageError, leaves
-from gensocket.producers._stages.buffer import Rows
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _MASK = "attention_mask"
@@ -38,15 +37,15 @@ class Flatten:
             self._fields = _token_fields(columns, mask)
         per_token = list(dict.fromkeys([*self._fields, *([mask] if mask else [])]))
         length = _length(columns, per_token)
-        count, flat = samples.count * length, {}
-        sequences = Rows(np.arange(samples.count).repeat(length))
-        for path, column in samples.columns.items():
-            if names[path] in per_token:
-                flat[path] = column.reshape(count, *column.shape[2:])
-            else:
-                flat[path] = sequences.of(column)
-        kinds = {path: kind for path, kind in samples.kinds.items() if names[path] not in per_token}
-        tokens = dataclasses.replace(samples, count=count, columns=flat, kinds=kinds)
+        others = {
+            path: one for path, one in samples.columns.items() if names[path] not in per_token
+        }
+        kinds = {path: kind for path, kind in samples.kinds.items() if path in others}
+        repeats = np.arange(samples.count).repeat(length)
+        tokens = dataclasses.replace(samples, columns=others, kinds=kinds).take(repeats)
+        for path in samples.columns.keys() - others.keys():
+            column = samples.columns[path]
+            tokens.columns[path] = column.reshape(tokens.count, *column.shape[2:])
         return tokens, _real(columns[mask], mask) if mask else None
 
 

@@ -7,19 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gensocket.kit import (
-    Samples,
-    UsageError,
-    check_nesting,
-    epoch_requests,
-    epoch_size,
-    opened,
-    splitter_for,
-    stated_batch_size,
-    tee,
-)
+from gensocket import kit
+from gensocket.kit import Samples, UsageError, epoch_requests, epoch_size, opened
 from gensocket.producer import Producer
-from gensocket.producers._stages.common import probing
+from gensocket.producers._stages.common import epoch_samples, probing
 
 Part = tuple[list[int], Samples]
 """Some samples, and the place of each in the request that they answer."""
@@ -31,14 +22,12 @@ class Feed:
     """A producer's epochs laid end to end, with the samples numbered from 0."""
 
     def __init__(self, name: str, source: Producer, seed: int) -> None:
-        self._name = name
-        self._source = source
-        self._seed = seed
+        self._name, self._source, self._seed = name, source, seed
         self._orders: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         """By epoch, for as long as a reader is in it, so readers far apart do not reshuffle."""
         self._newest: np.ndarray | None = None
         """Kept for a reader that is yet to come."""
-        self._splitter = splitter_for(source)
+        self._splitter = kit.splitter_for(source)
         self._unread: tuple[Samples, Iterator[Samples]] | None = None
 
     def example(self) -> Samples:
@@ -68,14 +57,14 @@ class Feed:
                 self._unread = None
 
     def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
-        plans, ahead = tee(self._plans(requests))
+        plans, ahead = kit.tee(self._plans(requests))
         with opened(self._make(itertools.chain.from_iterable(ahead)), self._source) as batches:
             for plan in plans:
                 parts: list[Part] = []
                 start = 0
                 for _, indices in plan:
                     _keep_last(parts)
-                    check_nesting(batch := next(batches))
+                    kit.check_nesting(batch := next(batches))
                     samples = self._splitter.split(batch, len(indices))
                     if samples.count > len(indices):
                         raise UsageError(
@@ -132,13 +121,10 @@ class Feed:
     def _batches(self) -> Iterator[Samples]:
         for epoch in itertools.count():
             empty = True
-            with opened(self._source.batches(epoch), self._source) as batches:
-                for batch in batches:
-                    check_nesting(batch)
-                    samples = self._splitter.split(batch, stated_batch_size(self._source))
-                    if samples.count:
-                        empty = False
-                        yield samples
+            with opened(epoch_samples(self._source, self._seed, epoch)) as batches:
+                for samples in (one for one in batches if one.count):
+                    empty = False
+                    yield samples
             if empty:
                 raise UsageError(
                     f"The source {self._name!r} has no samples in its epoch {epoch}. A mix starts "

@@ -7,15 +7,17 @@ import pytest
 import torch
 from toy_producers import Numbers, column, first
 
-from gensocket.producers._stages.thread import Background
+from gensocket.producers._stages.thread import Arrivals, Buffered
 from gensocket.producers.replay import Replay
 from gensocket.producers.shuffle import Shuffle
 
 CUDA = torch.device("cuda")
 
 
-def batches(arrivals):
-    return iter(lambda: arrivals.take(1000), None)
+def read(source, device, keep, ahead=0):
+    with closing(Buffered(source, 1000, None)) as stage:
+        stage.setup(device, 0)
+        assert not Arrivals(stage, 0, lambda samples: keep(samples) or [], ahead).take()
 
 
 @pytest.mark.parametrize("ahead", [0, 8])
@@ -60,14 +62,16 @@ def test_the_reader_waits_for_its_own_batch_and_no_later_one(monkeypatch, ahead)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: getattr(local, "stream", default))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: kept.append(pair))
     source = Source(size=12)
-    with closing(Background(source)) as background:
-        background.setup(torch.device("cuda", 0), 0)
-        for number, samples in enumerate(batches(background.epoch(0, ahead))):
-            assert default.follows == set(range(0, 4 * number + 1, 4))
-            if ahead:  # Such a reader never waits, on the host or on the GPU.
-                assert default.follows <= set(source.stream.finished)
-            held = {id(tensor) for tensor, stream in kept if stream is default}
-            assert held >= set(map(id, samples.columns.values()))
+    numbers = iter(range(3))
+
+    def keep(samples):
+        assert default.follows == set(range(0, 4 * next(numbers) + 1, 4))
+        if ahead:  # Such a reader never waits, on the host or on the GPU.
+            assert default.follows <= set(source.stream.finished)
+        held = {id(tensor) for tensor, stream in kept if stream is default}
+        assert held >= set(map(id, samples.columns.values()))
+
+    read(source, torch.device("cuda", 0), keep, ahead)
     assert default.queued == ["the caller's"] and default.follows == {0, 4, 8}
 
 
@@ -111,9 +115,10 @@ def test_replay_reads_a_late_source_whole(processes, started, options):
 @pytest.mark.cuda
 def test_a_late_reader_keeps_its_batch():
     copies = []
-    with closing(Background(Late(size=32))) as background:
-        background.setup(CUDA, 0)
-        for samples in batches(background.epoch(0)):
-            torch.cuda._sleep(300_000_000)
-            copies.append(samples.batch()["index"].clone())
+
+    def keep(samples):
+        torch.cuda._sleep(300_000_000)
+        copies.append(samples.batch()["index"].clone())
+
+    read(Late(size=32), CUDA, keep)
     assert torch.cat(copies).tolist() == list(range(32))
