@@ -47,7 +47,8 @@ class Samples:
             elif is_slice or isinstance(column, np.ndarray):
                 columns[path] = column[index]
             else:
-                columns[path] = _bits(column).index_select(0, sent(column)).view(column.dtype)
+                bits = _bits(column).index_select(0, sent(column.device))
+                columns[path] = bits.view(column.dtype)
         count = len(range(self.count)[index] if is_slice else index)
         return replace(self, count=count, columns=columns, constants=dict(self.constants))
 
@@ -58,8 +59,9 @@ class Samples:
         for path, values in new.columns.items():
             column = self.columns[path]
             if isinstance(column, np.ndarray):
-                if column.itemsize < values.itemsize:  # Text that is longer than any before it.
-                    column = self.columns[path] = column.astype(values.dtype)
+                if column.dtype != values.dtype:  # Text, which may be longer than any before it.
+                    wider = np.promote_types(column.dtype, values.dtype)
+                    column = self.columns[path] = column.astype(wider, copy=False)
                 column[index] = values
             elif not isinstance(column, torch.Tensor):
                 for row, item in zip(rows, values, strict=True):
@@ -67,7 +69,7 @@ class Samples:
             elif column.is_cpu and values.is_cpu:  # NumPy copies whole rows, torch item by item.
                 _bits(column).numpy()[index] = _bits(values).numpy()
             else:
-                _bits(column).index_copy_(0, sent(column), _bits(values))
+                _bits(column).index_copy_(0, sent(column.device), _bits(values))
 
     def batch(self) -> Any:
         """The samples in the structure of the batch that they came from."""
@@ -140,19 +142,18 @@ class Samples:
         return replace(first, count=sum(part.count for part in parts), columns=columns)
 
 
-def _sender(index: np.ndarray) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Gives `index` on a column's device. It is sent there once, from memory that needs no wait."""
+def _sender(index: np.ndarray) -> Callable[[torch.device], torch.Tensor]:
+    """Gives `index` on a device. It is sent there once, from memory that needs no wait."""
+
+    def on(device: torch.device) -> torch.Tensor:
+        if device not in sent:
+            host = torch.from_numpy(index)
+            host = host.pin_memory() if device.type == "cuda" else host
+            sent[device] = host.to(device, non_blocking=True)
+        return sent[device]
+
     sent: dict[torch.device, torch.Tensor] = {}
-
-    def beside(column: torch.Tensor) -> torch.Tensor:
-        if column.device not in sent:
-            host = (
-                torch.from_numpy(index).pin_memory() if column.is_cuda else torch.from_numpy(index)
-            )
-            sent[column.device] = host.to(column.device, non_blocking=True)
-        return sent[column.device]
-
-    return beside
+    return on
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,9 +37,7 @@ class Flatten:
             self._fields = _token_fields(columns, mask)
         per_token = list(dict.fromkeys([*self._fields, *([mask] if mask else [])]))
         length = _length(columns, per_token)
-        others = {
-            path: one for path, one in samples.columns.items() if names[path] not in per_token
-        }
+        others = {path: columns[name] for path, name in names.items() if name not in per_token}
         kinds = {path: kind for path, kind in samples.kinds.items() if path in others}
         repeats = np.arange(samples.count).repeat(length)
         tokens = dataclasses.replace(samples, columns=others, kinds=kinds).take(repeats)

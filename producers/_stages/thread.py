@@ -75,6 +75,7 @@ class Buffered(Producer):
         with contextlib.suppress(Exception):
             wait(closed)
         thread.join()
+        del self._jobs, self._stream  # They cannot be copied.
         closed.result()
 
     def _check_capacity(self) -> None:
@@ -170,9 +171,7 @@ class Arrivals:
         (reader := torch.cuda.current_stream(source.device)).wait_event(written)
         for _, value in leaves([samples.columns, samples.constants]):
             if isinstance(value, torch.Tensor) and value.device == source.device:
-                value.record_stream(
-                    reader
-                )  # Or its memory could be reused while copies are queued.
+                value.record_stream(reader)  # Or its memory could be reused before the copy.
         rows = self._keep(samples)
         if not self._ahead:  # The source's next kernels may overwrite the batch.
             source.wait_stream(reader)
