@@ -1,6 +1,5 @@
 """Finding a LoRA, and merging it into a pipeline's weights."""
 
-import glob
 import json
 import os
 import re
@@ -16,7 +15,7 @@ from gensocket.producers._diffusion.parts import denoiser_of
 from gensocket.producers._models import hub
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-_PEFT = "base_model.model."
+_PEFT, _CONFIG = "base_model.model.", "adapter_config.json"
 _UPS = (".lora_up.weight", ".lora_B.weight", ".lora.up.weight", "_lora.up.weight")
 
 
@@ -36,20 +35,18 @@ def find_lora(lora: str) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        return path / _only(lora, [file.name for file in path.iterdir()])
+        return path / _only(lora, os.listdir(path))
     name, file = "/".join(lora.split("/")[:2]), "/".join(lora.split("/")[2:])
     if not hub.HUB_NAME.fullmatch(name) or name.endswith((".safetensors", *_PICKLES)):
         raise UsageError(f"No LoRA at {lora!r}. Set lora to a file, a folder or a hub name.")
-    if not file:
-        try:
-            files = hub.list_files(name)
-        except UsageError as error:
-            raise UsageError(f"lora: {error} For a cached LoRA, set lora={name}/FILE.") from error
-        file = _only(lora, sorted(files))
-    found = hub.fetch(name, None, lambda at: (at / file).is_file(), lambda _: [glob.escape(file)])
-    if not (found / file).is_file():
+    repository = hub.Repository(name)
+    try:
+        files = [] if file else list(repository.files)
+    except UsageError as error:
+        raise UsageError(f"lora: {error} For a cached LoRA, set lora={name}/FILE.") from error
+    if (found := repository.file(file or _only(lora, files), beside=[_CONFIG])) is None:
         raise UsageError(f"No LoRA at {lora!r}: {name!r} has no file {file!r}.")
-    return found / file
+    return found
 
 
 def merge_lora(pipeline: Any, file: Path, scale: float) -> None:
@@ -57,7 +54,7 @@ def merge_lora(pipeline: Any, file: Path, scale: float) -> None:
     family = type(pipeline).__name__
     if not hasattr(pipeline, "load_lora_weights"):
         raise UsageError(f"diffusers cannot load a LoRA into a {family}. Leave lora null.")
-    with hub.explained(str(file), "the LoRA", "text"):
+    with hub.explained(str(file), "the LoRA"):
         state, config = _read(file)
     try:
         with OwnGenerators(0):  # Its layers start from random weights.
@@ -106,7 +103,7 @@ def _read(file: Path) -> tuple[dict[str, torch.Tensor], Any]:
     else:
         with safe_open(file, "pt") as weights:
             state, config = load_file(file), (weights.metadata() or {}).get("lora_adapter_metadata")
-    beside = file.with_name("adapter_config.json")
+    beside = file.with_name(_CONFIG)
     if beside.is_file() and all(key.startswith(_PEFT) for key in state):
         state = {key.removeprefix(_PEFT): weight for key, weight in state.items()}
         config = beside.read_bytes()

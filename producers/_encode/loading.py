@@ -1,7 +1,10 @@
 """Choosing how to run what `model` names."""
 
 import inspect
+import json
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from gensocket.producers._encode.sound import Sound
 from gensocket.producers._encode.tokens import Tokens
 from gensocket.producers._encode.vision import Vae, Vision
 from gensocket.producers._models.checkpoint import Checkpoint, run_in_float32
-from gensocket.producers._models.repository import Repository
+from gensocket.producers._models.hub import INDEX, Repository, explained
 
 _TEXT_FIELDS = re.compile(r".*input_ids|text|caption|prompt")
 _PROCESSED = ("input_values", "input_features", "inputs")
@@ -41,56 +44,52 @@ def named_runner(
 ) -> Runner:
     """`first` names the first input, which decides for a model of both images and text."""
     repository = Repository(name, revision)
-    part = subfolder or _usual_part(repository, request.output)
-    if part or "_class_name" in repository.config:
-        runner = _part(repository, part, first, request)
-        runner.about |= {"revision": repository.commit} | ({"subfolder": part} if part else {})
-        return runner
-    checkpoint = Checkpoint(name, revision, "models")
-    runner = _transformers(checkpoint, first, request, _tokens(request, checkpoint))
-    runner.about = {"revision": checkpoint.commit, **runner.about}
+    top = repository.file(INDEX, "config.json")
+    config = _json(top)
+    family = str(config.get("_class_name")) if top and top.name == INDEX else None
+    # A pipeline's index gives the library and the class of each part.
+    parts = {key: kind[-1] for key, kind in config.items() if isinstance(kind, list) and any(kind)}
+    part = subfolder or (_usual_part(name, parts, request.output) if family else "")
+    if part and not (config := _json(repository.file(os.path.join(part, "config.json")))):
+        fix = f"Set subfolder to one of {list(parts)}" if family else "Check subfolder"
+        raise UsageError(f"{name!r} has no model in {part}/. {fix}.")
+    checkpoint = Checkpoint(name, revision, "text" if part else "models", part)
+    words = part.replace("text_encoder", "tokenizer")
+    if "_class_name" in config:
+        runner = _diffusers(checkpoint, config, family, request)
+    elif family and words != part and words in parts:
+        is_clip = str(config.get("model_type")).startswith("clip")
+        tokenizer = _tokens(request, Checkpoint(name, revision, "text", words)).tokenizer
+        length = request.max_length or _pipeline_length(family, is_clip, tokenizer)
+        tokens = Tokens(lambda: tokenizer, length, None if request.max_length else request.warn)
+        masks = bool(config.get("use_attention_mask")) if is_clip else not _UNMASKED.match(family)
+        runner = _transformers(checkpoint, "input_ids", request, tokens, masks)
+    else:
+        runner = _transformers(checkpoint, first, request, _tokens(request, checkpoint))
+    runner.about |= {"revision": checkpoint.commit} | ({"subfolder": part} if part else {})
     return runner
 
 
-def _usual_part(repository: Repository, output: str | None) -> str:
-    if not repository.is_pipeline:
-        return ""
-    usual = {"latent": _VAE_PARTS, "hidden": ("text_encoder",)}.get(output or "", ())
-    if output == "hidden" and "text_encoder" in repository.parts:
-        kind = repository.config["text_encoder"][1]
-        if "text_encoder_2" in repository.parts or not re.match("CLIP|U?M?T5", kind):
+def _json(file: Path | None) -> dict[str, Any]:
+    with explained(str(file), "the config"):
+        return dict(json.loads(file.read_bytes())) if file else {}
+
+
+def _usual_part(name: str, parts: dict[str, str], output: str | None) -> str:
+    if output == "hidden" and "text_encoder" in parts:
+        if "text_encoder_2" in parts or not re.match("CLIP|U?M?T5", parts["text_encoder"]):
             raise UsageError(
-                f"The denoiser of {repository.name!r} takes several encoders, an earlier layer or "
-                "a templated prompt, and hidden is one encoder's last state. If that is what you "
-                "want, name the encoder: subfolder=text_encoder, or in latents, "
-                "text_encoder=text_encoder."
+                f"The denoiser of {name!r} takes several encoders, an earlier layer or a templated "
+                "prompt, and hidden is one encoder's last state. If that is what you want, name "
+                "the encoder: subfolder=text_encoder, or in latents, text_encoder=text_encoder."
             )
-    for part in usual:
-        if part in repository.parts:
-            return part
+        return "text_encoder"
+    if output == "latent" and (found := [part for part in _VAE_PARTS if part in parts]):
+        return found[0]
     raise UsageError(
-        f"{repository.name!r} is a pipeline with no usual part for output={output}. Set subfolder "
-        f"to one of {repository.parts}. output=latent takes a VAE, and output=hidden text_encoder."
+        f"{name!r} is a pipeline with no usual part for output={output}. Set subfolder to one of "
+        f"{list(parts)}. output=latent takes a VAE, and output=hidden text_encoder."
     )
-
-
-def _part(repository: Repository, part: str, first: Any, request: Request) -> Runner:
-    words = part.replace("text_encoder", "tokenizer")
-    has_words = words != part and words in repository.parts
-    folder = repository.folder(part, *([words] if has_words else []))
-    if "_class_name" in (config := repository.read(folder / part / "config.json")):
-        return _diffusers(repository, part, config, request)
-    checkpoint = Checkpoint(folder / part, None, "text", repository.variant(part))
-    if not has_words:
-        return _transformers(checkpoint, first, request, _tokens(request, checkpoint))
-    family = str(repository.config.get("_class_name"))
-    is_clip = str(config.get("model_type")).startswith("clip")
-    source = request.tokenizer or folder / words
-    tokenizer = Checkpoint(source, None, "text").tokenizer()
-    length = request.max_length or _pipeline_length(family, is_clip, tokenizer)
-    tokens = Tokens(lambda: tokenizer, length, None if request.max_length else request.warn)
-    masks = bool(config.get("use_attention_mask")) if is_clip else not _UNMASKED.match(family)
-    return _transformers(checkpoint, "input_ids", request, tokens, masks)
 
 
 def _pipeline_class(family: str) -> Any:
@@ -107,18 +106,19 @@ def _pipeline_length(family: str, is_clip: bool, tokenizer: Any) -> int | None:
     return int(tokenizer.model_max_length) if tokenizer.model_max_length <= 4096 else None
 
 
-def _diffusers(repository: Repository, part: str, config: Any, request: Request) -> Runner:
+def _diffusers(checkpoint: Checkpoint, config: Any, family: str | None, request: Request) -> Runner:
     name = config["_class_name"]
     is_vae = request.output == "latent" or "Autoencoder" in name or name == "VQModel"
     if is_vae and request.output not in ("latent", None):
-        raise UsageError(f"{repository.name!r} is a VAE. Set output=latent.")
+        raise UsageError(f"{checkpoint.name!r} is a VAE. Set output=latent.")
     overflows = config.get("force_upcast", True) and request.precision == torch.float16
     dtype = request.precision if is_vae and not overflows else torch.float32
-    module = repository.diffusers_model(part, name, dtype)
+    module, missing = checkpoint.model(name, dtype, "diffusers")
+    _check_whole(missing, "Copy it again, whole.")
     if not is_vae:
         return Function(module, request)
     unused: tuple[str, ...] = ()
-    if repository.is_pipeline and (pipeline := _pipeline_class(repository.config["_class_name"])):
+    if family and (pipeline := _pipeline_class(family)):
         # No setting says which of these a pipeline applies: only its code does.
         classes = (one for one in pipeline.__mro__ if one.__module__.startswith("diffusers."))
         code = "".join(inspect.getsource(inspect.getmodule(one) or one) for one in classes)
@@ -129,8 +129,7 @@ def _diffusers(repository: Repository, part: str, config: Any, request: Request)
 def _transformers(
     checkpoint: Checkpoint, first: Any, request: Request, tokens: Tokens, masks: bool | None = None
 ) -> Runner:
-    import transformers
-
+    transformers = require("transformers", "models")
     config = checkpoint.load("AutoConfig")
     if request.output == "latent":
         raise UsageError(
@@ -166,11 +165,8 @@ def _transformers(
     module, missing = checkpoint.model(saved or "AutoModel", request.precision)
     missing = [name for name in missing if not name.endswith("masked_spec_embed")]  # For training.
     # Many checkpoints have no pooler, which only pooled features would need.
-    if needed := [name for name in missing if not name.startswith("pooler.")]:
-        raise UsageError(
-            f"The checkpoint has no weights for {needed[:3]}, so its output would be noise. "
-            "Choose another model" + (", or output=features or hidden." if scores else ".")
-        )
+    fix = "Choose another model" + (", or output=features or hidden." if scores else ".")
+    _check_whole([name for name in missing if not name.startswith("pooler.")], fix)
     if not reads_text:
         return Vision(module, checkpoint.load("AutoImageProcessor"), request, pooled=not missing)
     if scores and module.get_output_embeddings() is not None:
@@ -179,6 +175,13 @@ def _transformers(
     if module.main_input_name in _PROCESSED and first != module.main_input_name:
         return Sound(runner, checkpoint, request)
     return runner
+
+
+def _check_whole(missing: list[str], fix: str) -> None:
+    if missing:
+        raise UsageError(
+            f"The checkpoint has no weights for {missing[:3]}, so its output would be noise. {fix}"
+        )
 
 
 def _tokens(request: Request, checkpoint: Checkpoint | None) -> Tokens:

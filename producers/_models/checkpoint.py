@@ -1,13 +1,14 @@
-"""Loading a transformers checkpoint, and choosing its precision."""
+"""Loading a model with its tokenizer or processor, and choosing its precision."""
 
+import functools
 import os
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
 
 from gensocket.kit import OwnGenerators, UsageError, require
-from gensocket.producers._models import hub
+from gensocket.producers._models.hub import Repository
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -62,83 +63,60 @@ def run_in_float32(head: torch.nn.Module, device: torch.device) -> None:
     head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
 
 
-class Checkpoint:
-    """A folder or a hub name. The cache comes first, so a second run needs no network."""
+class Checkpoint(Repository):
+    """A model in a folder or on the hub, or in the subfolder `part` of either."""
 
     def __init__(
-        self,
-        model: str | os.PathLike[str],
-        revision: str | None,
-        extra: str,
-        variant: str | None = None,
+        self, model: str | os.PathLike[str], revision: str | None, extra: str, part: str = ""
     ) -> None:
-        self._library = require("transformers", extra)
-        self._extra = extra
-        self._name = os.path.expanduser(model)
-        self._revision, self._variant = revision, variant
+        super().__init__(model, revision)
+        self._extra, self.part = extra, part
 
-    @property
-    def commit(self) -> str | None:
-        """The hub commit that was loaded. A folder has none."""
-        folder = None if os.path.isdir(self._name) else hub.cached(self._name, self._revision)
-        return folder.name if folder else None
+    def load(self, kind: str) -> Any:
+        """What a class of transformers reads, such as a config or a processor."""
+        return self.read(f"the {kind} of", self._reader(kind))
 
-    def model(self, auto_class: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    def model(
+        self, kind: str, dtype: torch.dtype, library: str = "transformers"
+    ) -> tuple[Any, list[str]]:
         """The model in `dtype`, and the names of the weights that the checkpoint lacks."""
-        # Casting it afterwards would also round what must stay float32, such as rotary angles.
-        with OwnGenerators(0):
-            model, report = self.load(
-                auto_class, dtype=dtype, variant=self._variant, output_loading_info=True
-            )
-        self._revision = self.commit or self._revision  # What is fetched later must match it.
+
+        def read(**options: Any) -> Any:
+            variant = self.variant(re.escape(self.part), None, options["local_files_only"])
+            # Casting it afterwards would also round what must stay float32, such as rotary angles.
+            options.update(dtype=dtype, variant=variant, output_loading_info=True)
+            with OwnGenerators(0):
+                return self._reader(kind, library)(**options)
+
+        model, report = self.read(f"the {kind} of", read)
         return model.eval(), sorted(report["missing_keys"])
 
     def tokenizer(self) -> Any:
         """The whole tokenizer. transformers would build one from whichever files it finds."""
-        fetch = False
-        if not os.path.isdir(self._name) and not all(map(self._cached, _TOKENIZER_FILES)):
+        load, cached = self._reader("AutoTokenizer"), True
+        if not self.is_local and not all(map(self._is_known, _TOKENIZER_FILES)):
             try:
-                hub.list_files(self._name, self._revision)
-                fetch = True
+                cached = not self.files
             except UsageError:
                 # `hf download` fills a cache without noting which files do not exist.
-                if not self._cached("tokenizer_config.json"):
+                if not self._is_known(_TOKENIZER_FILES[0]):
                     raise
-        return self.load("AutoTokenizer", fetch=fetch, check=_check_vocabulary)
+        return self.read("the tokenizer of", lambda **how: _with_words(load(**how)), cached)
 
-    def load(
-        self,
-        auto_class: str,
-        *,
-        fetch: bool = False,
-        check: Callable[[Any], Any] = lambda loaded: loaded,
-        **options: Any,
-    ) -> Any:
-        """`fetch` goes straight to the hub. `check` raises `ValueError` if files were missing."""
-        load = getattr(self._library, auto_class).from_pretrained
+    def _reader(self, kind: str, library: str = "transformers") -> Any:
+        load = getattr(require(library, self._extra), kind).from_pretrained
         # Left unset, transformers would stop to ask on the terminal.
-        options.update(revision=self._revision, trust_remote_code=False)
-        with hub.explained(self._name, f"the {auto_class} of", self._extra):
-            if not fetch:
-                try:
-                    return check(load(self._name, local_files_only=True, **options))
-                except (OSError, ValueError):
-                    if os.path.isdir(self._name):
-                        raise
-                hub.list_files(self._name, self._revision)
-            return check(load(self._name, **options))
+        return functools.partial(load, self.name, subfolder=self.part, trust_remote_code=False)
 
-    def _cached(self, file: str) -> Any:
-        """The file's path, another true value if it is known not to exist, or `None`."""
+    def _is_known(self, file: str) -> bool:
+        """Whether the cache has the file, or has noted that there is none."""
         from huggingface_hub import try_to_load_from_cache
 
-        try:
-            return try_to_load_from_cache(self._name, file, revision=self._revision)
-        except ValueError:  # Not a hub name, which asking the hub will report.
-            return None
+        path, commit = os.path.join(self.part, file), self.commit
+        return bool(commit and try_to_load_from_cache(self.name, path, revision=commit))
 
 
-def _check_vocabulary(tokenizer: Any) -> Any:
+def _with_words(tokenizer: Any) -> Any:
     # With no files, a tokenizer has its special tokens, and perhaps SentencePiece's space.
     built_in = {*tokenizer.all_special_tokens, *getattr(tokenizer, "added_tokens_encoder", ()), "▁"}
     if tokenizer.get_vocab().keys() <= built_in:

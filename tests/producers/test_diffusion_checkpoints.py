@@ -5,16 +5,15 @@ import re
 import shutil
 
 import diffusers
-import huggingface_hub
 import pytest
 import tiny_pipelines as tiny
 import torch
+from local_hub import local_hub
 from safetensors.torch import save_file
 from tiny_pipelines import CPU, ready
 
 from gensocket._base.errors import UsageError
 from gensocket.producers._diffusion.loading import dtypes_for, load_pipeline
-from gensocket.producers._models import hub
 from gensocket.producers.diffusion import Diffusion
 from gensocket.producers.text_to_image import TextToImage
 
@@ -96,12 +95,9 @@ def configs(sd, tmp_path):
 
 
 @pytest.fixture
-def offline(monkeypatch):
-    def fail(*args, **kwargs):
-        raise ConnectionError("offline")
-
-    monkeypatch.setattr(huggingface_hub, "model_info", fail)
-    monkeypatch.setattr(hub, "cached", lambda *args: None)
+def hub(tmp_path_factory, monkeypatch):
+    with local_hub(tmp_path_factory.mktemp("cache"), monkeypatch) as hub:
+        yield hub
 
 
 @pytest.mark.parametrize(
@@ -171,12 +167,18 @@ def test_a_folder_of_fp16_files_serves_text_to_image(sd, tmp_path):
     torch.testing.assert_close(image_of(tmp_path), image_of(sd), atol=0.02, rtol=0)
 
 
-def test_offline_a_cached_variant_must_be_named(sd, tmp_path, offline, monkeypatch):
-    stock(sd).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
-    monkeypatch.setattr(hub, "cached", lambda *_: tmp_path)
-    with pytest.raises(UsageError, match="set variant=fp16"):
-        image_of("some/pipeline")
-    assert image_of("some/pipeline", variant="fp16").equal(image_of(tmp_path))
+def test_a_pipeline_is_downloaded_once_and_a_cached_variant_must_be_named(sd, tmp_path, hub):
+    hub.models["some/pipeline"] = both = shutil.copytree(sd, tmp_path / "both")
+    stock(sd).to(torch.float16).save_pretrained(both, variant="fp16")
+    half = image_of("some/pipeline", variant="fp16")
+    assert half.equal(image_of(both, variant="fp16"))
+    assert all("fp16" in file for file in hub.fetched if file.endswith(".safetensors"))
+    with hub.unreachable():
+        assert image_of("some/pipeline", variant="fp16").equal(half) and not hub.refused
+        with pytest.raises(UsageError, match="set variant=fp16"):
+            image_of("some/pipeline")
+    assert image_of("some/pipeline").equal(image_of(sd))
+    assert len(set(hub.fetched)) == len(hub.fetched)
 
 
 def test_a_tokenizer_without_its_files_is_refused(sd, tmp_path):
@@ -185,7 +187,7 @@ def test_a_tokenizer_without_its_files_is_refused(sd, tmp_path):
         image_of(shutil.copytree(sd, tmp_path / "sd", ignore=ignore))
 
 
-def test_a_single_file_gives_the_images_of_its_folder(sd, weights, configs, offline, monkeypatch):
+def test_a_single_file_gives_the_images_of_its_folder(sd, weights, configs, hub):
     expected = image_of(sd)
     save_file(weights, configs / "model.safetensors")
     assert torch.equal(image_of(configs / "model.safetensors"), expected)
@@ -193,8 +195,11 @@ def test_a_single_file_gives_the_images_of_its_folder(sd, weights, configs, offl
     torch.save({"state_dict": weights}, alone)
     with pytest.raises(UsageError, match="needs its family's configs"):
         image_of(alone)
-    monkeypatch.setattr(hub, "cached", lambda *_: configs)
+    hub.models["stable-diffusion-v1-5/stable-diffusion-v1-5"] = sd
     assert torch.equal(image_of(alone), expected)
+    assert not any(file.endswith(".safetensors") for file in hub.fetched)
+    with hub.unreachable():
+        assert torch.equal(image_of(alone), expected) and not hub.refused
 
 
 @pytest.mark.parametrize("missing", ["cond_stage_model", "first_stage_model", "middle_block.2"])
@@ -205,7 +210,7 @@ def test_a_single_file_that_lacks_weights_is_refused(weights, configs, missing):
         image_of(file)
 
 
-def test_files_that_would_be_misread_are_refused(weights, configs, tmp_path, offline):
+def test_files_that_would_be_misread_are_refused(weights, configs, tmp_path, hub):
     def refused(file, message, **options):
         with pytest.raises(UsageError, match=message):
             image_of(file, **options)
@@ -231,7 +236,7 @@ def test_files_that_would_be_misread_are_refused(weights, configs, tmp_path, off
         ("text_encoder", "text_model.encoder.layers.0.self_attn.out_proj"),
     ],
 )
-def test_a_lora_adds_its_scaled_product_to_the_weights(sd, tmp_path, style, part, layer):
+def test_a_lora_adds_its_scaled_product_to_the_weights(sd, tmp_path, hub, style, part, layer):
     pytest.importorskip("peft")
     down, up = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(0))
     up = up.T.contiguous()
@@ -249,12 +254,14 @@ def test_a_lora_adds_its_scaled_product_to_the_weights(sd, tmp_path, style, part
     pipeline.save_pretrained(tmp_path / "merged")
     expected = image_of(tmp_path / "merged")
     assert (expected - image_of(sd)).abs().max() > 1e-3
-    source = tmp_path if style == "kohya" else tmp_path / "style.safetensors"
+    shutil.rmtree(tmp_path / "merged")
+    hub.models["some/lora"] = tmp_path
+    source = "some/lora" if style == "kohya" else tmp_path / "style.safetensors"
     torch.testing.assert_close(image_of(sd, lora=source, lora_scale=0.7), expected)
 
 
 @pytest.mark.parametrize("saver", ["diffusers", "peft"])
-def test_a_lora_that_was_saved_from_the_denoiser_alone_keeps_its_strength(sd, tmp_path, saver):
+def test_a_lora_that_was_saved_from_the_denoiser_alone_keeps_its_strength(sd, tmp_path, hub, saver):
     peft = pytest.importorskip("peft")
     pipeline = stock(sd)
     config = peft.LoraConfig(r=2, lora_alpha=16, target_modules=["to_v"], init_lora_weights=False)
@@ -265,7 +272,9 @@ def test_a_lora_that_was_saved_from_the_denoiser_alone_keeps_its_strength(sd, tm
         pipeline.unet.save_lora_adapter(tmp_path)
     expected = tiny.images_of(pipeline, "a", generator=tiny.generators([0]), num_inference_steps=2)
     assert (expected - image_of(sd)).abs().max() > 0.01
-    torch.testing.assert_close(image_of(sd, lora=tmp_path), expected, atol=1e-4, rtol=0)
+    hub.models["some/lora"] = tmp_path
+    for lora in (tmp_path, "some/lora"):
+        torch.testing.assert_close(image_of(sd, lora=lora), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("style", ["kohya", "pickle"])
@@ -294,7 +303,7 @@ def test_each_layer_of_a_lora_has_its_own_strength(sd, tmp_path, style):
     torch.testing.assert_close(image_of(sd, lora=tmp_path), expected, atol=1e-4, rtol=0)
 
 
-def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, offline):
+def test_a_lora_that_cannot_be_applied_is_refused(sd, tmp_path, hub):
     pytest.importorskip("peft")
 
     def refused(message, **options):

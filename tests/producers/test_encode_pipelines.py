@@ -1,21 +1,19 @@
 """`encode` with a pipeline's VAE and text encoders, against the pipeline's own code."""
 
-import fnmatch
 import shutil
 
 import diffusers
-import huggingface_hub
 import pytest
 import tiny_families
 import tiny_pipelines
 import torch
 import transformers
 from host_syncs import DEVICE, host_syncs
+from local_hub import local_hub
 from test_encode_text import Table, close, encoded
 from toy_producers import column, first, running
 
 from gensocket._base.errors import UsageError
-from gensocket.producers._models import hub
 from gensocket.producers.encode import Encode
 
 BYTES = torch.randint(256, (3, 3, 8, 8), generator=torch.Generator().manual_seed(0)).byte()
@@ -158,42 +156,30 @@ def test_any_other_part_runs_as_a_module(tmp_path):
 
 
 def test_only_the_part_is_downloaded_and_only_once(saved, tmp_path, monkeypatch):
-    folder, commit, fetched = saved("sd")[0], "c" * 40, []
-    cache = tmp_path / "models--some--pipeline"
-
-    snapshot, real = cache / "snapshots" / commit, huggingface_hub.snapshot_download
-
-    def download(name, **options):
-        if options.get("local_files_only"):
-            return real(name, **options)
-        (cache / "refs").mkdir(parents=True, exist_ok=True)
-        (cache / "refs" / "main").write_text(commit)
-        for file in (f for one in options["allow_patterns"] for f in fnmatch.filter(files, one)):
-            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
-            fetched.append(file)
-            shutil.copy(folder / file, snapshot / file)
-        return snapshot
-
-    files = {str(file.relative_to(folder)) for file in folder.rglob("*.*")}
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "list_files", lambda *_: files)
-    for _ in range(2):
-        source = Encode(
-            source=Table(image=BYTES, **CAPTIONS), model="some/pipeline", output="latent"
-        )
+    def encode():
+        source = Table(image=BYTES, **CAPTIONS)
+        source = Encode(source=source, model="some/pipeline", output="latent")
         both = Encode(source=source, model="some/pipeline", output="hidden", field="caption")
-        close(first(both)[0]["latent"], latents(folder))
-        monkeypatch.delattr(hub, "list_files", raising=False)
-    parts = {"model_index.json", "vae", "text_encoder", "tokenizer"}
-    assert {file.split("/")[0] for file in fetched} == parts and len(set(fetched)) == len(fetched)
-    assert both.info()["encoders"]["hidden"]["revision"] == commit
+        [batch] = first(both)
+        close(batch["latent"], latents(folder))
+        close(batch["hidden"], encoded(folder, CAPTIONS, "caption", output="hidden")["hidden"])
+        assert both.info()["encoders"]["hidden"]["revision"] == hub.commit
 
-    plain = snapshot / "vae/diffusion_pytorch_model.safetensors"
-    plain.rename(plain.with_suffix(".fp16.safetensors"))
-    monkeypatch.setattr(hub, "list_files", lambda *_: files, raising=False)
-    latents("some/pipeline")
-    assert plain.is_file(), "a cached variant stood in for the plain weights"
+    folder = shutil.copytree(saved("sd")[0], tmp_path / "sd")
+    saved("sd")[1].save_pretrained(folder, variant="fp16")
+    with local_hub(tmp_path, monkeypatch) as hub:
+        hub.models["some/pipeline"] = folder
+        encode()
+        with hub.unreachable():
+            encode()
+        parts = {"model_index.json", "vae", "text_encoder", "tokenizer"}
+        assert {file.split("/")[0] for file in hub.fetched} == parts and not hub.refused
+        assert len(set(hub.fetched)) == len(hub.fetched) and "fp16" not in str(hub.fetched)
+
+        [plain] = tmp_path.glob("models--*/snapshots/*/vae/*.safetensors")
+        plain.rename(plain.with_suffix(".fp16.safetensors"))
+        latents("some/pipeline")
+        assert plain.is_file(), "a cached variant stood in for the plain weights"
 
 
 def test_a_batch_waits_only_a_few_times(saved):
