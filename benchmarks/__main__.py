@@ -26,6 +26,7 @@ _MINUTES = {
     "teacher": 15,
     "replay": 4,
     "selection": 1,
+    "publish": 2,
     "sweep": 10,
     "costs": 1,
     "cluster": 2,
