@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gensocket.kit import Description, Stage, UsageError, chain, checks, opened, tee
+from gensocket.kit import Description, Stage, UsageError, chain, checks, learners, opened, tee
 from gensocket.producers._cache.key import Key, built_in, file_for
 from gensocket.producers._cache.maker import Maker, Rows
 from gensocket.producers._cache.store import Store, other_facts
@@ -146,6 +146,11 @@ class Cache(Stage):
         self._saved_info = None
 
     def _check_indexed(self) -> None:
+        if learners(self.source):
+            raise UsageError(
+                "A cache would keep samples that old weights made, since its source has a learner. "
+                "Leave one of them out, or keep what was served with producer=record."
+            )
         if not self.source.indexed:
             raise UsageError(
                 "A cache finds samples by their index, but this source yields batches in its own "

@@ -54,12 +54,13 @@ def tuning(bench: Bench) -> Iterator[Row]:
 
 
 def image_stages(bench: Bench) -> Iterator[Row]:
-    from benchmarks import selection, variations
+    from benchmarks import publish, selection, variations
 
     device, repeats = torch.device(bench.device), bench.repeats(5)
     options = {"batch_size": 1} if bench.rehearsal else {}
     yield variations.cost(device, repeats, models.ddpm(bench), **options)
     yield selection.cost(*((64, 4) if bench.rehearsal else (256, 224)), device, repeats)
+    yield publish.cost(*((2, 8) if bench.rehearsal else (24, 1024)), device, repeats)
 
 
 def language_model(bench: Bench) -> Iterator[Row]:

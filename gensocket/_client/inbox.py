@@ -53,8 +53,8 @@ class Inbox:
         self.connection.send(message)
         return self._next_answer()
 
-    def renew(self, record: protocol.Record) -> protocol.Record | None:
-        self.connection.tell(protocol.Renew(record.id, self._tell_start(record.samples)))
+    def renew(self, record: protocol.Record, publisher: int) -> protocol.Record | None:
+        self.connection.tell(protocol.Renew(record.id, publisher, self._tell_start(record.samples)))
         return self._next_answer()
 
     def read(self, wait: bool = True) -> bool:

@@ -36,7 +36,8 @@ class Publisher:
         """Samples that were too stale, and could not be made again."""
         self._connection: Connection | None = None
         self._pool = Pool(0, None, keep_devices=True)
-        self._stored: dict[int, Stored] = {}
+        self._slots: dict[int, tuple[Stored, dict[str, torch.Tensor]]] = {}
+        """What each holds, and views of its tensors."""
         self._newest: dict[str, int] = {}
         """The slot with each tensor's latest value."""
 
@@ -55,10 +56,9 @@ class Publisher:
         """Give a new server all that the last one had. That one may still write to its slots."""
         if connection is self._connection or learner is None:
             return
-        views = {slot: stored.views()[1] for slot, stored in self._stored.items()}
-        tensors = {name: views[slot][name] for name, slot in self._newest.items()}
+        tensors = {name: self._slots[slot][1][name] for name, slot in self._newest.items()}
         self._connection, self._pool = connection, Pool(0, None, keep_devices=True)
-        self._stored, self._newest = {}, {}
+        self._slots, self._newest = {}, {}
         if tensors:
             self._send(for_learner(tensors, learner), self.version, connection, learner)
 
@@ -74,6 +74,7 @@ class Publisher:
 
     def close(self) -> None:
         self._pool.close()
+        self._slots.clear()
 
     def _send(
         self,
@@ -82,28 +83,50 @@ class Publisher:
         connection: Connection,
         learner: LearnerSpec,
     ) -> None:
-        def home(tensor: torch.Tensor) -> int | None:
-            gpu = runtime.index_of(tensor)
-            return gpu if gpu is not None and runtime.uuids()[gpu] == learner.gpu else None
-
         slot = self._free_slot(connection)
-        stored = self._pool.write(slot, Packing((np.zeros(1, np.uint8), tensors), home), 0, False)
+        stored = self._write(slot, tensors, learner.gpu)
         sizes = [block.size for block in stored.blocks]
         place = slot, stored.regions, sizes, stored.skeleton
         fds = [block.fd for block in stored.blocks if block.fd is not None]
-        self._stored[slot], self.version = stored, version
+        self.version = version
         self._newest |= dict.fromkeys(tensors, slot)
         stored.blocks[0].data[0] = 1
         connection.tell(protocol.Publish(self.id, version, self.staleness, *place), fds)
 
+    @torch.no_grad()
+    def _write(self, slot: int, tensors: dict[str, torch.Tensor], uuid: str | None) -> Stored:
+        """Tensors that are on the GPU `uuid` stay there, and others go by the host."""
+        stored, views = self._slots.get(slot, (None, {}))
+        is_on_host = all(
+            runtime.index_of(one) is None for one in (*views.values(), *tensors.values())
+        )
+        if stored is not None and is_on_host and _layout(views) == _layout(tensors):
+            # The pool is slower: it plans each write and leaves torch's threads idle.
+            for view, tensor in zip(views.values(), tensors.values(), strict=True):
+                view.copy_(tensor)
+            return stored
+
+        def home(tensor: torch.Tensor) -> int | None:
+            gpu = runtime.index_of(tensor)
+            return gpu if gpu is not None and runtime.uuids()[gpu] == uuid else None
+
+        stored = self._pool.write(slot, Packing((np.zeros(1, np.uint8), tensors), home), 0, False)
+        self._slots[slot] = stored, stored.views()[1]
+        return stored
+
     def _free_slot(self, connection: Connection) -> int:
-        replaced = self._stored.keys() - self._newest.values()
+        replaced = self._slots.keys() - self._newest.values()
         while True:
             for slot in replaced:
-                if connection.ending or not self._stored[slot].blocks[0].data[0]:
+                if connection.ending or not self._slots[slot][0].blocks[0].data[0]:
                     return slot
             if len(replaced) < _MAX_UNHEARD:
-                return len(self._stored)
+                return len(self._slots)
             time.sleep(_NAP)
             with contextlib.suppress(GensocketError):  # The next batch will raise it.
                 connection.check()
+
+
+def _layout(tensors: dict[str, torch.Tensor]) -> list[tuple[str, torch.dtype]]:
+    """A name has only one shape, the learner's."""
+    return [(name, tensor.dtype) for name, tensor in tensors.items()]

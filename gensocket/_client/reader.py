@@ -99,7 +99,7 @@ class PassReader:
             return record, views
         while not self._is_sequential:
             try:
-                new = link.inbox.renew(record)
+                new = link.inbox.renew(record, publisher.id)
                 if new is None or publisher.is_stale(new.versions or {}, self._bound):
                     break
                 kept = {name: getattr(record, name) for name in ("last", "start", "samples")}

@@ -95,7 +95,7 @@ class Dispatcher:
             pool.silent.discard(machine.node)
             pool.weights.clear()
             for other in self.machines.values():
-                pool.weights |= {weights.publisher: weights for weights in other.report.weights}
+                pool.weights |= other.report.weights
             for want in machine.report.wants:
                 take(want)
 

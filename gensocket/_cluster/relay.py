@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from gensocket._base.errors import GensocketError
@@ -49,7 +49,7 @@ class Report:
     """A trainer here has passes left."""
     frontier: BatchId = START
     rate: float = 0.0
-    weights: tuple[Weights, ...] = ()
+    weights: dict[int, Weights] = field(default_factory=dict)
     """Each publisher's newest, whose tensors are a reference into Ray's object store."""
     failure: str | None = None
 
@@ -130,7 +130,7 @@ class MachineServer:
         if stored is not None and stored.version == weights.version:
             return stored
         tensors: Any = ray.put(flatten(weights.tensors))
-        return replace(weights, tensors=tensors)
+        return Weights(weights.publisher, weights.version, tensors)
 
     def _report(self, wants: tuple[Want, ...], now: float) -> Report:
         scheduler, jobs, in_step = self._scheduler, self._scheduler.jobs, self._in_step()
@@ -151,7 +151,7 @@ class MachineServer:
             owed=any(job.reading or scheduler.has_pass(job) for job in jobs),
             frontier=in_step.frontier if in_step else START,
             rate=self._stream.made.rate(now),
-            weights=tuple(self._stored.values()),
+            weights=self._stored,
             failure=scheduler.failure or (None if error is None else repr(error)),
         )
 

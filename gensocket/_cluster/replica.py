@@ -20,7 +20,7 @@ from gensocket._server.produce import explain
 from gensocket._server.timing import Timing
 from gensocket._source.chain import configure, may_cut
 from gensocket._source.iterators import opened
-from gensocket._source.learner import LearnerSpec, Weights, follow
+from gensocket._source.learner import OUT_OF_TURN, LearnerSpec, Weights, follow
 from gensocket.producer import Producer
 
 
@@ -162,7 +162,7 @@ class Replica:
         def requests() -> Iterator[list[int]]:
             while self._jobs and self._jobs[0].epoch == epoch and not self._closing:
                 taken.append(job := self._jobs.popleft())
-                self._weights[1] = job.weights
+                self._weights[OUT_OF_TURN] = job.weights
                 yield job.indices
 
         try:

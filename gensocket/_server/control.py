@@ -153,9 +153,9 @@ class Control:
                     self._scheduler.stop(trainer.id, reached, then, finished, borrowed)
             case protocol.Publish() if trainer and self._stream.learner:
                 self._take_weights(trainer, message)
-            case protocol.Renew(batch, end) if trainer and self._scheduler.spec.indexed:
+            case protocol.Renew(batch, publisher, end) if trainer and self._scheduler.spec.indexed:
                 samples, trainer.parts = bytes(trainer.parts + end), bytearray()
-                self._stream.questions.append((client, protocol.Renew(batch, samples)))
+                self._stream.questions.append((client, protocol.Renew(batch, publisher, samples)))
                 self._stream.nudge()
             case protocol.Remake() | protocol.Uncut() if trainer and self._can_answer(message):
                 self._stream.questions.append((client, message))

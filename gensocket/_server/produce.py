@@ -20,6 +20,7 @@ from gensocket._schedule.supply import Task
 from gensocket._server.publishers import oldest_versions
 from gensocket._server.source import Made, Source
 from gensocket._server.stream import Stream
+from gensocket._source.learner import OUT_OF_TURN, Weights
 from gensocket._source.source_copies import NoCopy
 from gensocket._wire.listener import Client
 from gensocket._wire.protocol import Record, Remake, Renew, StreamInfo
@@ -96,7 +97,9 @@ class ProducerLoop:
         stream, source = self._stream, self._source
         client, asked = stream.questions[0]
         if isinstance(asked, Renew):
+            stream.weights[OUT_OF_TURN] = stream.weights.get(asked.publisher, Weights())
             value: Any = self._renew(client, asked)
+            stream.weights.pop(OUT_OF_TURN, None)
         else:
             value = source.remake_first() if isinstance(asked, Remake) else source.uncut(asked)
         with stream.lock:

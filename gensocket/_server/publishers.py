@@ -25,24 +25,27 @@ class Publisher:
 
     newest: dict[int, Weights]
     last: Publish | None = None
-    _mapped: dict[int, tuple[tuple[Region, ...], list[Block]]] = field(default_factory=dict)
+    _blocks: dict[int, tuple[tuple[Region, ...], list[Block]]] = field(default_factory=dict)
+    _views: dict[int, tuple[bytes, Any]] = field(default_factory=dict)
+    """By slot: what was last mapped, and the skeleton and the tensors that it held."""
 
     def take(self, message: Publish, fds: Sequence[int]) -> None:
         """What the message lacks stays as it was last published. The caller closes `fds`."""
-        regions, blocks = self._mapped.get(message.slot, ((), []))
+        slot = message.slot
+        regions, blocks = self._blocks.get(slot, ((), []))
         if regions != message.regions:
             places = zip(message.regions, fds, message.sizes, strict=True)
             blocks = [_attach(*place) for place in places]
-            self._mapped[message.slot] = message.regions, blocks
+            self._blocks[slot], self._views[slot] = (message.regions, blocks), (b"", None)
         host = blocks[0].data.numpy()
-        skeleton = host[slice(*message.skeleton)].tobytes()
-        _, tensors = unpack(skeleton, [block.data for block in blocks])
-        lease = _Lease(host)
-        for tensor in tensors.values():
-            tensor.lease = lease
-        before = self.newest.get(message.publisher, Weights()).tensors
-        weights = Weights(message.publisher, message.version, {**before, **tensors})
-        self.newest[message.publisher], self.last = weights, message
+        if (skeleton := host[slice(*message.skeleton)].tobytes()) != self._views[slot][0]:
+            self._views[slot] = skeleton, unpack(skeleton, [block.data for block in blocks])[1]
+        before, tensors = self.newest.get(message.publisher, Weights()), self._views[slot][1]
+        leases = {**before.leases, **dict.fromkeys(tensors, _Lease(host))}
+        self.last, tensors = message, {**before.tensors, **tensors}
+        self.newest[message.publisher] = Weights(
+            message.publisher, message.version, tensors, leases
+        )
 
     def forget(self) -> None:
         if self.last is not None:
@@ -50,7 +53,7 @@ class Publisher:
 
 
 class _Lease:
-    """Once no tensor keeps this, the trainer may write to the slot again."""
+    """Once nothing keeps this, the trainer may write to the slot again."""
 
     def __init__(self, host: Any) -> None:
         weakref.finalize(self, _give_back, host, os.getpid()).atexit = False

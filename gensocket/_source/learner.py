@@ -16,6 +16,9 @@ from gensocket._memory import runtime
 from gensocket._source.chain import chain
 from gensocket.producer import Producer
 
+OUT_OF_TURN = 0
+"""Among the publishers' ids: the weights for a batch that is being made again for one of them."""
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -24,6 +27,8 @@ class Weights:
     publisher: int = 0
     version: int = 0
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    leases: Mapping[str, Any] = field(default_factory=dict)
+    """For each name, what keeps the trainer from writing to that tensor."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +130,9 @@ class Learner:
         for name, tensor in published.items():
             state[name].copy_(tensor)
         # The trainer may write to its block again as soon as `published` is let go.
-        for gpu in set(map(runtime.index_of, published.values())) - {None}:
-            runtime.current_stream(gpu).synchronize()
+        for gpu in map(runtime.index_of, published.values()):
+            if gpu is not None:
+                return runtime.current_stream(gpu).synchronize()
 
 
 def learners(producer: Producer) -> list[Learner]:
@@ -168,6 +174,9 @@ def in_turn(newest: Mapping[int, Weights]) -> Iterator[Weights]:
     while True:
         # It names no weights, as a trainer cannot reuse their memory while they are held.
         ids = sorted(newest)
+        if OUT_OF_TURN in ids:
+            yield newest.get(OUT_OF_TURN, Weights())
+            continue
         last = next((id for id in ids if id > last), ids[0] if ids else 0)
         yield newest.get(last, Weights())
 

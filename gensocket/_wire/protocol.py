@@ -105,6 +105,7 @@ class Renew(_Message, frozen=True):
     """Make a record's samples again, for this trainer alone, after all that it has published."""
 
     batch: BatchId
+    publisher: int
     samples: bytes
     """Their end. The start came in any `Part`s before."""
 

@@ -14,6 +14,7 @@ from torch import nn
 import gensocket
 from gensocket import Consumer, ProducerError, Server
 from gensocket.kit import Learner, UsageError
+from gensocket.producers.cache import Cache
 from gensocket.producers.map import Map
 
 
@@ -250,6 +251,11 @@ def test_a_stream_that_follows_weights_has_no_fixed_order():
             next(iter(loader))
         with Consumer() as loader:
             assert len(list(loader)) == 2
+
+
+def test_its_samples_cannot_be_cached(tmp_path):
+    with pytest.raises(UsageError, match="has a learner"):
+        Cache(source=Mirror(8), path=tmp_path)
 
 
 def test_a_bound_that_cannot_be_kept_is_an_error():
