@@ -23,6 +23,7 @@ from gensocket._source.iterators import opened, read_ahead, tee
 from gensocket._source.learner import Learner, learners
 from gensocket._source.order import epoch_batches, epoch_requests, epoch_size
 from gensocket._source.stage import Stage, splitter_for, stated_batch_size
+from gensocket._source.workers import Workers, collate
 
 __all__ = [
     "Description",
@@ -34,6 +35,7 @@ __all__ = [
     "Stage",
     "Unjoinable",
     "UsageError",
+    "Workers",
     "as_producer",
     "available_bytes",
     "chain",
@@ -41,6 +43,7 @@ __all__ = [
     "check_sendable",
     "check_whole",
     "checks",
+    "collate",
     "copy_batch",
     "derive_seed",
     "describe",

@@ -1,6 +1,7 @@
 """Any torch dataset as a producer."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,10 +9,9 @@ import torch
 from torch.utils.data import default_collate
 
 from gensocket import PerSample
-from gensocket.kit import UsageError, checks
+from gensocket.kit import UsageError, Workers, checks
 from gensocket.producer import Producer
 from gensocket.producers._dataset.loading import Description, Loading, with_pixels, with_split
-from gensocket.producers._dataset.workers import InProcess, Workers, on_main_thread
 from gensocket.producers._pixel_option import check_pixels, pixels_info
 
 __all__ = ["DatasetProducer"]
@@ -55,10 +55,10 @@ class DatasetProducer(Producer):
         self.rows_are_samples = collate_fn in (None, default_collate, PerSample)
         self._description: Description | None = None
         # The first reads an iterable dataset and the last makes batches. They may be the same.
-        self._runners: list[InProcess | Workers] = []
+        self._runners: list[Workers] = []
         self._spares: list[Workers] = []
         """Further readers, for passes that overlap."""
-        self._busy: set[InProcess | Workers] = set()
+        self._busy: set[Workers] = set()
 
     @property
     def indexed(self) -> bool:
@@ -68,8 +68,8 @@ class DatasetProducer(Producer):
     def setup(self, device: torch.device, seed: int) -> None:
         self.close()
         self._loading = loading = Loading(*self._parts, seed, self._pixels)
-        self._runners = [InProcess(loading)]
-        self._description = found = _ask(self._runners[0], "describe")
+        self._runners = [Workers(loading, 0)]
+        self._description = found = self._runners[0].call("describe")
         loading.features = found.features
         if self._wants_shuffle and not found.indexed:
             raise UsageError(
@@ -88,8 +88,8 @@ class DatasetProducer(Producer):
                 )
             if not found.indexed:
                 self.size -= self.size % self.batch_size
-        # Off the main thread, `InProcess` has already started one worker.
-        if self._num_workers > (0 if on_main_thread() else 1):
+        # Off the main thread, one worker has been started already.
+        if self._num_workers > (threading.current_thread() is not threading.main_thread()):
             if found.indexed:
                 self._runners.pop().close()
             self._runners.append(Workers(loading, self._num_workers))
@@ -115,7 +115,7 @@ class DatasetProducer(Producer):
         while self._spares:
             self._spares.pop().close()
 
-    def _idle_reader(self) -> InProcess | Workers:
+    def _idle_reader(self) -> Workers:
         """Open passes never share a dataset, which may keep its place and its epoch in itself."""
         for reader in (self._runners[0], *self._spares):
             if reader not in self._busy:
@@ -123,12 +123,10 @@ class DatasetProducer(Producer):
         self._spares.append(Workers(self._loading.for_another_pass(), 1))
         return self._spares[-1]
 
-    def _read(
-        self, reader: InProcess | Workers, epoch: int
-    ) -> Iterator[tuple[list[Any], int, int]]:
+    def _read(self, reader: Workers, epoch: int) -> Iterator[tuple[list[Any], int, int]]:
         step = self.batch_size
         for first in itertools.count(0, step):
-            samples = _ask(reader, "read", epoch, first, step)
+            samples = reader.call("read", epoch, first, step)
             is_full = len(samples) == step
             if is_full or (samples and not self.drop_last):
                 yield samples, epoch, first
@@ -139,7 +137,3 @@ class DatasetProducer(Producer):
                 )
             if not is_full:
                 return
-
-
-def _ask(runner: InProcess | Workers, method: str, *arguments: Any) -> Any:
-    return next(runner.map(method, [arguments]))

@@ -22,8 +22,8 @@ from gensocket._source import source_copies, stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
 from gensocket._source.chain import chain, configure, declare_rows
 from gensocket._source.learner import follow
-from gensocket._source.loader_workers import tie_inner_loaders
 from gensocket._source.order import Order, epoch_size
+from gensocket._source.tied_loaders import tie_inner_loaders
 from gensocket._wire.protocol import Uncut
 from gensocket.producer import Producer
 

@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import itertools
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
     RandomSampler,
     SequentialSampler,
     default_collate,
@@ -25,14 +26,13 @@ from gensocket._base.errors import UsageError
 from gensocket._base.seeds import derive_seed
 from gensocket._batch.kinds import PerSample
 from gensocket._batch.splitter import Splitter
-from gensocket._source import collate
 from gensocket._source.epochs import has_set_epoch, set_epoch, wrapped_parts
-from gensocket._source.iterators import opened, tee
-from gensocket._source.loader_workers import end_workers, tie_workers
-from gensocket._source.sampled_indices import Feed, SampledIndices, Seeded, sampled, seeded_here
+from gensocket._source.fetching import Fetchers
+from gensocket._source.iterators import opened
+from gensocket._source.sampled_indices import SampledIndices, sampled
 from gensocket.producer import Producer
 
-_EPOCHS_KEPT = 4096  # Each takes 5 kB.
+_EPOCHS_KEPT = 4096
 _PROBED = 64
 _RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
 """As in torch's DistributedSampler, its imitations, and Accelerate's shards."""
@@ -95,10 +95,10 @@ def check_whole(source: Any) -> None:
 
 def _is_plain_loader(source: object) -> bool:
     """Whether `source` is a DataLoader that iterates as torch's own does."""
-    return isinstance(source, DataLoader) and all(
-        getattr(type(source), method) is getattr(DataLoader, method)
-        for method in ("__iter__", "_get_iterator")
-    )
+    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterDataPipe | MapDataPipe):
+        return False
+    methods = ("__iter__", "_get_iterator")
+    return all(getattr(type(source), name) is getattr(DataLoader, name) for name in methods)
 
 
 def _is_indexable(loader: DataLoader) -> bool:
@@ -121,59 +121,20 @@ def _with(original: Any, **changes: Any) -> Any:
     return changed
 
 
-def _own(loader: DataLoader, batch_seed: int | None, **changes: Any) -> Any:
-    """The server's copy of a user's DataLoader. Pinning would only add a copy before the pool."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if batch_seed is not None and not (loader.num_workers or is_main):
-        # A trainer may be drawing from the global generators, so they cannot be seeded here.
-        changes |= {"num_workers": 1, "prefetch_factor": 2}
-    own = _with(loader, pin_memory=False, _iterator=None, **changes)
-    tie_workers(own)
-    collate.reuse_memory(own)
-    return own
+def _seeded(sampler: Any, seed: int) -> Any:
+    """Left with no generator, a sampler would draw from the global one."""
+    if type(sampler) is BatchSampler:
+        return _with(sampler, sampler=_seeded(sampler.sampler, seed))
+    if getattr(sampler, "generator", True) is None:
+        return _with(sampler, generator=torch.Generator().manual_seed(derive_seed(seed, "order")))
+    return sampler
 
 
-def _generator(seed: int, purpose: str) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(seed, purpose))
-
-
-class _Loaders:
-    """The server's copies of one DataLoader: as many as are iterated at once."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
-        self._idle: list[Any] = []
-        self._epoch: int | None = None
-
-    @contextlib.contextmanager
-    def borrow(self, epoch: int) -> Iterator[Any]:
-        loader = self._idle.pop() if self._idle else self._make()
-        try:
-            set_epoch(loader, epoch)
-            self._epoch = epoch
-            yield loader
-        finally:
-            self._idle.append(loader)
-
-    def batches(
-        self, loader: Any, epoch: int, requests: Callable[[], Iterable[Any]] | None, seeds: Any
-    ) -> Iterator[Any]:
-        """Those of `requests`, or else the loader's own. `seeds` has one for each, or is empty."""
-        if requests is not None and seeds and loader.num_workers:
-            loader.batch_sampler.requests = lambda: map(Seeded, requests(), seeds)
-        elif requests is not None:
-            loader.batch_sampler.requests = requests
-        with opened(collate.batches(loader)) as batches:
-            is_here = seeds and not loader.num_workers
-            for batch in seeded_here(batches, loader.dataset, seeds) if is_here else batches:
-                yield batch
-                if self._epoch != epoch:  # Another iterator has told the dataset otherwise.
-                    set_epoch(loader, epoch)
-                    self._epoch = epoch
-
-    def close(self) -> None:
-        while self._idle:
-            end_workers(self._idle.pop())
+def _copied(loader: DataLoader) -> Any:
+    """With samplers and generators of its own, and the same data."""
+    data = loader.dataset, getattr(loader.sampler, "data_source", None)
+    drawing = {name: vars(loader)[name] for name in ("generator", "sampler", "batch_sampler")}
+    return _with(loader, **copy.deepcopy(drawing, {id(one): one for one in data}))
 
 
 class Adapter(Producer):
@@ -207,133 +168,143 @@ class Batches(Adapter):
         return self.given
 
 
-class IndexedLoader(Adapter):
-    """A DataLoader whose batches the server can ask for in any order.
-
-    It replays the draws that iterating the DataLoader would make, on copies of its generators,
-    so any epoch has the shuffle and the worker seeds that it would have had.
+class _Loader(Adapter):
+    """A DataLoader. It makes the draws that iterating that would make, and keeps a copy of the
+    generators as they began, so any epoch has the order and the workers' seed that it would have.
     """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.given = loader
+        self._fetchers = Fetchers()
+
+    def setup(self, device: torch.device, seed: int) -> None:
+        given = self.given
+        self._own = _with(
+            given,
+            generator=given.generator
+            or torch.Generator().manual_seed(derive_seed(seed, "workers")),
+            sampler=_seeded(given.sampler, seed),
+            batch_sampler=_seeded(given.batch_sampler, seed),
+        )
+        self._unused: Any = None
+        self._drawn = 0
+        """The epochs that the generators of `_own` have been run for."""
+        self._seeds: dict[int, int] = {}
+        """The workers', by epoch."""
+
+    def close(self) -> None:
+        self._fetchers.close()
+
+    def _rewind(self) -> None:
+        self._own, self._drawn = _copied(self._unused), 0
+
+    def _draw_seed(self, epoch: int) -> None:
+        """As a DataLoader does first in each epoch, maybe from its sampler's own generator."""
+        if not (self._drawn and self.given.persistent_workers):
+            self._seed = int(
+                torch.empty((), dtype=torch.int64).random_(generator=self._own.generator)
+            )
+        self._drawn += 1
+        self._seeds[epoch] = self._seed
+        self._seeds.pop(epoch - _EPOCHS_KEPT, None)
+
+    def _tell(self, epoch: int) -> None:
+        set_epoch(self._own, epoch)
+        self._told = epoch
+
+    def _load(self, epoch: int, requests: Iterable[tuple[Any, int | str]]) -> Iterator[Any]:
+        """Each request is a batch's indices, and what names that batch in its epoch."""
+        own, seed = self._own, self.batch_seed
+        # An iterable's workers may seed their generators alike, to share out one shuffle.
+        is_whole = seed is None or (own.num_workers and isinstance(own.dataset, IterableDataset))
+        started_in = 0 if own.persistent_workers and not is_whole else epoch
+        first = self._seeds[epoch] if seed is None else derive_seed(seed, f"workers {started_in}")
+        seeded = (
+            (indices, None if is_whole else derive_seed(seed or 0, epoch, name))
+            for indices, name in requests
+        )
+        with opened(self._fetchers.load(own, epoch, first, seeded, seed is not None)) as batches:
+            for batch in batches:
+                yield batch
+                if self._told != epoch:  # Another iterator has told the dataset otherwise.
+                    self._tell(epoch)
+
+
+class IndexedLoader(_Loader):
+    """A DataLoader whose batches the server can ask for in any order."""
 
     saved_name = "IndexedLoader"
 
     def __init__(self, loader: DataLoader) -> None:
+        super().__init__(loader)
         batches: Any = loader.batch_sampler
-        self.given = loader
-        self._sampler = batches.sampler
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
-        self.size = len(self._sampler)
-        self.shuffle = type(self._sampler) is RandomSampler
-        self._loaders = _Loaders(self._copy)
+        self.size = len(batches.sampler)
+        self.shuffle = type(batches.sampler) is RandomSampler
 
     def setup(self, device: torch.device, seed: int) -> None:
-        seeder = self.given.generator or _generator(seed, "workers")
-        shuffler = getattr(self._sampler, "generator", None) or _generator(seed, "order")
-        self._shared = seeder is shuffler
-        self._initial = seeder.get_state(), shuffler.get_state()
+        super().setup(device, seed)
+        self._unused = _copied(self._own)
         self._rewind()
-        self._loaders = _Loaders(self._copy)
 
     def epoch_order(self, epoch: int) -> np.ndarray:
         """The order that the DataLoader would have in `epoch`."""
-        self._draw_to(epoch)
+        if epoch < self._drawn - 1:
+            self._rewind()
+        while self._drawn <= epoch:
+            self._draw_seed(self._drawn)
+            sampler = self._own.batch_sampler.sampler if self.shuffle else ()
+            self._order = np.fromiter(sampler, np.min_scalar_type(len(sampler)))
         return self._order
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        # A mix asks for later epochs' orders first, and going back replays every draw.
-        if not 0 <= self._epoch - epoch < len(self._worker_states):
-            self._draw_to(epoch)
-        state = self._worker_states[self._epoch - epoch]
-        seeded_once = self.given.persistent_workers
-        with self._loaders.borrow(epoch) as loader:
-            loader.generator.set_state(self._initial[0] if seeded_once else state)
-            if len(self._sampler) != self.size:
-                raise UsageError(
-                    f"The dataset had {self.size} samples, and has {len(self._sampler)} in epoch "
-                    f"{epoch}. Keep its length, or give the DataLoader a sampler class of your "
-                    "own, which is asked afresh for each epoch."
-                )
-            ours, theirs = tee(requests) if self.batch_seed is not None else ((), requests)
-            seeds = (derive_seed(self.batch_seed or 0, epoch, str(indices)) for indices in ours)
-            yield from self._loaders.batches(loader, epoch, lambda: theirs, ours and seeds)
-
-    def close(self) -> None:
-        self._loaders.close()
-
-    def _copy(self) -> Any:
-        return _own(self.given, self.batch_seed, batch_sampler=Feed(), generator=torch.Generator())
-
-    def _rewind(self) -> None:
-        self._seeder = torch.Generator().set_state(self._initial[0])
-        self._shuffler = self._seeder if self._shared else torch.Generator()
-        self._shuffler.set_state(self._initial[1])
-        self._epoch = -1
-        self._worker_states: deque[torch.Tensor] = deque(maxlen=_EPOCHS_KEPT)  # Newest first.
-
-    def _draw_to(self, epoch: int) -> None:
-        if epoch < self._epoch:
-            self._rewind()
-        while self._epoch < epoch:
-            self._epoch += 1
-            self._worker_states.appendleft(self._seeder.get_state())
-            if self._epoch == 0 or not self.given.persistent_workers:
-                torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
-            if self.shuffle:
-                sampler = _with(self._sampler, generator=self._shuffler)
-                self._order = np.fromiter(sampler, np.min_scalar_type(len(sampler)))
+        if epoch not in self._seeds:  # A mix asks for later epochs' orders first.
+            self.epoch_order(epoch)
+        self._tell(epoch)
+        if (size := len(self._own.batch_sampler.sampler)) != self.size:
+            raise UsageError(
+                f"The dataset had {self.size} samples, and has {size} in epoch {epoch}. Keep its "
+                "length, or give the DataLoader a sampler class of your own, which is asked "
+                "afresh for each epoch."
+            )
+        yield from self._load(epoch, ((indices, str(indices)) for indices in requests))
 
 
-class OrderedLoader(Adapter):
+class OrderedLoader(_Loader):
     """A DataLoader with a sampler of its own, or an iterable dataset."""
 
     saved_name = "OrderedLoader"
 
     def __init__(self, loader: DataLoader) -> None:
-        self.given = loader
+        super().__init__(loader)
         batches: Any = loader.batch_sampler
-        self._loaders = _Loaders(self._copy)
-        self._kept: dict[int, SampledIndices] = {}
-        self._in_use: set[int] = set()
-        self._sampled = 0
-        """The epochs that the sampler has been run for."""
         if type(batches) is BatchSampler:
             self.batch_size = batches.batch_size
             is_iterable = isinstance(loader.dataset, IterableDataset)
-            try:
+            with contextlib.suppress(TypeError):
                 size = len(loader.dataset if is_iterable else batches.sampler)  # type: ignore[arg-type]
-            except TypeError:
-                return
-            self.size = size - size % self.batch_size if batches.drop_last else size
+                self.size = size - size % self.batch_size if batches.drop_last else size
 
     def setup(self, device: torch.device, seed: int) -> None:
-        # Left with no generator, a DataLoader and its sampler draw from the global one.
-        def seeded(sampler: Any) -> Any:
-            if type(sampler) is BatchSampler:
-                return _with(sampler, sampler=seeded(sampler.sampler))
-            if getattr(sampler, "generator", True) is None:
-                return _with(sampler, generator=_generator(seed, "order"))
-            return sampler
-
-        loader, self._seed = self.given, seed
-        self._seeder = loader.generator or _generator(seed, "workers")
-        self._sampler, self._batch_sampler = seeded(loader.sampler), seeded(loader.batch_sampler)
-        self._unused, self._kept, self._sampled = None, {}, 0
-        if self._has_lists():
-            with contextlib.suppress(Exception):  # It is then served as any other iterable is.
-                self._unused = self._copied((self._seeder, self._sampler, self._batch_sampler))
-        if self.can_repeat and self.batch_seed is not None:
-            first, again = (sampled(self._copied(self._unused)[2], 0, _PROBED) for _ in range(2))
-            if ascii(first) != ascii(again):
+        super().setup(device, seed)
+        self._kept: dict[int, SampledIndices] = {}
+        self._in_use: set[int] = set()
+        with contextlib.suppress(Exception):  # Its sampler is then run afresh for each pass.
+            if not isinstance(self.given.dataset, IterableDataset) and len(self.given):
+                self._unused = _copied(self._own)
+        if self._unused is not None and self.batch_seed is not None:
+            probes = (sampled(_copied(self._unused)._index_sampler, 0) for _ in range(2))
+            if len({ascii(list(itertools.islice(lists, _PROBED))) for lists in probes}) > 1:
                 raise UsageError(
                     "The DataLoader's sampler draws random numbers that the stream's seed cannot "
                     "fix, so trainers would get different orders. Give the sampler a seeded "
                     "generator of its own, or leave seed out."
                 )
-        self._loaders = _Loaders(self._copy)
 
     @property
     def can_repeat(self) -> bool:
         """Whether an epoch is a bounded number of index lists, which can be had again."""
-        return self._unused is not None
+        return bool(self._unused is not None and self.given._auto_collation and self.given.in_order)
 
     def keep_epochs(self, epochs: set[int]) -> None:
         """If it `can_repeat`: keep these epochs' lists, in case its sampler does not."""
@@ -343,73 +314,34 @@ class OrderedLoader(Adapter):
         """Of a kept epoch's first index lists."""
         return self._kept[epoch].checksum(count)
 
-    def batches(self, epoch: int, first: int = 0) -> Iterable[Any]:
-        is_new, seed = epoch not in self._kept, self.batch_seed
-        if self.can_repeat and is_new:
-            self._sample_up_to(epoch)
-        numbers = itertools.count(first)
-        seeds = () if seed is None else (derive_seed(seed, epoch, number) for number in numbers)
-        with self._loaders.borrow(epoch) as loader:
-            if not self.can_repeat:
-                loader.generator = self._seeder
-                if seed is not None and loader.num_workers:
-                    loader.generator = _generator(seed, f"workers {epoch}")
-                yield from self._loaders.batches(loader, epoch, None, seeds)
-                return
-            loader.generator = self._seeder if is_new else _generator(self._seed, f"again {epoch}")
-            kept = self._kept.setdefault(epoch, SampledIndices())
+    def batches(self, epoch: int, first: int = 0) -> Iterator[Any]:
+        if epoch not in self._kept or epoch not in self._seeds:
+            self._begin(epoch)
+        else:
+            self._tell(epoch)
+        lists = self._kept[epoch].read(first) if self._kept else self._sample(epoch)
+        yield from self._load(epoch, zip(lists, itertools.count(first)))
 
-            def requests() -> Iterator[Any]:  # A DataLoader may call it twice as it begins.
-                kept.rest = self._sample(epoch) if is_new else kept.rest
-                return kept.read(first)
-
-            yield from self._loaders.batches(loader, epoch, requests, seeds)
-
-    def close(self) -> None:
-        self._loaders.close()
-
-    def _has_lists(self) -> bool:
-        loader = self.given
-        if isinstance(loader.dataset, IterableDataset) or not getattr(loader, "in_order", True):
-            return False
-        try:
-            return loader.batch_sampler is not None and len(loader) > 0
-        except (TypeError, NotImplementedError):
-            return False
-
-    def _sample_up_to(self, epoch: int) -> None:
+    def _begin(self, epoch: int) -> None:
         """Run the sampler through the epochs before, since each may advance its generator."""
         for indices in self._kept.values():
             indices.wind_to(2 * len(self.given))  # The sampler is about to start again.
         self._kept = {e: kept for e, kept in self._kept.items() if e in self._in_use}
-        if any(map(has_set_epoch, wrapped_parts(self._batch_sampler, set()))):
-            return
-        if epoch < self._sampled:
-            self._seeder, self._sampler, self._batch_sampler = self._copied(self._unused)
-            self._sampled = 0
-        for passed in range(self._sampled, epoch):
-            # As a DataLoader draws its workers' seed, maybe from the sampler's own generator.
-            if not (passed and self.given.persistent_workers):
-                torch.empty((), dtype=torch.int64).random_(generator=self._seeder)
-            deque(itertools.islice(self._sample(passed), 2 * len(self.given)), maxlen=0)
-        self._sampled = epoch + 1
+        is_told = any(map(has_set_epoch, wrapped_parts(self._own._index_sampler, set())))
+        if self._unused is not None and not is_told:
+            if epoch < self._drawn:
+                self._rewind()
+            for passed in range(self._drawn, epoch):
+                self._draw_seed(passed)
+                deque(itertools.islice(self._sample(passed), 2 * len(self.given)), maxlen=0)
+        self._tell(epoch)
+        self._draw_seed(epoch)
+        if self._unused is not None:
+            self._kept[epoch] = SampledIndices(self._sample(epoch))
 
     def _sample(self, epoch: int) -> Iterator[Any]:
-        """It is run no sooner than a DataLoader would, which may make an iterator and drop it."""
         if self.batch_seed is None:
-            yield from self._batch_sampler
+            yield from self._own._index_sampler
         else:
             seed = derive_seed(self.batch_seed, "sampler", epoch)
-            yield from sampled(self._batch_sampler, seed, 2 * len(self.given))
-
-    def _copied(self, samplers: Any) -> Any:
-        return copy.deepcopy(samplers, {id(self.given.dataset): self.given.dataset})
-
-    def _copy(self) -> Any:
-        loader = _own(
-            self.given, self.batch_seed, sampler=self._sampler, batch_sampler=self._batch_sampler
-        )
-        if self.can_repeat:
-            return _with(loader, batch_sampler=Feed(self._batch_sampler))
-        # A worker that lived on would carry its random numbers from one epoch into the next.
-        return loader if self.batch_seed is None else _with(loader, persistent_workers=False)
+            yield from sampled(self._own._index_sampler, seed)

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import OwnGenerators, Stage, describe
+from gensocket.kit import OwnGenerators, Stage, Workers, describe
 from gensocket.producer import Producer
 from gensocket.producers._cache.key import built_in, line_of
-from gensocket.producers._dataset.workers import Workers
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 

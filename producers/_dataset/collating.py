@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
-from gensocket import PerSample
-from gensocket.kit import leaves
+from gensocket import PerSample, kit
 
 _NUMBERS = ("int", "uint", "float", "bool")
 _SEEN_ROWS = 100_000
@@ -36,7 +34,7 @@ def collate(cells: list[Any], kinds: Mapping[str, str] | None = None) -> Any:
     """As `default_collate`, but the values of dicts keep a row for each sample."""
     first = next((cell for cell in cells if cell is not None), None)
     if not isinstance(first, MutableMapping):
-        return default_collate(cells)
+        return kit.collate(cells)
     batch = copy.copy(first)
     for name in first:
         column = [None if cell is None else cell[name] for cell in cells]
@@ -58,9 +56,9 @@ def _column(cells: list[Any], stated: str) -> Any:
     rows: list[Any] = [
         [] if cell is None and kind in ("list", "ragged") else cell for cell in cells
     ]
-    starts = leaves([row[:1] for row in filled])
+    starts = kit.leaves([row[:1] for row in filled])
     if any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in starts):
-        return default_collate(cells)  # A sample's views, each of which is stacked.
+        return kit.collate(cells)  # A sample's views, each of which is stacked.
     if stated != "ragged":
         with contextlib.suppress(TypeError, ValueError):  # Texts, or rows of unequal length.
             return torch.from_numpy(np.array(rows))

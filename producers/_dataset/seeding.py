@@ -1,8 +1,6 @@
 """Seeding the global Python, NumPy and torch generators, quickly enough to do it per sample."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -27,15 +25,3 @@ def seed_globals(*parts: int | str) -> None:
     _fields[0] = seed
     _fields[3 : 3 + _WORDS] = np.frombuffer(random.randbytes(4 * _WORDS), np.uint32)
     torch.default_generator.set_state(_state)
-
-
-@contextmanager
-def globals_restored() -> Iterator[None]:
-    """Leave the three generators as they were found."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)

@@ -1,7 +1,8 @@
 """A user's DataLoader, whose workers the server lets collate into reused memory."""
 
 import multiprocessing
-import os
+import random
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from processes import eventually
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from gensocket import Consumer, ProducerError, Server
-from gensocket._source import collate
+from gensocket.kit import as_producer, epoch_batches
 
 WIDTH = 2**17
 
@@ -31,14 +32,6 @@ class Large(Dataset):
             "small": torch.tensor([index]),
             "name": f"sample {index}",
         }
-
-
-class WithPid(Dataset):
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        return torch.zeros(WIDTH), os.getpid()
 
 
 class Uneven(IterableDataset):
@@ -76,26 +69,61 @@ def test_batches_are_the_loaders_own(dataset, options):
 
 
 @pytest.mark.parametrize("prefetch", [1, 3])
-def test_memory_is_reused_but_not_under_the_batch_in_hand(prefetch):
+@pytest.mark.parametrize("kept_every", [1, 5, 99])
+def test_memory_is_reused_but_not_under_a_batch_that_is_kept(prefetch, kept_every):
+    direct, kept, addresses = list(DataLoader(Large(), 4)), [], set()
     loader = DataLoader(Large(), 4, num_workers=2, prefetch_factor=prefetch)
-    collate.reuse_memory(loader)
-    collated, stack = multiprocessing.Value("i"), loader.collate_fn
+    with closing(as_producer(loader)) as producer:
+        producer.setup(torch.device("cpu"), 0)
+        for number, batch in enumerate(epoch_batches(producer, 0, 0)):
+            addresses.add(batch["pair"][0].data_ptr())
+            kept += [batch["pair"][1][:, 7:]] * (number % kept_every == 0)
+    expected = [batch["pair"][1][:, 7:] for batch in direct[::kept_every]]
+    torch.testing.assert_close(kept, expected, rtol=0, atol=0)
+    assert kept_every < 99 or len(addresses) <= 2 * (prefetch + 2) + 1
 
-    class Counting(type(stack)):
-        def __call__(self, samples):
-            batch = super().__call__(samples)
-            with collated.get_lock():
-                collated.value += 1
-            return batch
 
-    stack.__class__ = Counting
-    direct, addresses = iter(DataLoader(Large(), 4)), set()
-    for number, batch in enumerate(collate.batches(loader)):
-        ahead = min(16, number + 1 + 2 * prefetch)
-        eventually(lambda ahead=ahead: collated.value == ahead, "the workers to read ahead")
-        assert_same([dict(batch)], [next(direct)])
-        addresses.add(batch["pair"][0].data_ptr())
-    assert len(addresses) == 2 * (prefetch + 1)
+class Draws(Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        info = torch.utils.data.get_worker_info()
+        about = info.id, info.num_workers, info.seed, info.dataset.offset
+        image = torch.rand(3, 2, 3).permute(2, 0, 1)
+        return index, random.random(), np.random.rand(), image, *about
+
+
+def set_offset(worker):
+    torch.utils.data.get_worker_info().dataset.offset = worker + random.random()
+
+
+def transposed(samples):
+    return [column.transpose(0, -1) for column in default_collate(samples)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "batch_size": None},
+        {"sampler": [3, 1, 2, 5, 0], "persistent_workers": True},
+        {"collate_fn": transposed},
+    ],
+    ids=["shuffled", "unbatched", "sampler", "collate"],
+)
+def test_a_worker_is_as_one_of_torchs(options):
+    def loader():
+        generator = torch.Generator().manual_seed(3)
+        given = {"batch_size": 2, "num_workers": 2, "worker_init_fn": set_offset, **options}
+        return DataLoader(Draws(), generator=generator, **given)
+
+    direct = loader()
+    with closing(as_producer(loader())) as producer:
+        producer.setup(torch.device("cpu"), 0)
+        for epoch in range(2):
+            served = list(epoch_batches(producer, 0, epoch))
+            torch.testing.assert_close(served, list(direct), rtol=0, atol=0, check_stride=True)
 
 
 def test_samples_of_unequal_size_get_torchs_error_and_the_workers_end():
@@ -106,17 +134,11 @@ def test_samples_of_unequal_size_get_torchs_error_and_the_workers_end():
     assert set(multiprocessing.active_children()) <= before
 
 
-def files_left_by_workers_that_share_by_name():
-    torch.multiprocessing.set_sharing_strategy("file_system")
-    loader = DataLoader(WithPid(), 4, num_workers=2)
-    with Server(loader, epochs=2), Consumer() as consumer:
-        pids = {pid for _ in range(2) for _, pids in consumer for pid in pids.tolist()}
-    files = [file for pid in pids for file in Path("/dev/shm").glob(f"torch_{pid}_*")]
-    return len(pids), [file.name for file in files if file.stat().st_size >= WIDTH]
-
-
-def test_the_file_system_strategy_leaks_nothing(processes):
-    assert processes.call(files_left_by_workers_that_share_by_name).receive() == (4, [])
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)])
+def test_no_worker_uses_dev_shm(monkeypatch, collate_fn):
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
+    with Server(DataLoader(Large(), 4, num_workers=1, collate_fn=collate_fn)), Consumer() as loader:
+        assert_same(loader, DataLoader(Large(), 4))
 
 
 def test_no_buffer_outlives_the_server():

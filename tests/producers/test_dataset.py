@@ -21,6 +21,7 @@ from gensocket import GensocketError
 from gensocket._base.errors import UsageError
 from gensocket._batch.compare import difference
 from gensocket._cli.hydra_app import build
+from gensocket._source.draws import GLOBAL, restored
 from gensocket.kit import epoch_batches
 from gensocket.producers._dataset import seeding
 from gensocket.producers.dataset import DatasetProducer
@@ -94,7 +95,7 @@ def test_batches_depend_on_the_seed_alone(dataset):
 def test_seeds_that_share_32_bits_give_torch_different_streams(monkeypatch):
     monkeypatch.setattr(seeding, "derive_seed", lambda seed: seed)
     found = []
-    with seeding.globals_restored():
+    with restored(GLOBAL):
         for seed in (5, 5 + 2**32, 5):
             seeding.seed_globals(seed)
             assert torch.initial_seed() == seed

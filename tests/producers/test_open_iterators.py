@@ -161,7 +161,7 @@ def test_folders(media, kind, num_workers):
 
 @pytest.mark.parametrize(
     ("is_folder", "num_workers", "ahead"),
-    [(True, 0, 0), (True, 2, 1), (False, 0, 0), (False, 2, 3)],
+    [(True, 0, 0), (True, 2, 1), (False, 0, 0), (False, 2, 4)],
 )
 def test_requests_are_drawn_only_to_keep_workers_busy(media, is_folder, num_workers, ahead):
     folder = ImageFolder(root=media, resolution=8, batch_size=2, num_workers=num_workers)

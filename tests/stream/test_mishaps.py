@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -136,22 +137,15 @@ def test_a_slow_producer_is_not_called_suspended(monkeypatch, caplog):
     assert "suspended" not in caplog.text
 
 
-class TooBig:
-    def __reduce__(self):
-        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1_2_3>")
+def test_a_batch_that_a_worker_cannot_send_is_an_error():
+    source = DataLoader(range(4), 2, num_workers=1, collate_fn=lambda rows: (row for row in rows))
+    with Server(source), Consumer() as loader, pytest.raises(ProducerError, match="plain data"):
+        list(loader)
 
 
-@pytest.mark.parametrize(
-    ("collate", "fix"),
-    [
-        (lambda rows: TooBig(), "--shm-size"),
-        (lambda rows: TooBig().__reduce__(), "--shm-size"),
-        (lambda rows: (row for row in rows), "tensors and plain data"),
-    ],
-)
-def test_a_batch_that_a_worker_cannot_send_is_an_error(collate, fix):
-    source = DataLoader(range(4), 2, num_workers=1, collate_fn=collate)
-    with Server(source), Consumer() as loader, pytest.raises(ProducerError, match=fix):
+def test_a_loaders_timeout_holds():
+    source = DataLoader(range(4), num_workers=1, collate_fn=lambda _: time.sleep(2), timeout=0.1)
+    with Server(source), Consumer() as loader, pytest.raises(ProducerError, match="timed out"):
         list(loader)
 
 
