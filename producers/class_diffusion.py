@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError, checks
-from gensocket.producers._diffusion.base import DiffusionBase, Varied, check_guidance
+from gensocket.producers._diffusion.base import Varied, check_guidance
 from gensocket.producers._diffusion.classes import (
     Weights,
     check_names,
@@ -15,18 +15,20 @@ from gensocket.producers._diffusion.classes import (
     class_shares,
     draw,
 )
+from gensocket.producers._diffusion.hardness import Steerable
 from gensocket.producers._diffusion.noise import uniforms
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
+from gensocket.producers._learner import with_latest
 
 __all__ = ["ClassDiffusion"]
 
 _DIT_GUIDANCE = 4.0  # As in DiT's own pipeline.
 
 
-class ClassDiffusion(DiffusionBase):
+class ClassDiffusion(Steerable):
     """Batches of `image`, `label`, `prompt` and `index` from a DiT or a class-conditional UNet.
 
-    `conf/producer/class_diffusion.yaml` describes the arguments. `common` are `DiffusionBase`'s.
+    `conf/producer/class_diffusion.yaml` describes the arguments. `common` are `Steerable`'s.
     """
 
     def __init__(
@@ -37,7 +39,6 @@ class ClassDiffusion(DiffusionBase):
         class_weights: Weights | None = None,
         guidance: float | None = None,
         null_label: int | None = None,
-        latents: bool = False,
         **common: Any,
     ) -> None:
         super().__init__(model=model, **common)
@@ -48,7 +49,6 @@ class ClassDiffusion(DiffusionBase):
         self._null_label = (
             None if null_label is None else checks.whole("null_label", null_label, least=0)
         )
-        self._latents = checks.flag("latents", latents)
 
     def setup(self, device: torch.device, seed: int) -> None:
         pipeline = self._load(device, seed)
@@ -64,11 +64,15 @@ class ClassDiffusion(DiffusionBase):
         self._embeddings = np.array([number for number in range(count) if number != null_label])
         self._classes = self._names(pipeline)
         self._shares = class_shares(self._weights, self._classes)
+        self._steer(pipeline)
         self._sampler = self._build_sampler(
             pipeline, labelled=True, guidance=guidance, null_label=null_label or 0
         )
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        return with_latest(self.learner, lambda: self._batch(indices))
+
+    def _batch(self, indices: list[int]) -> dict[str, Any]:
         labels = self._draw(indices)
         return {
             **self._sampled(indices, self._latents),

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
+from gensocket.producers._learner import learner_of
 from gensocket.producers._stages.buffer import Buffer
-from gensocket.producers._stages.common import is_endless
-from gensocket.producers._stages.scores import scored
+from gensocket.producers._stages.common import epoch_samples, is_endless
+from gensocket.producers._stages.scores import learner_score, scored, with_scores
 
 __all__ = ["Select"]
 
@@ -32,6 +34,7 @@ class Select(Producer):
 
     They keep their order, and gain the field `key`. Only an epoch's last batch can be short. It is
     sequential, because a batch depends on what was dropped before it.
+    With a `learner`, one version of its weights scores all of a batch, and nothing beyond it.
     `conf/producer/select.yaml` describes the arguments.
     """
 
@@ -39,7 +42,7 @@ class Select(Producer):
         self,
         *,
         source: Any,
-        score: str | Callable[[Any], Any] = "confidence",
+        score: str | Callable[..., Any] | None = None,
         model: str | os.PathLike[str] | Callable[..., Any] | None = None,
         field: str | int = "image",
         labels: str = "by_name",
@@ -49,10 +52,24 @@ class Select(Producer):
         patience: int = 1000,
         key: str = "score",
         batch_size: int | None = None,
+        learner: Any = None,
+        max_staleness: int | None = None,
     ) -> None:
         if (keep is None) == (threshold is None):
             raise UsageError("Set either keep, a share such as 0.25, or threshold, a score.")
-        self.source = scored(source, score, model, field, labels, key)
+        self.learner = learner_of(learner, max_staleness)
+        if self.learner is None:
+            score = "confidence" if score is None else score
+            self.source: Producer = scored(source, score, model, field, labels, key)
+        elif (model, capacity) != (None, None):
+            raise UsageError("A learner scores one batch at a time. Leave model and capacity null.")
+        else:
+            if not callable(score):
+                score = checks.one_of(
+                    "With a learner, score", score or "entropy", "loss", "entropy"
+                )
+            self.source = kit.as_producer(source, "source")
+            self._score = partial(learner_score, score, field)
         self._keep = Fraction(0)
         if keep is not None:
             self._keep = Fraction(str(checks.number("keep", keep, above=0, most=1)))
@@ -63,7 +80,9 @@ class Select(Producer):
         self._judged = self._kept = 0
 
     def setup(self, device: torch.device, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._device = seed, device
+        if self.learner:
+            self.learner.setup(device)
         self.source.setup(device, seed)
         self.batch_size = self.batch_size or self.source.batch_size
         self.endless = is_endless(self.source)
@@ -74,7 +93,13 @@ class Select(Producer):
     def batches(self, epoch: int) -> Iterator[Any]:
         buffer, ready = Buffer(self._ranked + self.batch_size, "Select"), list[int]()
         choose = self._best if self._keep else self._over_threshold
-        with kit.opened(self._arrivals(buffer, epoch)) as arrivals:
+
+        def room(seen: int) -> int:
+            """How many more samples may be judged before the next batch can be full."""
+            return self._group_end(seen) - seen if self._keep else self.batch_size - len(ready)
+
+        with kit.opened(self._arrivals(epoch, room)) as arrivals:
+            self._follow()
             for judged, kept in choose(arrivals, buffer):
                 self._judged, self._kept = self._judged + judged, self._kept + len(kept)
                 ready += kept
@@ -82,6 +107,7 @@ class Select(Producer):
                     rows, ready = ready[: self.batch_size], ready[self.batch_size :]
                     yield buffer.take(rows).batch()
                     buffer.remove(rows)
+                    self._follow()
         if ready:
             yield buffer.take(ready).batch()
 
@@ -91,25 +117,44 @@ class Select(Producer):
     def close(self) -> None:
         self.source.close()
 
-    def _arrivals(self, buffer: Buffer, epoch: int) -> Arrivals:
-        splitter, stated = kit.splitter_for(self.source), kit.stated_batch_size(self.source)
+    def _follow(self) -> None:
+        if self.learner:
+            self.learner.latest()
+
+    def _group_end(self, judged: int) -> int:
+        """Where the group that is ranked next ends. With a learner, it fills exactly one batch."""
+        if self.learner is None:
+            return judged + self._ranked
+        group = self.batch_size / self._keep
+        return math.floor(math.ceil((judged + 1) / group) * group)
+
+    def _arrivals(self, epoch: int, room: Callable[[int], int]) -> Arrivals:
         seen = empty = 0
-        with kit.opened(kit.epoch_batches(self.source, self._seed, epoch)) as batches:
-            for batch in batches:
-                samples = splitter.split(batch, stated)
-                column = batch[-1 if isinstance(batch, list | tuple) else self._key]
-                scores = column.numpy(force=True)
-                if np.isnan(scores).any():
-                    raise UsageError(
-                        f"Sample {seen + np.isnan(scores).argmax()} of epoch {epoch} has a score "
-                        "of NaN. Give a sample that should not be kept the score -inf."
-                    )
-                seen, empty = seen + samples.count, 0 if samples.count else empty + 1
+        with kit.opened(epoch_samples(self.source, self._seed, epoch)) as batches:
+            for rest in batches:
+                empty, end = 0 if rest.count else empty + 1, seen + rest.count
                 if empty >= self._patience:
                     raise UsageError(f"The source skipped every sample of {empty:,} batches.")
-                if samples.count:
-                    buffer.spare = max(buffer.spare, samples.count)
+                while seen < end:
+                    samples = rest
+                    if self.learner:  # The rest waits unscored, for newer weights.
+                        samples = self._by_learner(rest.take(slice(room(seen))), self.learner)
+                        rest = rest.take(slice(samples.count, None))
+                    batch = samples.batch()
+                    column = batch[-1 if isinstance(batch, list | tuple) else self._key]
+                    scores = column.numpy(force=True)
+                    if np.isnan(scores).any():
+                        raise UsageError(
+                            f"Sample {seen + np.isnan(scores).argmax()} of epoch {epoch} has a "
+                            "score of NaN. Give a sample that should not be kept the score -inf."
+                        )
+                    seen += samples.count
                     yield samples, scores
+
+    def _by_learner(self, samples: Samples, learner: kit.Learner) -> Samples:
+        score = partial(self._score, learner.module, self._device)
+        batch = with_scores(learner.stamp(samples.batch()), score, self._key, samples.count)
+        return kit.splitter_for(self.source).split(batch, samples.count)
 
     def _best(self, arrivals: Arrivals, buffer: Buffer) -> Iterator[tuple[int, list[int]]]:
         """For each group that is ranked: its size, and the buffer's rows to serve."""
@@ -119,7 +164,7 @@ class Select(Producer):
             for samples, more in itertools.chain([first], arrivals):
                 rows += buffer.add(samples)
                 scores += more.tolist()
-                if len(rows) >= self._ranked:
+                if judged + len(rows) >= self._group_end(judged):
                     break
             count = math.ceil(self._keep * (judged + len(rows))) - math.ceil(self._keep * judged)
             judged += len(rows)
@@ -142,7 +187,7 @@ class Select(Producer):
                 gap, best = gap + samples.count, max(best, scores.max())
             if gap >= max(self._patience, kept and _RARE_GAP * (judged - gap) / kept):
                 break
-            yield samples.count, list(buffer.add(samples, places)) if len(places) else []
+            yield samples.count, list(buffer.add(samples, places))
         else:
             if kept or not judged:
                 return

@@ -1,8 +1,10 @@
 """Images from prompts, with Stable Diffusion and its kin."""
 
 import contextlib
+import functools
 import logging
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +12,10 @@ import torch
 
 from gensocket.kit import UsageError, checks, require
 from gensocket.producers._diffusion import families
-from gensocket.producers._diffusion.base import DiffusionBase, Varied, check_guidance
+from gensocket.producers._diffusion.base import Varied, check_guidance
 from gensocket.producers._diffusion.classes import Weights, check_names, check_weights
 from gensocket.producers._diffusion.guidance import distilled_defaults, guidance_options
+from gensocket.producers._diffusion.hardness import Steerable
 from gensocket.producers._diffusion.lora import check_lora, find_lora, merge_lora
 from gensocket.producers._diffusion.noise import Float32Noise, noise_depends_on
 from gensocket.producers._diffusion.parts import denoiser_of
@@ -25,6 +28,7 @@ from gensocket.producers._diffusion.prompts import (
     from_templates,
 )
 from gensocket.producers._files.text import check_encoding
+from gensocket.producers._learner import with_latest
 from gensocket.producers._tensors import upload
 
 __all__ = ["TextToImage"]
@@ -35,14 +39,16 @@ log = logging.getLogger(__name__)
 _BLANKED = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 # Trainers would wait for ever on a stream whose every image is blanked.
 _LONGEST_STREAK = 100
+# Their schedulers step on latents that `decoded` can read.
+_STEERED = re.compile(r"(StableDiffusion(3|XL)?|LatentConsistencyModel)Pipeline")
 
 
-class TextToImage(DiffusionBase):
+class TextToImage(Steerable):
     """Batches of `image`, `prompt`, `index` and, where prompts have classes, `label`.
 
     An image that the pipeline's safety checker blanks is left out of its batch, and counted in
     `info()["skipped"]`. `conf/producer/text_to_image.yaml` describes the arguments.
-    `common` are `DiffusionBase`'s.
+    `common` are `Steerable`'s.
     """
 
     def __init__(
@@ -59,7 +65,6 @@ class TextToImage(DiffusionBase):
         negative_prompt: str | None = None,
         guidance: float | None = None,
         resolution: int | None = None,
-        latents: bool = False,
         scheduler: str = "checkpoint",
         lora: str | os.PathLike[str] | None = None,
         lora_scale: float = 1.0,
@@ -71,7 +76,6 @@ class TextToImage(DiffusionBase):
         check_weights(class_weights)
         self._weights = class_weights
         self._classes = check_names(classes)
-        self._latents = checks.flag("latents", latents)
         self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
         self._encoding = check_encoding(encoding)
         self._prompts = Prompts([], [], [])
@@ -106,6 +110,12 @@ class TextToImage(DiffusionBase):
         lora = None if self._lora is None else find_lora(self._lora)
         pipeline = self._load(device, seed)
         families.check_pipeline(pipeline, self._name, self._latents)
+        if self._hardness and not _STEERED.fullmatch(type(pipeline).__name__):
+            raise UsageError(
+                f"hardness cannot steer a {type(pipeline).__name__}, only Stable Diffusion (1 to "
+                "3, or XL) and LCM. Give the learner to producer=select, around this one."
+            )
+        self._steer(pipeline)
         if self._latents and getattr(pipeline, "safety_checker", None) is not None:
             log.warning("The safety checker sees only pixels, so latents are served unchecked.")
         names = [name for name in (self._name, self._lora) if name]
@@ -139,6 +149,9 @@ class TextToImage(DiffusionBase):
         self._pipeline = pipeline
 
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
+        return with_latest(self.learner, lambda: self._batch(indices))
+
+    def _batch(self, indices: list[int]) -> dict[str, Any]:
         chosen, views = self._order.choose(indices), self._views or 1
         prompts = [self._prompts.texts[number] for number in chosen]
         each = [prompt for prompt in prompts for _ in range(views)]
@@ -201,7 +214,11 @@ class TextToImage(DiffusionBase):
             options["image"] = images
             if "height" in families.arguments_of(self._pipeline):
                 options["height"], options["width"] = images.shape[2:]
-        families.seed_steps(self._pipeline.scheduler, generators)
+        scheduler = self._pipeline.scheduler
+        vars(scheduler).pop("step", None)  # The last call's.
+        families.seed_steps(scheduler, generators)
+        if self._push:
+            _push_steps(scheduler, self._push)
         with torch.inference_mode(), self._draws or contextlib.nullcontext():
             return self._pipeline(prompt=prompts, generator=generators, **options)
 
@@ -222,3 +239,14 @@ class TextToImage(DiffusionBase):
                 "or raise steps or resolution: it also mistakes unfinished images."
             )
         return kept
+
+
+def _push_steps(scheduler: Any, push: Any) -> None:
+    """Pipelines have their own loops, but each hands the guided output to its scheduler."""
+    step, scale = scheduler.step, getattr(scheduler, "scale_model_input", lambda sample, _: sample)
+
+    @functools.wraps(step)  # They look up which arguments it takes.
+    def pushed(output: Any, time: Any, sample: Any, **options: Any) -> Any:
+        return step(push(output, time, scale(sample, time)), time, sample, **options)
+
+    scheduler.step = pushed

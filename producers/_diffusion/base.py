@@ -54,6 +54,7 @@ class DiffusionBase(Producer):
     _taken_over: Any = None
     _strength = 0.0
     """Both are set by `setup_to_vary`."""
+    _push: Any = None
 
     def __init__(
         self,
@@ -173,6 +174,7 @@ class DiffusionBase(Producer):
             guidance=guidance,
             null_label=null_label,
             first=steps - int(steps * self._strength) if self._strength else None,
+            push=self._push,
         )
         if self._graphs and self._device.type == "cuda":
             sampler.capture(self.batch_size * (self._views or 1), labelled)

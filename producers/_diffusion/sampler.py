@@ -1,7 +1,7 @@
 """The denoising loop, for UNets and DiTs with or without labels."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Sampler:
     It follows `table`, or else the table of the pipeline's scheduler, or else that scheduler.
     Only the network runs in half precision. The solver's state stays float32, because it takes
     small differences of large numbers. With `first` it starts at that step, from images.
+    `push` changes each of the network's outputs, and runs outside any CUDA graph.
     """
 
     def __init__(
@@ -36,13 +37,14 @@ class Sampler:
         guidance: float = 1.0,
         null_label: int = 0,
         first: int | None = None,
+        push: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.scheduler = pipeline.scheduler
         self.model = denoiser_of(pipeline)
         self._decoder = decoder_of(pipeline)
         self._steps, self._first, self._compiles = steps, first, compile
         self.guidance = guidance
-        self._null_label = null_label
+        self._null_label, self._push = null_label, push
         self._device, self._weight = self.model.device, next(self.model.parameters())
         self._shape = sample_shape(pipeline)
         # DDPM's scheduler uses a learned variance; the others take only the noise channels.
@@ -72,7 +74,7 @@ class Sampler:
             keep_channels_last(self.model)
         states = torch.zeros(batch_size, *self._shape, device=self._device)
         labels = [states.new_zeros(batch_size, dtype=torch.int64)] * labelled
-        if self._solver and len(self._solver.times) <= _MOST_STEPS_IN_A_GRAPH:
+        if self._solver and len(self._solver.times) <= _MOST_STEPS_IN_A_GRAPH and not self._push:
             self._replay = graphed(self._solve, [states, *labels])
         else:
             self.scheduler.set_timesteps(self._steps)
@@ -113,18 +115,18 @@ class Sampler:
 
     @torch.inference_mode()
     def decode(self, sample: torch.Tensor) -> torch.Tensor:
-        """Float32 images in about [0, 1]."""
-        if self._decoder is not None:
-            latents = sample / self._decoder.config.scaling_factor
-            sample = self._decoder.decode(latents.to(self._decoder.dtype)).sample.float()
-        return sample / 2 + 0.5
+        return decoded(self._decoder, sample)
 
     def _solve(self, noise: torch.Tensor, *labels: torch.Tensor) -> torch.Tensor:
         assert self._solver is not None
         return self._solver(self._given(labels), noise)
 
     def _given(self, labels: Sequence[torch.Tensor]) -> Network:
-        return lambda states, times: self.network(states, times, *labels)
+        def network(states: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+            output = self.network(states, times, *labels)
+            return self._push(output, times, states) if self._push else output
+
+        return network
 
     def predict(
         self, sample: torch.Tensor, times: torch.Tensor, labels: torch.Tensor | None = None
@@ -144,6 +146,14 @@ class Sampler:
             noise = torch.lerp(free[:, :channels], output[:, :channels], self.guidance)
             output = torch.cat([noise, output[:, channels:]], dim=1)
         return (output if self._keeps_variance else output[:, :channels]).contiguous()
+
+
+def decoded(decoder: Any, sample: torch.Tensor, shift: float = 0) -> torch.Tensor:
+    """Float32 images in about [0, 1]."""
+    if decoder is not None:
+        latents = sample / decoder.config.scaling_factor + shift
+        sample = decoder.decode(latents.to(decoder.dtype)).sample.float()
+    return sample / 2 + 0.5
 
 
 def _compiled(network: Network) -> Network:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from gensocket.kit import Stage, UsageError, copy_batch, splitter_for
+from gensocket.kit import Stage, UsageError, copy_batch, map_leaves, splitter_for
 from gensocket.producers._encode.request import MAIN
+from gensocket.producers._learner import entropy, logits_of
 from gensocket.producers._stages.common import field_of, with_field
-from gensocket.producers._stages.model_labels import ModelLabels
+from gensocket.producers._stages.model_labels import ModelLabels, labels_of
 from gensocket.producers._tensors import upload
 from gensocket.producers.encode import Encode
 
@@ -29,21 +31,12 @@ def scored(source: Any, score: Any, model: Any, field: Any, labels: str, key: st
 
 
 class Score(Stage):
-    """The function gets a copy of the batch, so that it cannot change what is served."""
-
     def __init__(self, source: Any, function: Callable[[Any], Any], key: str) -> None:
         super().__init__(source)
         self._function, self._key = function, key
 
     def transform(self, batch: Any) -> Any:
-        count = splitter_for(self.source).count(batch)
-        with torch.no_grad():
-            scores = self._function(copy_batch(batch)) if count else []
-        try:
-            scores = torch.as_tensor(scores, dtype=torch.float32)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"score must return a number for each sample: {error}.") from None
-        return _with_scores(batch, self._key, scores, count)
+        return with_scores(batch, self._function, self._key, splitter_for(self.source).count(batch))
 
 
 class ModelScore(Encode):
@@ -79,6 +72,51 @@ class ModelScore(Encode):
 
     def info(self) -> dict[str, Any]:
         return self.source.info()  # No `encoders`: a reader would take the score for logits.
+
+
+def learner_score(score: Any, field: Any, learner: Any, device: torch.device, batch: Any) -> Any:
+    """A function's score, or a classifier's loss or entropy, or a language model's mean of them."""
+    batch = map_leaves(lambda one: upload(one, device) if torch.is_tensor(one) else one, batch)
+    if callable(score):
+        return score(batch, learner)
+    if field == "image" and field not in batch and "input_ids" in batch:
+        field = "input_ids"
+    inputs = field_of(batch, field)
+    masks = {key: batch[key] for key in ["attention_mask"] if key in batch and field == "input_ids"}
+    logits = logits_of(learner, inputs, **masks)
+    if logits.ndim == 2:
+        if score == "entropy":
+            return entropy(logits.float())
+        labels = upload(
+            labels_of({"label": batch.get("labels"), **batch}, logits.shape[1]), device, torch.int64
+        )
+        return cross_entropy(logits.float(), labels, reduction="none")
+    if logits.shape[:-1] != inputs.shape or not getattr(learner, "can_generate", lambda: True)():
+        raise UsageError(
+            f"score={score} is for a classifier or a causal language model. For this learner, set "
+            "score to a function of the batch and the learner."
+        )
+    real = masks.get("attention_mask", torch.ones_like(inputs)).bool()
+    targets = batch.get("labels", inputs)[:, 1:].long()
+    counted = real[:, :-1] & real[:, 1:] & (targets >= 0)
+    each = [  # Row by row, since a batch's logits in float32 can take gigabytes.
+        entropy(row.float())
+        if score == "entropy"
+        else cross_entropy(row.float(), ids, reduction="none")
+        for row, ids in zip(logits[:, :-1], targets.clamp(min=0), strict=True)
+    ]
+    return torch.stack(each).where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)
+
+
+def with_scores(batch: Any, function: Callable[[Any], Any], key: str, count: int) -> Any:
+    """The function gets a copy of the batch, so that it cannot change what is served."""
+    with torch.no_grad():
+        scores = function(copy_batch(batch)) if count else []
+    try:
+        scores = torch.as_tensor(scores, dtype=torch.float32)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"score must return a number for each sample: {error}.") from None
+    return _with_scores(batch, key, scores, count)
 
 
 def _with_scores(batch: Any, key: str, scores: Tensor, count: int) -> Any:

@@ -31,6 +31,12 @@ def class_diffusion(folder):
     return ClassDiffusion(model=folder, batch_size=2, steps=6)
 
 
+def steered_diffusion(folder):
+    tiny_pipelines.save_dit(folder)
+    learner = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 2))
+    return ClassDiffusion(model=folder, batch_size=1, steps=5, learner=learner)
+
+
 def language_model(folder, family="gpt2"):
     import tiny_transformers
 
@@ -54,6 +60,7 @@ def mix(folder):
 
 
 PRODUCERS = [diffusion, class_diffusion, language_model, rotary_language_model, encode, mix]
+PRODUCERS += [steered_diffusion]
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])

@@ -1,17 +1,16 @@
-"""Publishing to a producer."""
+"""Publishing to a served producer."""
 
-import torch
+import itertools
 
-from gensocket._source.learner import Weights, follow
-from gensocket.kit import epoch_batches
+import gensocket
 
 
 def published(producer, weights):
     """A batch from before `weights` are published, and the first that is made with them."""
-    producer.setup(torch.device("cpu"), 0)
-    follow(producer, newest := {})
-    before = next(epoch_batches(producer, 0, 0))
-    newest[1] = Weights(1, 1, weights if isinstance(weights, dict) else weights.state_dict())
-    after = next(epoch_batches(producer, 0, 1))
+    with gensocket.Server(producer, device="cpu"), gensocket.Consumer() as loader:
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        before = next(batches)
+        assert loader.publish(weights) == 1
+        after = next(batch for batch in itertools.islice(batches, 50) if batch["version"].any())
     assert set(before["version"].tolist()) == {0} and set(after["version"].tolist()) == {1}
     return before, after
