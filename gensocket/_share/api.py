@@ -6,10 +6,8 @@ import functools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
-
-import torch
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from gensocket._base import checks
 from gensocket._base.errors import ProducerLost, StreamEnded, StreamNotFound, UsageError
@@ -29,14 +27,33 @@ from gensocket.producer import Producer
 log = logging.getLogger("gensocket")
 _MAX_STARTS = 3
 _Stream = StreamConfig | InProcess | str
+_DEFAULTS = {"min_consumers": None, "start_timeout": 60, "on_lag": None}
+_CUTTING = ("batch_size", "drop_last", "steps_per_epoch", "shard", "job", "keep_tail")
 
 
 class _Shared(Consumer):
+    """Its stream is started if need be, and with `reconnect` started again."""
+
     def __init__(
-        self, name: str, stream: _Stream, cohort: Cohort | None, revive: Any, **options: Any
+        self, stream: _Stream, cohort: Cohort | None, timeout: float, **options: Any
     ) -> None:
-        self._stream, self._revive, self._cohort = stream, revive, cohort
-        super().__init__(name, **options)
+        self._stream, self._cohort = stream, cohort
+        if isinstance(stream, str):
+            super().__init__(stream, connect_timeout=timeout, **options)
+            return
+        if options.get("reconnect"):
+            self._revive = lambda: stream.start(time.monotonic() + timeout)
+        deadline, starts = time.monotonic() + timeout, 0
+        while True:
+            try:
+                super().__init__(stream.name, connect_timeout=0, **options)
+                return
+            except (StreamNotFound, StreamEnded, ProducerLost):  # Not there yet, or just leaving.
+                if starts == _MAX_STARTS:
+                    raise stream.died() from None
+                if time.monotonic() > deadline:
+                    raise stream.late() from None
+            starts += stream.start(deadline)
 
     def close(self) -> None:
         """Leave the stream. If this run was serving it, another takes over."""
@@ -48,9 +65,9 @@ class _Shared(Consumer):
 def attach(
     stream: _Stream,
     *,
-    min_consumers: int | None,
-    start_timeout: float,
-    connect_timeout: float,
+    min_consumers: int | None = None,
+    start_timeout: float = 60,
+    connect_timeout: float = 60,
     **options: Any,
 ) -> Consumer:
     """A consumer of a running stream, or of a config's, once the producer is set up."""
@@ -58,25 +75,16 @@ def attach(
     connect_timeout = checks.seconds("connect_timeout", connect_timeout)
     job = hydra_job.current()
     options["label"] = options.get("label") or (job.label if job else None)
-
-    def restart() -> None:
-        if not isinstance(stream, str):
-            stream.start(time.monotonic() + connect_timeout)
-
     size = 1 if min_consumers is None else min_consumers
     size = checks.whole("min_consumers", size, most=MAX_TRAINERS)
-    wave = job.wave if job else None
+    wave, ticket = job.wave if job else None, secrets.token_hex(8)
     if wave and min_consumers is None:
         # A sweep may vary the config, so of its jobs only those that have attached are waited for.
-        size = 0 if isinstance(stream, StreamConfig) else wave.size
+        size, ticket = 0 if isinstance(stream, StreamConfig) else wave.size, wave.ticket
     elif wave:  # Jobs that run later cannot come.
         size = min(size, wave.size)
-    ticket = wave.ticket if wave and min_consumers is None else secrets.token_hex(8)
     cohort = Cohort(f"{wave.name if wave else 'any'}/{size}", size, start_timeout, ticket)
-    revive = restart if not isinstance(stream, str) and options.get("reconnect") else None
-    options |= {"stream": stream, "cohort": None if size == 1 else cohort, "revive": revive}
-    new = functools.partial(_Shared, **options)
-    consumer = _connect(stream, connect_timeout, new)
+    consumer = _Shared(stream, None if size == 1 else cohort, connect_timeout, **options)
     if job:
         job.close_at_end(consumer)
     try:
@@ -89,53 +97,13 @@ def attach(
     return consumer
 
 
-def _connect(stream: _Stream, timeout: float, new: Callable[..., Consumer]) -> Consumer:
-    if isinstance(stream, str):
-        return new(stream, connect_timeout=timeout)
-    deadline, starts = time.monotonic() + timeout, 0
-    while True:
-        try:
-            return new(stream.name, connect_timeout=0)
-        except (StreamNotFound, StreamEnded, ProducerLost):  # Not there yet, or just leaving.
-            if starts == _MAX_STARTS:
-                raise stream.died() from None
-            if time.monotonic() > deadline:
-                raise stream.late() from None
-        starts += stream.start(deadline)
-
-
-def _for_all_ranks(recipe: Callable[[Any], StreamConfig], device: Any, shard: Any) -> StreamConfig:
-    """One recipe for a job whose ranks each name their own device."""
-    made_on = "cpu" if device is not None and gpu_index(device) is None else "any"
-    if shard == "auto" and is_distributed():
-        made_on = agree(f"device/{recipe('cpu').name}", made_on)
-    return recipe("cpu" if made_on == "cpu" else None)
-
-
 def share(
     config: Iterable[Any] | Producer | Mapping[Any, Any],
     name: str | None = None,
     *,
     seed: int | None = None,
     late_join: bool | None = None,
-    min_consumers: int | None = None,
-    start_timeout: float = 60,
-    batch_size: int | None = None,
-    drop_last: bool = False,
-    steps_per_epoch: int | None = None,
-    device: str | torch.device | None = None,
-    copy: bool = True,
-    connect_timeout: float = 60,
-    order: Literal["fixed", "any"] | None = None,
-    join: Literal["auto", "epoch", "now"] = "auto",
-    on_lag: Literal["wait", "skip", "own_pace"] | None = None,
-    grace: float = 60,
-    shard: tuple[int, int] | Literal["auto", False] | None = None,
-    job: str | None = None,
-    keep_tail: bool = False,
-    label: str | None = None,
-    fields: Sequence[str | int] | None = None,
-    reconnect: float | None = None,
+    **options: Any,
 ) -> Any:
     """Share a loader, or the producer that a config describes, with no server to run.
 
@@ -156,9 +124,11 @@ def share(
             for a config.
         late_join: Take a shuffled source in any order, so that runs share however far apart they
             are. `None` is `False` for a loader, and `True` for a producer.
+
+    Keyword Args:
         min_consumers: Start on the same sample as this many trainers, this one included. `None`
             is 1, or for a config the jobs that Hydra's joblib launcher runs beside this one.
-        start_timeout: Seconds to wait for them.
+        start_timeout: Seconds to wait for them, by default 60.
         device: Where batches are made, and where they arrive. With `shard`, a GPU is only where
             this rank's arrive, and a config's producer runs as it does for `None`.
         connect_timeout: Seconds for the producer's process to start. Its `setup` has no limit.
@@ -172,82 +142,63 @@ def share(
     Raises:
         ProducerError: The producer could not be built or set up.
     """
-    options: dict[str, Any] = {
-        "batch_size": batch_size,
-        "drop_last": drop_last,
-        "steps_per_epoch": steps_per_epoch,
-        "device": device,
-        "copy": copy,
-        "order": order,
-        "join": join,
-        "grace": grace,
-        "shard": shard,
-        "job": job,
-        "keep_tail": keep_tail,
-        "label": label,
-        "fields": fields,
-        "reconnect": reconnect,
-    }
+    usual = (Consumer.__init__.__kwdefaults__ or {}) | _DEFAULTS
+    for option in options.keys() - usual.keys():
+        raise TypeError(f"share() got an unexpected keyword argument {option!r}")
+    options = {key: one for key, one in options.items() if one != usual[key]}
+    seed = None if seed is None else checks.whole("seed", seed, least=None)
+    may_join = late_join is None or checks.flag("late_join", late_join)
     if isinstance(config, Mapping):
         if name is not None:
             raise UsageError("A config's stream is named after what it describes. Leave name out.")
-        late_join = True if late_join is None else late_join
-        recipe = functools.partial(
-            StreamConfig, config, 0 if seed is None else seed, late_join=late_join
-        )
-        return attach(
-            _for_all_ranks(recipe, device, shard) if shard else recipe(device),
-            min_consumers=min_consumers,
-            start_timeout=start_timeout,
-            connect_timeout=connect_timeout,
-            on_lag="wait" if on_lag is None else on_lag,
-            **options,
-        )
+        stream = functools.partial(StreamConfig, config, seed or 0, late_join=may_join)
+        return attach(stream(_made_on(stream, options)), **options)
     if not isinstance(name, str | None):
         raise UsageError(f"name is a label, so it must be a string, not {name!r}.")
-    seed = None if seed is None else checks.whole("seed", seed, least=None)
-    late_join = None if late_join is None else checks.flag("late_join", late_join)
-    options |= {"on_lag": on_lag, "min_consumers": min_consumers}
-    in_process: dict[str, Any] = {
-        "min_consumers": 1 if min_consumers is None else min_consumers,
-        "on_lag": on_lag or "own_pace",
-        "reconnect": connect_timeout if reconnect is None else reconnect,
-        "start_timeout": start_timeout,
-        "connect_timeout": connect_timeout,
-    }
+    in_process = {"min_consumers": 1, "reconnect": options.get("connect_timeout", 60)} | options
+    at_own_pace = {"on_lag": "own_pace"} | in_process
     if isinstance(config, Producer):
-        served = {"seed": seed, "late_join": late_join is not False}
-        stream = InProcess(config, Fingerprint((config, served)), name, device=device, **served)
-        is_fixed = seed is not None and on_lag in (None, "own_pace") and join == "auto"
-        usual: Any = in_process | {"order": order or ("fixed" if is_fixed else None)}
+        served: Any = {"seed": seed, "late_join": may_join}
+        found = Fingerprint((config, served))
+        own = InProcess(config, found, name, device=options.get("device"), **served)
+        if seed is not None and at_own_pace["on_lag"] == "own_pace" and "join" not in options:
+            at_own_pace.setdefault("order", "fixed")
         try:
-            return attach(stream, **options | usual)
+            return attach(own, **at_own_pace)
         except UsageError:  # A source that cannot make a batch twice is read in step.
-            usual |= {"on_lag": on_lag or "wait", "order": order}
-            return attach(stream, **options | usual)
+            return attach(own, **in_process)
     check_iterable(config)
-    for option, value in options.items():
-        if value != share.__kwdefaults__[option] and option != "label":  # type: ignore[index]
-            _check_applies(option, late_join)
+    _check_apply(options, late_join)
     if late_join and can_join_late(config):
-        options |= in_process | {"shard": False, "order": order or "any"}
-        return AnyOrder(config, name, seed or 0, functools.partial(attach, **options))
+        at_own_pace = {"order": "any", "shard": False} | at_own_pace
+        return AnyOrder(config, name, seed or 0, functools.partial(attach, **at_own_pace))
     if late_join:
         log.warning(
             "gensocket: late_join=True needs a DataLoader with shuffle=True whose dataset can be "
             "compared, so this loader keeps its own order, and Consumer's options do not apply."
         )
-    return share_loader(config, name or label, seed)
+    return share_loader(config, name or options.get("label"), seed)
 
 
-def _check_applies(option: str, late_join: bool | None) -> None:
-    if option in ("batch_size", "drop_last", "steps_per_epoch", "shard", "job", "keep_tail"):
-        raise UsageError(
-            f"share takes a loader as it is, so {option} does not apply. Set batch_size and "
-            "drop_last on the loader, and give ranks their samples as you would without share."
-        )
-    if not late_join:
-        raise UsageError(
-            f"A shared loader gives the batches that it would give alone, so {option} does not "
-            "apply. Leave it out, or pass late_join=True to read a stream in any order."
-        )
+def _made_on(stream: Callable[[Any], StreamConfig], options: dict[str, Any]) -> Any:
+    """One device for the producer of a job whose ranks each name their own."""
+    if not options.get("shard"):
+        return options.get("device")
+    made_on = "cpu" if "device" in options and gpu_index(options["device"]) is None else "any"
+    if options["shard"] == "auto" and is_distributed():
+        made_on = agree(f"device/{stream('cpu').name}", made_on)
+    return "cpu" if made_on == "cpu" else None
+
+
+def _check_apply(options: dict[str, Any], late_join: bool | None) -> None:
+    for option in options:
+        if option in _CUTTING:
+            raise UsageError(
+                f"share takes a loader as it is, so {option} does not apply. Set batch_size and "
+                "drop_last on the loader, and give ranks their samples as you would without share."
+            )
+        if not late_join and option not in ("label", "start_timeout", "connect_timeout"):
+            raise UsageError(
+                f"A shared loader gives the batches that it would give alone, so {option} does not "
+                "apply. Leave it out, or pass late_join=True to read a stream in any order."
+            )
