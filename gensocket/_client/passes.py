@@ -131,7 +131,7 @@ class Reading:
                 stop = min(record.count, at + wanted - collector.seen)
                 try:
                     if not in_turn:
-                        samples = samples or _split(views, record)
+                        samples = samples or split(views, record)
                         collector.add(samples, at, stop)
                 except UsageError as error:
                     # Batches that divide the producer's need no joins, except behind a short one.
@@ -190,7 +190,7 @@ class Reading:
         return math.inf if self._flows or batches is None else batches - record.id[1]
 
 
-def _split(batch: Any, record: Record) -> Samples:
+def split(batch: Any, record: Record) -> Samples:
     if record.uncuttable:
         raise UsageError(record.uncuttable)
     samples = Splitter().split(batch, record.count)

@@ -5,16 +5,17 @@ import os
 from collections import UserDict
 from typing import Any
 
-import numpy as np
-
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 from gensocket._batch.samples import Samples
-from gensocket._batch.splitter import Splitter
 from gensocket._batch.tree import copy_batch, unmarked
-from gensocket._memory.flat import unflatten
+from gensocket._client.passes import split
+from gensocket._client.slots import Slots
 from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
+
+_FIRST = 32
+"""Samples of a steered stream's first batch that are drawn."""
 
 
 class _Drawn:
@@ -66,14 +67,11 @@ def peek(
     timeout = checks.seconds("connect_timeout", connect_timeout)
     with contextlib.closing(Connection(name, timeout)) as connection:
         peeked = connection.request(request, protocol.Peeked)
-        with open(connection.fetch(0, host_copy=False)[1], "rb") as file:
-            file.seek(0)
-            parts = [(_unpack(file.read(size), at), count) for size, at, count in peeked.parts]
-        first, info = None, peeked.info
-        if peeked.has_first:
-            status = connection.request(protocol.Query(), protocol.Report).status
-            first, info = parts.pop(), info | {"publishers": status["publishers"]}
-    batch, count = _joined(parts)
+        slots = Slots(None, None)
+        slots.use(connection)
+        batch, count = _joined([(slots.views(record), record) for record in peeked.records], n)
+        first = peeked.first and _joined([(slots.views(peeked.first), peeked.first)], _FIRST)
+        info = peeked.info
     about = {"batch": batch, "info": info, "count": count, "tokenizer": tokenizer, "first": first}
     batch = unmarked(batch)
     kind = _DRAWN.get(type(batch))
@@ -90,19 +88,16 @@ def _draw(batch: Any, about: dict[str, Any], kind: type = _Dict) -> Any:
     return drawn
 
 
-def _unpack(data: bytes, skeleton: int) -> Any:
-    return copy_batch(unflatten((np.frombuffer(data, np.uint8), skeleton)))
-
-
-def _joined(newest_first: list[tuple[Any, int]]) -> tuple[Any, int]:
-    """The newest batch, after as many of the ones before it as can be joined to it."""
+def _joined(newest_first: list[tuple[Any, protocol.Record]], wanted: int) -> tuple[Any, int]:
+    """A copy of the `wanted` newest samples, as far as they join, or else of the newest batch."""
     parts: list[Samples] = []
     with contextlib.suppress(UsageError):
-        for batch, count in newest_first:
-            samples = Splitter().split(batch, count)
+        for views, record in newest_first:
+            samples = split(views, record)
             samples.check_joins(parts[0] if parts else samples)
-            parts.append(samples)
-    batch, count = newest_first[0]
-    if len(parts) > 1:
-        batch, count = Samples.join(parts[::-1]).batch(), sum(part.count for part in parts)
-    return batch, count
+            parts.append(samples.take(slice(-wanted, None)))
+            wanted -= record.count
+    if not parts:
+        return copy_batch(newest_first[0][0]), newest_first[0][1].count
+    joined = Samples.join(parts[::-1])
+    return copy_batch(joined.batch()), joined.count

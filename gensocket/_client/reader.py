@@ -99,7 +99,7 @@ class PassReader:
             return record, views
         while not self._is_sequential:
             try:
-                new = link.inbox.renew(record, publisher.id)
+                new = link.inbox.question(protocol.Renew(record.id, publisher.id, record.samples))
                 if new is None or publisher.is_stale(new.versions or {}, self._bound):
                     break
                 kept = {name: getattr(record, name) for name in ("last", "start", "samples")}
@@ -123,7 +123,8 @@ class PassReader:
         """
         self._done = batch
         self._unsent += 1
-        if not self._brisk or self._unsent > len(self._link.inbox.records):
+        inbox = self._link.inbox
+        if not (self._brisk and inbox.is_alone) or self._unsent > len(inbox.records):
             self._flush(waiting=False)
 
     def check(self) -> None:
@@ -146,11 +147,12 @@ class PassReader:
         finished: bool,
         borrowed: BatchId | None,
     ) -> None:
-        connection = self._link.inbox.connection
-        if not self._stopped and connection.is_ours:
+        inbox = self._link.inbox
+        if not self._stopped and inbox.connection.is_ours:
             self._stopped = True
             reached = reached or self._done
-            connection.tell(protocol.Stop(reached, then or reached, finished, borrowed))
+            stop = protocol.Stop(inbox.number, reached, then or reached, finished, borrowed)
+            inbox.connection.tell(stop)
 
     def _ask(self, position: Position, is_foreign: bool, is_free: bool) -> protocol.Started:
         link = self._link

@@ -1,4 +1,4 @@
-"""A batch as bytes: in the blocks of a slot, or in one array for `peek` and for Ray."""
+"""A batch as bytes: in the blocks of a slot, or in one array for Ray."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -14,16 +14,11 @@ Flat = tuple[np.ndarray, int]
 """The bytes, and where the skeleton starts among them."""
 
 
-def flatten(batch: Any, copier: Copier | None = None, room: torch.Tensor | None = None) -> Flat:
-    """Copy `batch` to the host. It is refused if a server would refuse it.
-
-    It goes at the start of `room`, which holds zeros, if it fits there.
-    """
+def flatten(batch: Any) -> Flat:
+    """Copy `batch` to the host. It is refused if a server would refuse it."""
     packing = Packing(batch, lambda tensor: None)
-    if room is None or len(room) < packing.sizes[0]:
-        room = torch.zeros(packing.sizes[0], dtype=torch.uint8, device="cpu")
-    memory = room[: packing.sizes[0]]
-    write_packed(packing, [memory], copier or Copier(side_streams=False))
+    memory = torch.zeros(packing.sizes[0], dtype=torch.uint8, device="cpu")
+    write_packed(packing, [memory], Copier(side_streams=False))
     return memory.numpy(), packing.skeleton_span[0]
 
 

@@ -1,6 +1,5 @@
 """The server's slots. Each has a host block, and a block on each GPU that its batch uses."""
 
-import contextlib
 import logging
 import threading
 import weakref
@@ -8,22 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.layout import Packing, unpack
-from gensocket._batch.splitter import Splitter
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
 from gensocket._memory.copy import Copier
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
-from gensocket._memory.flat import Flat, flatten, write_packed
+from gensocket._memory.flat import write_packed
 from gensocket._memory.pinning import pin
 from gensocket._memory.shm import SharedMemory, available_bytes
 
 log = logging.getLogger(__name__)
 _HOST = SharedMemory()
-_PEEK_SLACK = 2**16
 
 
 @dataclass(eq=False, slots=True)
@@ -31,12 +27,20 @@ class Stored:
     """A batch in a slot. Its blocks stay allocated for as long as this is kept."""
 
     blocks: list[Block]
+    count: int
+    slot: int
     regions: tuple[Region, ...]
     skeleton: tuple[int, int]
-    count: int
-    cuttable: bool
+    uncuttable: str
+    keepers: int = 0
+    """While there are any, the slot's next batch gets new memory."""
     copied: set[int] = field(default_factory=set)
     """The blocks whose host copy is up to date."""
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Its part of a `Record`."""
+        return self.count, self.slot, self.regions, self.skeleton, self.uncuttable
 
     def views(self) -> Any:
         skeleton = self.blocks[0].data[slice(*self.skeleton)].numpy().tobytes()
@@ -44,7 +48,7 @@ class Stored:
 
 
 class Pool:
-    """The producer's thread writes. Host copies and peeks have a thread each."""
+    """The producer's thread writes. Another makes the host copies."""
 
     def __init__(self, slots: int, device: int | None, keep_devices: bool) -> None:
         """With `keep_devices`, a tensor stays where it was made. Else it goes to `device`."""
@@ -57,8 +61,6 @@ class Pool:
         self._host_copies: weakref.WeakKeyDictionary[Block, Block] = weakref.WeakKeyDictionary()
         self._writer = Copier(side_streams=False)
         self._reader = Copier(side_streams=True)
-        self._peeker = Copier(side_streams=True)
-        self._peeking = [threading.Lock() for _ in range(slots)]
         self._closed = False
 
     def pack(self, batch: Any) -> Packing:
@@ -66,15 +68,14 @@ class Pool:
         return Packing(batch, self._home)
 
     def write(
-        self, slot: int, packing: Packing, count: int, replace: bool, cuttable: bool = True
+        self, slot: int, packing: Packing, count: int, replace: bool, uncuttable: str = ""
     ) -> Stored:
         """Put a batch in a slot. It is all there, on every device, when this returns."""
         while slot >= len(self._slots):  # Further groups add slots as they fill.
             self._slots.append({})
-            self._peeking.append(threading.Lock())
-        with self._peeking[slot], self.lock:
-            self.intact.pop(slot, None)
-        if replace:
+        with self.lock:
+            old = self.intact.pop(slot, None)
+        if replace or (old and old.keepers):
             self._slots[slot] = {}
         held = [self._fit(slot, *need) for need in zip(packing.homes, packing.sizes, strict=True)]
         blocks = [block for block, _ in held]
@@ -89,7 +90,7 @@ class Pool:
                 pin(block, gpu)
         write_packed(packing, memory, self._writer)
         regions = tuple(region for _, region in held)
-        stored = Stored(blocks, regions, packing.skeleton_span, count, cuttable)
+        stored = Stored(blocks, count, slot, regions, packing.skeleton_span, uncuttable)
         with self.lock:
             self.intact[slot] = stored
         return stored
@@ -109,31 +110,15 @@ class Pool:
             stored.copied.add(block.id)
         return copy
 
-    def newest(self, wanted: int) -> list[tuple[Flat, int]]:
-        """Copies of up to `wanted` samples, newest batch first, each with its sample count.
-
-        Only a write to the very slot that is being copied waits, and not for page faults.
-        """
-        rooms, parts = self._rooms(wanted), []
+    def keep_newest(self, wanted: int) -> list[Stored]:
+        """The batches with the newest `wanted` samples, newest first, each with one more keeper."""
+        kept: list[Stored] = []
         with self.lock:
-            batches = list(self.intact.items())
-        for slot, stored in reversed(batches):
-            with self._peeking[slot]:
-                if wanted <= 0 or self.intact.get(slot) is not stored:
-                    break
-                batch, count = stored.views(), stored.count
-                if not stored.cuttable:  # It goes whole, and alone.
-                    if stored is not batches[-1][1]:
-                        break
-                    wanted = count
-                if count > wanted:
-                    with contextlib.suppress(UsageError):
-                        batch = Splitter().split(batch, count).take(slice(-wanted, None)).batch()
-                        count = wanted
-                room = rooms.pop(0) if rooms else None
-                parts.append((flatten(batch, self._peeker, room), count))
-            wanted -= count
-        return parts
+            for stored in reversed(self.intact.values()):
+                if sum(one.count for one in kept) < wanted:
+                    stored.keepers += 1
+                    kept.append(stored)
+        return kept
 
     def drop_host_copies(self) -> None:
         with self.lock:
@@ -157,19 +142,6 @@ class Pool:
         for slot in self._slots:
             while slot:
                 slot.popitem()[1][0].close()
-
-    def _rooms(self, wanted: int) -> list[torch.Tensor]:
-        """Memory, already touched, for each batch that `newest` would copy now."""
-        with self.lock:
-            batches = list(self.intact.values())
-        rooms = []
-        for stored in reversed(batches):
-            if wanted > 0:
-                share = min(1, wanted / max(1, stored.count))
-                size = int(share * sum(block.size for block in stored.blocks)) + _PEEK_SLACK
-                rooms.append(torch.zeros(size, dtype=torch.uint8, device="cpu"))
-                wanted -= stored.count
-        return rooms
 
     def _fit(self, slot: int, home: int | None, size: int) -> tuple[Block, Region]:
         held = self._slots[slot].get(home)

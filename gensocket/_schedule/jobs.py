@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gensocket._schedule.position import START, BatchId, Position
 from gensocket._schedule.slots import Batch
@@ -13,6 +13,8 @@ from gensocket._schedule.slots import Batch
 if TYPE_CHECKING:
     from gensocket._schedule.group import Entry, Group
 
+RankId = Any
+"""Whatever the caller knows a rank by."""
 Ending = Literal["ended", "stopped", "lost", "failed", "dropped", "refused"]
 
 
@@ -58,7 +60,7 @@ class Phase(Enum):
 class Rank:
     """One process's end of the stream."""
 
-    id: int
+    id: RankId
     number: int
     job: Job
     phase: Phase = Phase.IDLE
@@ -113,7 +115,7 @@ class Job:
 class Start:
     """Action: a pass begins, where it was asked to or else at `moved_to`."""
 
-    rank: int
+    rank: RankId
     moved_to: BatchId | None
     is_drawn: bool
 
@@ -122,7 +124,7 @@ class Start:
 class Deliver:
     """Action: announce these batches to these ranks."""
 
-    ranks: list[int]
+    ranks: list[RankId]
     entries: list[Entry]
 
 
@@ -130,7 +132,7 @@ class Deliver:
 class Dismiss:
     """Action: the rank has been removed. Tell it why."""
 
-    rank: int
+    rank: RankId
     ending: Ending
     text: str
 
@@ -139,7 +141,7 @@ class Dismiss:
 class Notice:
     """Action: log a warning, here and in these ranks."""
 
-    ranks: list[int]
+    ranks: list[RankId]
     text: str
 
 

@@ -16,6 +16,7 @@ from gensocket._schedule.jobs import (
     Notice,
     Phase,
     Rank,
+    RankId,
     ReadOptions,
     Start,
 )
@@ -60,7 +61,7 @@ class Scheduler:
         self.groups: list[Group] = []
         """Empty until the source is set up. With no job placed, one is kept for whoever comes."""
         self.jobs: list[Job] = []
-        self.ranks: dict[int, Rank] = {}
+        self.ranks: dict[RankId, Rank] = {}
         self.barriers = Barriers(rules.min_consumers, rules.start_timeout)
         self.task: Task | None = None
         self.failure: str | None = None
@@ -122,7 +123,7 @@ class Scheduler:
 
     # The trainers' events. One may come from a rank that has not yet heard of its dismissal.
 
-    def attach(self, id: int, label: str, options: ReadOptions, number: int = 0) -> str | None:
+    def attach(self, id: RankId, label: str, options: ReadOptions, number: int = 0) -> str | None:
         """A rank has connected, and has no place until it asks. Returns why not, if refused."""
         if self._refuses(options):
             return self.spec.no_own_pace
@@ -142,7 +143,13 @@ class Scheduler:
         return None
 
     def ask(
-        self, id: int, now: float, position: Position, exact: bool, passes: int = 0, thread: int = 0
+        self,
+        id: RankId,
+        now: float,
+        position: Position,
+        exact: bool,
+        passes: int = 0,
+        thread: int = 0,
     ) -> None:
         """The rank has finished so many `passes`, and wants one from `position`."""
         if (rank := self.ranks.get(id)) is None or rank.phase is not Phase.IDLE:
@@ -154,7 +161,7 @@ class Scheduler:
         self._changed = True
 
     def release(
-        self, id: int, batch: BatchId, now: float, waiting: bool = False, thread: int = 0
+        self, id: RankId, batch: BatchId, now: float, waiting: bool = False, thread: int = 0
     ) -> None:
         """The rank is done with all before `batch`, and may be `waiting` for that one."""
         rank = self.ranks.get(id)
@@ -172,7 +179,7 @@ class Scheduler:
         self._moved.add(group)
 
     def stop(
-        self, id: int, reached: BatchId, then: BatchId, finished: bool, borrowed: BatchId | None
+        self, id: RankId, reached: BatchId, then: BatchId, finished: bool, borrowed: BatchId | None
     ) -> None:
         """The rank's pass is over, and its next will begin at `then`. It may read `borrowed`."""
         if (rank := self.ranks.get(id)) is None:
@@ -200,7 +207,7 @@ class Scheduler:
         else:
             self._leave(job)
 
-    def detach(self, id: int) -> None:
+    def detach(self, id: RankId) -> None:
         """The rank has closed, or died."""
         rank = self.ranks.pop(id)
         job, self._changed = rank.job, True

@@ -1,24 +1,22 @@
 """The control thread: it turns messages into scheduler events, and actions into messages."""
 
-import itertools
 import logging
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
-
-import msgspec
 
 from gensocket._base.checks import one_line
 from gensocket._base.limits import MAX_TRAINERS
 from gensocket._memory.block import Block
+from gensocket._memory.pool import Stored
 from gensocket._schedule.group import Entry
 from gensocket._schedule.jobs import Action, Deliver, Dismiss, Ending, Notice, Start
-from gensocket._schedule.position import Position
-from gensocket._server.copies import CopyThread
-from gensocket._server.peeks import Peeks
+from gensocket._schedule.position import START
 from gensocket._server.produce import explain
 from gensocket._server.publishers import Publisher
-from gensocket._server.status import Reporter, Trainer
+from gensocket._server.status import Reporter, Trainer, publishers
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire import protocol
 from gensocket._wire.listener import Client, Listener
@@ -26,7 +24,6 @@ from gensocket._wire.listener import Client, Listener
 log = logging.getLogger("gensocket")
 _TICK = 0.1
 _ADDRESS_CHECK = 2.0
-_MAX_POSITION = 2**30
 _LINGER = 10.0
 _LINGER_UNMADE = 2.0
 
@@ -38,12 +35,12 @@ class Control:
         self._scheduler = stream.scheduler
         self._exit_on_failure = exit_on_failure
         self._listener = Listener(stream.options.name, stream.fileno())
-        self._trainers: dict[int, Trainer] = {}
-        self._by_client: dict[Client, Trainer] = {}
-        self._peeks = Peeks(stream, self._listener)
-        self._host_thread = CopyThread(stream)
-        self._ids = itertools.count()
-        self._reporter = Reporter(stream, self._trainers)
+        self._trainers: dict[Client, Trainer] = {}
+        self._peeks: dict[Client, int] = {}
+        """The samples that each waits for."""
+        self._peeked: dict[Client, list[Stored]] = {}
+        self._copier = ThreadPoolExecutor(1, "gensocket-copies")
+        self._reporter = Reporter(stream)
         self._described: protocol.StreamInfo | None = None
         self._ticked = self._occupied = self._checked = time.monotonic()
         self._failed: float | None = None
@@ -64,10 +61,10 @@ class Control:
         finally:
             self._stream.stop()
             self._listener.close(*ending)
-            self._peeks.close()
-            self._host_thread.close()
-            self._trainers.clear()
-            self._by_client.clear()
+            self._copier.shutdown(cancel_futures=True)
+            with self._stream.lock:
+                for client in [*self._trainers, *self._peeked]:
+                    self._forget(client)
             self._stream.weights.clear()
 
     def status(self) -> dict[str, Any]:
@@ -77,47 +74,44 @@ class Control:
 
     def _step(self) -> bool:
         """Handle what has come in. Returns whether the server's work is over."""
-        stream = self._stream
-        timed = self._listener.clients or self._failed or stream.options.idle_exit is not None
-        for client, message in self._listener.poll(_TICK if timed else _ADDRESS_CHECK):
-            self._handle(client, message)
+        stream, scheduler, listener = self._stream, self._scheduler, self._listener
+        timed = listener.clients or self._failed or stream.options.idle_exit is not None
+        news = listener.poll(_TICK if timed else _ADDRESS_CHECK)
         now = time.monotonic()
         notices: list[Action] = []
         if ticks := now - self._ticked >= _TICK:
-            for client, message in self._listener.reap():
-                self._handle(client, message)
+            listener.reap()
             if now - self._checked >= _ADDRESS_CHECK:
                 self._checked = now
-                self._listener.keep_address()
+                listener.keep_address()
         with stream.lock:
-            stream.answer()
+            stream.is_rung = False
+            if stream.description is not self._described:
+                self._described = stream.description
+                listener.send(self._described, *self._trainers)
+            for client, message, fds in news:
+                self._handle(client, message, fds, now)
+            while stream.errands:
+                stream.errands.popleft()()
+            while scheduler.failure and stream.questions:
+                self._refuse(stream.questions.popleft()[0], scheduler.failure, "failed")
+            if self._peeks:
+                self._answer_peeks()
             if ticks:
                 elapsed, self._ticked = min(now - self._ticked, 1.0), now
-                self._scheduler.tick(elapsed)
+                scheduler.tick(elapsed)
                 notices += self._reporter.tick(elapsed)
-            actions = self._scheduler.advance(now)
-            if self._scheduler.hungry():
+            actions = scheduler.advance(now)
+            if scheduler.hungry():
                 stream.nudge()
             over = self._is_over(now)
-        if stream.description is not self._described:
-            self._described = stream.description
-            self._listener.send(self._described, *self._by_client)
-        while stream.answers:
-            client, value = stream.answers.popleft()
-            self._listener.send(protocol.Answer(value), client)
-        while (failure := self._scheduler.failure) and stream.questions:
-            self._listener.disconnect(client := stream.questions.popleft()[0], "failed", failure)
-            self._handle(client, None)
         for action in actions + notices:
             self._act(action, now)
-        self._host_thread.finish()
-        if self._peeks:
-            self._peeks.advance()
         return over
 
     def _is_over(self, now: float) -> bool:
         scheduler, options = self._scheduler, self._stream.options
-        if self._trainers or self._peeks or self._described is None:
+        if self._trainers or self._peeks or self._peeked or self._described is None:
             self._occupied = now
         elif options.idle_exit is not None and now - self._occupied >= options.idle_exit:
             return True
@@ -134,71 +128,49 @@ class Control:
         all_told = self._told >= options.min_consumers and not scheduler.jobs
         return (all_told and options.idle_exit is None) or now - self._failed >= linger
 
-    def _handle(self, client: Client, message: Any) -> None:
-        trainer, now = self._by_client.get(client), time.monotonic()
+    def _handle(self, client: Client, message: Any, fds: Sequence[int], now: float) -> None:
+        trainer, scheduler = self._trainers.get(client), self._scheduler
         match message:
             case protocol.Release(number, batch, waiting, thread) if trainer:
                 if number == trainer.number:
-                    with self._stream.lock:
-                        self._scheduler.release(trainer.id, batch, now, waiting, thread)
-            case protocol.Ask() if trainer and (position := self._position(trainer, message)):
-                trainer.number = message.number
-                with self._stream.lock:
-                    facts = position, message.exact, message.passes, message.thread
-                    self._scheduler.ask(trainer.id, now, *facts)
-            case protocol.Part(data) if trainer and len(trainer.parts) < _MAX_POSITION:
-                trainer.parts += data
-            case protocol.Stop(reached, then, finished, borrowed) if trainer:
-                with self._stream.lock:
-                    self._scheduler.stop(trainer.id, reached, then, finished, borrowed)
+                    scheduler.release(trainer, batch, now, waiting, thread)
+            case protocol.Ask(number, position) if trainer and self._can_answer(message):
+                if number > trainer.number:  # Otherwise its `Stop` has overtaken it.
+                    trainer.number = number
+                    facts = message.exact, message.passes, message.thread
+                    scheduler.ask(trainer, now, position, *facts)
+            case protocol.Stop(number, reached, then, finished, borrowed) if trainer:
+                trainer.number = number
+                scheduler.stop(trainer, reached, then, finished, borrowed)
             case protocol.Publish() if trainer and self._stream.learner:
-                self._take_weights(trainer, message)
-            case protocol.Renew(batch, publisher, end) if trainer and self._scheduler.spec.indexed:
-                samples, trainer.parts = bytes(trainer.parts + end), bytearray()
-                self._stream.questions.append((client, protocol.Renew(batch, publisher, samples)))
+                try:
+                    trainer.publisher.take(message, fds)
+                except Exception as error:  # It is this trainer's trouble alone.
+                    self._refuse(client, f"Its server cannot map the published weights: {error!r}")
+            case _ if not client.is_open:
+                self._forget(client)
+            case _ if isinstance(message, protocol.Question) and self._can_answer(message):
+                self._stream.questions.append((client, message, self._listener.send))
                 self._stream.nudge()
-            case protocol.Remake() | protocol.Uncut() if trainer and self._can_answer(message):
-                self._stream.questions.append((client, message))
-                self._stream.nudge()
-            case protocol.Fetch() if client in self._peeks.ready:
-                self._peeks.hand_over(client)
-            case protocol.Fetch() if trainer:
-                self._fetch(trainer, message)
+            case protocol.Fetch():
+                self._fetch(client, message)
             case protocol.Attach() if not trainer:
                 self._attach(client, message, now)
-            case protocol.Peek(samples):
-                self._peeks.waiting[client] = samples
+            case protocol.Peek(samples) if client not in self._peeked:
+                self._peeks[client] = samples
             case protocol.Query():
-                self._listener.send(protocol.Report(self.status()), client)
+                self._listener.send(protocol.Report(self._reporter.status(now)), client)
             case _:
-                self._listener.disconnect(
-                    client, "refused" if message else None, "Unexpected message."
-                )
-                self._peeks.forget(client)
-                if trainer:
-                    self._forget(trainer)
-                    self._detach(trainer)
+                self._refuse(client, "Unexpected message.")
 
-    def _position(self, trainer: Trainer, ask: protocol.Ask) -> Position | None:
-        data, trainer.parts = trainer.parts + ask.position, bytearray()
-        try:
-            position = msgspec.msgpack.decode(data, type=Position)
-        except msgspec.DecodeError:
-            return None
-        return position if self._described and position.fits(self._described.spec) else None
-
-    def _take_weights(self, trainer: Trainer, message: protocol.Publish) -> None:
-        try:
-            trainer.publisher.take(message, trainer.client.fds)
-        except Exception as error:  # It is this trainer's trouble alone.
-            text = f"Its server cannot map the published weights: {error!r}"
-            self._listener.disconnect(trainer.client, "refused", text)
-            self._handle(trainer.client, None)
-
-    def _can_answer(self, message: protocol.Remake | protocol.Uncut) -> bool:
+    def _can_answer(self, message: Any) -> bool:
         spec = self._scheduler.spec
+        if isinstance(message, protocol.Ask):
+            return self._described is not None and message.position.fits(spec)
         if isinstance(message, protocol.Remake):
             return spec.seeks
+        if isinstance(message, protocol.Renew):
+            return spec.indexed
         (epoch, number), firsts = message.batch, [first for first, _ in message.cuts]
         is_a_pass = number >= 0 and message.batch < message.until <= (epoch + 1, number)
         return spec.indexed and not spec.endless and is_a_pass and min([1, *firsts]) > 0
@@ -206,93 +178,102 @@ class Control:
     def _attach(self, client: Client, message: protocol.Attach, now: float) -> None:
         if len(self._trainers) >= MAX_TRAINERS:
             text = f"It has {MAX_TRAINERS} trainers, which is the limit. Serve a second stream."
-            self._listener.disconnect(client, "refused", text)
-            return
-        id, options, pid = next(self._ids), message.options, client.peer.pid
+            return self._refuse(client, text)
+        options, pid = message.options, client.peer.pid
         label = f"{one_line(message.label)} (pid {pid})"
         job = label if options.job is None else f"job {one_line(options.job)}"
-        with self._stream.lock:
-            refusal = self._scheduler.attach(id, job, options, message.rank)
-        if refusal is not None:
-            self._listener.disconnect(client, "refused", refusal)
-            return
-        trainer = Trainer(id, label, client, pid, Meter(now), Publisher(self._stream.weights))
-        self._trainers[id] = self._by_client[client] = trainer
+        trainer = Trainer(label, client, pid, Meter(now), Publisher(self._stream.weights))
+        if refusal := self._scheduler.attach(trainer, job, options, message.rank):
+            return self._refuse(client, refusal)
+        self._trainers[client] = trainer
         self._listener.send(protocol.Attached(), client)
         if self._described is not None:
             self._listener.send(self._described, client)
         log.info("%s joined; %d attached.", label, len(self._trainers))
 
-    def _detach(self, trainer: Trainer) -> None:
-        with self._stream.lock:
-            if trainer.id in self._scheduler.ranks:  # It may have gone with its job.
-                self._scheduler.detach(trainer.id)
+    def _refuse(self, client: Client, text: str, ending: Ending = "refused") -> None:
+        self._listener.disconnect(client, ending, text)
+        self._forget(client)
 
-    def _forget(self, trainer: Trainer) -> None:
-        del self._trainers[trainer.id], self._by_client[trainer.client]
-        trainer.publisher.forget()
-        if all(other.transport != "host-copy" for other in self._trainers.values()):
+    def _forget(self, client: Client) -> None:
+        self._peeks.pop(client, None)
+        for stored in self._peeked.pop(client, ()):
+            stored.keepers -= 1
+        if (trainer := self._trainers.pop(client, None)) is not None:
+            trainer.publisher.forget()
+            if trainer in self._scheduler.ranks:  # It may have gone with its job.
+                self._scheduler.detach(trainer)
+            log.info("%s left; %d attached.", trainer.label, len(self._trainers))
+        if not self._peeked and all(t.transport != "host-copy" for t in self._trainers.values()):
             self._stream.pool.drop_host_copies()
-        log.info("%s left; %d attached.", trainer.label, len(self._trainers))
 
-    def _fetch(self, trainer: Trainer, message: protocol.Fetch) -> None:
+    def _answer_peeks(self) -> None:
+        stream, info = self._stream, self._described.info if self._described else {}
+        for client, samples in list(self._peeks.items()):
+            if "fields" in info and (kept := stream.pool.keep_newest(samples)):
+                if stream.first is not None:
+                    stream.first.keepers += 1
+                    kept.append(stream.first)
+                    info = info | {"publishers": publishers(self._trainers.values())}
+                records = [protocol.Record(START, False, 0, 0, 0, *one.place) for one in kept]
+                first = records.pop() if stream.first else None
+                self._listener.send(protocol.Peeked(records, first, info), client)
+                self._peeked[client] = kept
+                del self._peeks[client]
+            elif self._scheduler.failure is not None:
+                self._refuse(client, self._scheduler.failure, "failed")
+
+    def _fetch(self, client: Client, message: protocol.Fetch) -> None:
         pool = self._stream.pool
         with pool.lock:
-            batches = list(pool.intact.values())
+            batches = self._peeked.get(client) or list(pool.intact.values())
         found = ((s, b, r) for s in batches for b, r in zip(s.blocks, s.regions, strict=True))
-        match = next((match for match in found if match[1].id == message.block), None)
-        if match is None:
-            self._handle(trainer.client, "a block that it was not told of")
-            return
+        if (match := next((one for one in found if one[1].id == message.block), None)) is None:
+            return self._refuse(client, "It asked for a block that it was not told of.")
         stored, block, region = match
-        transport = "cuda-ipc" if region.on_gpu else trainer.transport or "shm"
+        if (trainer := self._trainers.get(client)) is not None:
+            trainer.note_transport(region.on_gpu, message.host_copy)
         if message.host_copy and region.on_gpu:
-            transport = "host-copy"
-        if transport != trainer.transport:
-            trainer.transport = transport
-            if transport == "host-copy":
-                log.warning("%s does not map this GPU, so it reads a host copy.", trainer.label)
-            elif transport == "cuda-ipc":
-                log.info("%s reads by CUDA IPC.", trainer.label)
-        if message.host_copy and region.on_gpu:
-            copy = partial(pool.host_copy, stored, block)
-            self._host_thread.submit(copy, lambda made: self._hand_over(trainer, made.result()))
+            self._copier.submit(self._copy, client, stored, block)
         else:
-            self._hand_over(trainer, block)
+            self._hand_over(client, block)
 
-    def _hand_over(self, trainer: Trainer, block: Block) -> None:
-        if block.fd is not None and trainer.client.is_open:
-            handover = protocol.Handover(block.id, block.size)
-            self._listener.hand_over(trainer.client, handover, block.fd)
+    def _copy(self, client: Client, stored: Stored, block: Block) -> None:
+        """On a thread of its own, so that no trainer waits for another's copy."""
+        try:
+            errand = partial(self._hand_over, client, self._stream.pool.host_copy(stored, block))
+        except Exception as error:
+            errand = partial(self._refuse, client, f"It cannot copy a batch: {error!r}")
+        with self._stream.lock:
+            self._stream.ring(errand)
+
+    def _hand_over(self, client: Client, block: Block) -> None:
+        self._listener.send(protocol.Handover(block.id, block.size), client, block=block)
 
     def _act(self, action: Action, now: float) -> None:
-        trainers = self._trainers
         match action:
-            case Deliver(ranks, entries):
+            case Deliver(trainers, entries):
                 records = [self._record(entry) for entry in entries]
                 count = sum(record.count for record in records)
-                told = [trainers[id] for id in ranks if id in trainers]
-                for trainer in told:
+                for trainer in trainers:
                     trainer.meter.add(count, now)
-                self._listener.send(protocol.Ready(records), *[trainer.client for trainer in told])
-            case Start(id, moved_to, is_drawn) if id in trainers:
-                started = protocol.Started(trainers[id].number, moved_to, is_drawn)
-                self._listener.send(started, trainers[id].client)
-            case Dismiss(id, ending, text) if id in trainers:
+                ready = protocol.Ready(records, len(self._scheduler.groups) == 1)
+                self._listener.send(ready, *[trainer.client for trainer in trainers])
+            case Start(trainer, moved_to, is_drawn):
+                started = protocol.Started(trainer.number, moved_to, is_drawn)
+                self._listener.send(started, trainer.client)
+            case Dismiss(trainer, ending, text):
                 self._told += ending == "failed"
-                self._listener.disconnect(trainers[id].client, ending, text)
-                self._forget(trainers[id])
-            case Notice(ranks, text):
+                self._refuse(trainer.client, text, ending)
+            case Notice(trainers, text):
                 log.warning("%s", text)
-                clients = (trainers[id].client for id in ranks if id in trainers)
-                self._listener.send(protocol.Warn(text), *clients)
+                self._listener.send(protocol.Warn(text), *[trainer.client for trainer in trainers])
 
     def _record(self, entry: Entry) -> protocol.Record:
         batch, head = entry.batch, (entry.id, entry.last, entry.before, entry.checksum)
         if batch.payload is None:
             return protocol.Record(*head, self._stream.epoch_size or 0)
-        start, *place = batch.payload[0]
         if not self._scheduler.spec.draws:
-            return protocol.Record(*head, start, *place)
+            return protocol.Record(*head, *batch.payload)
         start = entry.id[1] * self._scheduler.spec.batch_size
-        return protocol.Record(*head, start, *place, batch.samples.tobytes())  # type: ignore[call-arg]
+        return protocol.Record(*head, start, *batch.payload[1:], batch.samples.tobytes())  # type: ignore[call-arg]

@@ -4,6 +4,7 @@ import logging
 import queue
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,11 @@ from gensocket._server.stream import Stream
 from gensocket._source.learner import OUT_OF_TURN, Weights
 from gensocket._source.source_copies import NoCopy
 from gensocket._wire.listener import Client
-from gensocket._wire.protocol import Record, Remake, Renew, StreamInfo
+from gensocket._wire.protocol import Answer, Record, Remake, Renew, StreamInfo
 
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
 _MAX_EMPTY = 1000
-_FIRST_SAMPLES = 32
 _OUR_FOLDER = str(Path(__file__).parent)
 
 
@@ -95,7 +95,7 @@ class ProducerLoop:
 
     def _answer(self) -> None:
         stream, source = self._stream, self._source
-        client, asked = stream.questions[0]
+        client, asked, reply = stream.questions[0]
         if isinstance(asked, Renew):
             stream.weights[OUT_OF_TURN] = stream.weights.get(asked.publisher, Weights())
             value: Any = self._renew(client, asked)
@@ -103,8 +103,8 @@ class ProducerLoop:
         else:
             value = source.remake_first() if isinstance(asked, Remake) else source.uncut(asked)
         with stream.lock:
-            stream.answers.append((stream.questions.popleft()[0], value))
-            stream.ring()
+            stream.questions.popleft()
+            stream.ring(partial(reply, Answer(value), client))
 
     def _renew(self, client: Client, asked: Renew) -> Record | None:
         stream, slots = self._stream, self._own_slots
@@ -117,9 +117,8 @@ class ProducerLoop:
             if made is None:
                 return None
             packing, slot = stream.pool.pack(made.data), slots[client]
-            stored = stream.pool.write(slot, packing, made.count, is_new, not made.uncuttable)
-            place = slot, stored.regions, stored.skeleton, made.uncuttable, self._versions(made)
-            return Record(asked.batch, False, 0, 0, 0, made.count, *place)
+            stored = stream.pool.write(slot, packing, made.count, is_new, made.uncuttable)
+            return Record(asked.batch, False, 0, 0, 0, *stored.place, self._versions(made))
 
     def _versions(self, made: Made) -> dict[int, int] | None:
         if (learner := self._stream.learner) is None:
@@ -146,8 +145,10 @@ class ProducerLoop:
                 f"The producer skipped every sample of {self._skipped} batches in a row. "
                 "Its log says why."
             )
-        stored = stream.pool.write(task.slot, packing, count, task.replace, not made.uncuttable)
+        stored = stream.pool.write(task.slot, packing, count, task.replace, made.uncuttable)
         if not self._facts:
+            if stream.learner is not None:
+                stream.first, stored.keepers = stored, stored.keepers + 1
             where = next((region for region in stored.regions if region.gpu), None)
             self._facts = {
                 "fields": fields.plain(fields.fields(made.data, count)),
@@ -155,10 +156,8 @@ class ProducerLoop:
                 "transport": "cuda-ipc" if where and where.on_gpu else "shm",
             }
             source.batch_size = source.batch_size or count
-            stream.first = stream.pool.newest(_FIRST_SAMPLES) if stream.learner else []
             self._describe()
-        place = made.start, count, task.slot, stored.regions, stored.skeleton, made.uncuttable
-        batch.payload = (*place, self._versions(made)), stored
+        batch.payload = made.start, *stored.place, self._versions(made)
         made.data = None
         del packing
         try:

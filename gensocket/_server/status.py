@@ -1,9 +1,10 @@
 """Who waits for whom: the status of a stream and its trainers, and the log of long waits."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gensocket._base.waits import Wait
@@ -12,6 +13,7 @@ from gensocket._server.publishers import Publisher
 from gensocket._server.stream import Meter, Stream
 from gensocket._wire.listener import Client
 
+log = logging.getLogger("gensocket")
 _MEMORY = 3.0
 """Seconds over which the bottleneck is judged."""
 _APART = (
@@ -22,29 +24,35 @@ _APART = (
 
 @dataclass(eq=False)
 class Trainer:
-    id: int
     label: str
     client: Client
     pid: int
     meter: Meter
     publisher: Publisher
     number: int = 0
-    """Its current pass, as it counts them."""
-    parts: bytearray = field(default_factory=bytearray)
-    """What it has sent of its next position."""
+    """Its latest pass, as it counts them."""
     transport: str | None = None
     held_up: float = 0.0
     """The recent share of time that the producer stood still for it."""
     wait: Wait | None = None
 
+    def note_transport(self, on_gpu: bool, host_copy: bool) -> None:
+        """It has asked for a block."""
+        transport = "host-copy" if host_copy else "cuda-ipc"
+        if on_gpu and transport != self.transport:
+            if host_copy:
+                log.warning("%s does not map this GPU, so it reads a host copy.", self.label)
+            else:
+                log.info("%s reads by CUDA IPC.", self.label)
+        self.transport = transport if on_gpu else self.transport or "shm"
+
 
 class Reporter:
     """Call it with the stream's lock held."""
 
-    def __init__(self, stream: Stream, trainers: dict[int, Trainer]) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._scheduler = stream.scheduler
-        self._trainers = trainers
         self._stood_still = 0.0
         self._started = time.monotonic()
 
@@ -55,8 +63,8 @@ class Reporter:
         weight = min(1.0, elapsed / _MEMORY)
         self._stood_still += weight * ((scheduler.task is None) - self._stood_still)
         notices = []
-        for id, rank in scheduler.ranks.items():
-            trainer, group = self._trainers[id], rank.job.group
+        for trainer, rank in scheduler.ranks.items():
+            group = rank.job.group
             slowest = blockers[group] if group else []
             trainer.held_up += weight * ((rank.job in slowest) - trainer.held_up)
             if rank.waiting_since is None:
@@ -65,7 +73,7 @@ class Reporter:
                 trainer.wait = Wait(began=rank.waiting_since)
             if trainer.wait.is_due():
                 waited = f"{trainer.label} has waited {trainer.wait.seconds:.0f} s"
-                notices.append(Notice([id], f"{waited} for {self._cause(rank, slowest)}."))
+                notices.append(Notice([trainer], f"{waited} for {self._cause(rank, slowest)}."))
         return notices
 
     def _cause(self, rank: Rank, blockers: list[Job]) -> str:
@@ -92,12 +100,7 @@ class Reporter:
     def status(self, now: float) -> dict[str, Any]:
         stream, groups = self._stream, self._scheduler.groups
         info = stream.description.info if stream.description else {}
-        attached = self._trainers.copy()  # The control thread changes it without the lock.
-        trainers = [
-            self._trainer(attached[id], rank, now)
-            for id, rank in self._scheduler.ranks.items()
-            if id in attached
-        ]
+        attached = self._scheduler.ranks
         reading = any(job.reading for job in self._scheduler.jobs)
         making = self._scheduler.task or stream.timing.in_background
         state = "serving" if reading or making else "idle"
@@ -106,7 +109,7 @@ class Reporter:
         bottleneck = None
         if reading and attached:
             # If no one holds the producer up, the fastest trainer sets its pace.
-            slowest = max(attached.values(), key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
+            slowest = max(attached, key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
         cluster, sources = dict(stream.cluster or {}), list(_sources(info, None))
         return {
@@ -125,7 +128,7 @@ class Reporter:
             "slots": stream.options.slots,
             "memory_bytes": stream.pool.usage(),
             "bottleneck": bottleneck,
-            "trainers": trainers,
+            "trainers": [self._trainer(*pair, now) for pair in attached.items()],
             "time": cluster.pop("time") if cluster else stream.timing.shares(),
             "caches": [
                 {"source": name, "hits": one["cache_hits"], "misses": one["cache_misses"]}
@@ -142,7 +145,7 @@ class Reporter:
                 for name, one in sources
                 if _has_numbers(one, "share_kept")
             ],
-            "publishers": publishers(attached.values()),
+            "publishers": publishers(attached),
             "cluster": cluster or None,
         }
 

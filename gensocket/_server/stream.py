@@ -1,6 +1,5 @@
 """What the server's two threads share."""
 
-import contextlib
 import os
 import queue
 import secrets
@@ -14,8 +13,7 @@ from typing import Any
 from gensocket._base import checks, waits
 from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
-from gensocket._memory.flat import Flat
-from gensocket._memory.pool import Pool
+from gensocket._memory.pool import Pool, Stored
 from gensocket._schedule.scheduler import Rules, Scheduler
 from gensocket._schedule.supply import Task
 from gensocket._server.timing import Timing
@@ -109,38 +107,35 @@ class Stream:
         self.description: StreamInfo | None = None
         self.made = Meter(time.monotonic())
         self.timing = Timing()
-        self.questions: deque[tuple[Any, Any]] = deque()
-        self.answers: deque[tuple[Any, Any]] = deque()
-        """What only the producer's thread can answer, and what it has, each with who asked."""
+        self.questions: deque[tuple[Any, Any, Callable[..., None]]] = deque()
+        """What only the producer's thread can answer, who asked, and how to reply."""
+        self.errands: deque[Callable[[], None]] = deque()
+        """What other threads have left for the control thread to do."""
+        self.first: Stored | None = None
+        """With a learner: the first batch, for `peek` to show beside the newest."""
         self.learner: LearnerSpec | None = None
         self.weights: dict[int, Weights] = {}
         """Each publisher's newest."""
-        self.first: list[tuple[Flat, int]] = []
-        """With a learner: some of the first samples, for `peek` to set beside the newest."""
         self.epoch_size: int | None = None
         """Samples in the latest whole epoch."""
         self.cluster: dict[str, Any] | None = None
         """The replicas and machines, for the status of a stream on a cluster."""
         self.stopping = False
         self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+b", 0)  # noqa: SIM115
-        self._rung = False
+        self.is_rung = False
+        """The control thread clears this, under `lock`, when it takes the news."""
 
     def fileno(self) -> int:
-        """Readable when the control thread has news."""
+        """Written to when the control thread has news."""
         return self._bell.fileno()
 
-    def ring(self) -> None:
+    def ring(self, errand: Callable[[], None] | None = None) -> None:
         """Wake the control thread. Hold `lock`."""
-        if not self._rung and not self._bell.closed:
+        if errand is not None:
+            self.errands.append(errand)
+        if not self.is_rung and not self._bell.closed:
             os.eventfd_write(self.fileno(), 1)
-            self._rung = True  # Last, or a Ctrl-C between the two would silence every later ring.
-
-    def answer(self) -> None:
-        """Hold `lock`."""
-        if self._rung:
-            self._rung = False
-            with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self.fileno())
+            self.is_rung = True  # Last, or a Ctrl-C between the two would silence the next ring.
 
     def next_task(self, at_rest: Callable[[], None]) -> Task | None:
         """Wait until the producer has a batch to make. `None` is a question, or the stream's stop.
@@ -180,6 +175,6 @@ class Stream:
     def close(self) -> None:
         with self.lock:
             self._bell.close()
-            for batch in self.scheduler.slots.held:
-                batch.payload = None
+            self.errands.clear()
+            self.first = None
         self.pool.close()

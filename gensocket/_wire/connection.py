@@ -5,9 +5,11 @@ import logging
 import os
 import select
 import socket
+import struct
 import threading
 import time
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,8 +34,9 @@ _POLL_MS = 100
 _GREETING_TIMEOUT = 5.0
 _PROBE_AFTER = 6.0
 _MUTE_AFTER = 8.0
-_MAX_PACKET = 2**17
-_NOBLOCK = int(zmq.NOBLOCK)
+# Plain integers, since arithmetic on enums is slow.
+_NO_SIGNAL, _AT_ONCE = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
+_RIGHTS, _PRIVATE = socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC)
 _ENDINGS = {
     "ended": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
     "stopped": (StreamEnded, "Stream {!r} has ended for this trainer. {}"),
@@ -55,15 +58,21 @@ class Connection:
         self._lock = threading.RLock()
         self._end: tuple[type[GensocketError], str] | None = None
         self._quiet: Wait | None = None
-        self._probed = self._fetching = False
+        self._probed = False
+        self._replies: deque[Any] = deque()
+        self._handovers: deque[tuple[protocol.Handover, int]] = deque()
+        self._fetches = 0
+        """Those that have not been answered."""
+        self._buffer = memoryview(bytearray(protocol.PACKET))
         with contextlib.ExitStack() as stack:
             address = stack.enter_context(contextlib.closing(Address(name)))
             door, token = _connect(address, timeout)
             self._door = stack.enter_context(door)
             self._peer = stack.enter_context(contextlib.closing(Peer(door)))
             self._peer.answered()
-            self._poll = select.poll()
-            self._poll.register(door, select.POLLIN)
+            stack.callback(self._drop_handovers)
+            nap = struct.pack("ll", 0, 1000 * _POLL_MS)
+            door.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, nap)
             self._dealer = stack.enter_context(
                 stack.enter_context(zmq.Context()).socket(zmq.DEALER)
             )
@@ -87,37 +96,32 @@ class Connection:
     def send(self, message: protocol.Request) -> None:
         # If the server has gone or the connection is closed, `check` will tell.
         with self._lock, contextlib.suppress(zmq.ZMQError):
-            self._dealer.send(protocol.encode(message), _NOBLOCK)
+            self._dealer.send(protocol.encode(message), zmq.NOBLOCK)
 
     def tell(self, message: protocol.DoorRequest, fds: Sequence[int] = ()) -> None:
         """Send a message that arrives even if this process exits next."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else ()
         with contextlib.suppress(OSError):
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else ()
-            self._door.sendmsg([protocol.encode(message)], rights, socket.MSG_NOSIGNAL)
+            self._door.sendmsg([protocol.encode(message)], rights, _NO_SIGNAL)
 
     def receive(self, wait: bool = True) -> Any:
-        """The next message, or `None` after a short while. Raises if none will ever come."""
-        try:
-            with self._lock:
-                data = self._dealer.recv(0 if wait and self._end is None else _NOBLOCK)
-        except zmq.ZMQError as error:
-            if wait:
-                self.check()
+        """The next reply, or `None` after a short while. Raises if none will ever come."""
+        with self._lock:
+            while not self._replies and self._read_door(wait):
+                pass
+            reply = self._replies[0] if self._replies else None
+            if isinstance(reply, protocol.Long):
+                reply = self._read_long(reply.number)
+            if reply is not None:
+                self._replies.popleft()
+                self._quiet = None
+            elif wait:
+                if self._replies or self._end:
+                    self.check()
                 self._note_quiet()
-            if not isinstance(error, zmq.Again) and self._end is None:
-                raise
-            return None
-        self._quiet = None
-        try:
-            message = protocol.decode_reply(data)
-        except msgspec.DecodeError as error:
-            raise GensocketError(
-                f"Cannot read a message from stream {self.name!r} ({error}). If gensocket has "
-                "changed since its server started, restart that."
-            ) from None
-        if isinstance(message, protocol.Warn):
-            log.warning("Stream %r: %s", self.name, message.text)
-        return message
+        if isinstance(reply, protocol.Warn):
+            log.warning("Stream %r: %s", self.name, reply.text)
+        return reply
 
     def request(self, message: protocol.Request, kind: type, timeout: float | None = None) -> Any:
         """Send `message`, and return the first reply of that kind."""
@@ -133,28 +137,29 @@ class Connection:
         wait = Wait(_MUTE_AFTER)
         with self._lock:
             self.check()
-            while self._fetching:  # The answer to an interrupted one must not pass for ours.
-                os.close(self._await_handover(wait)[1])
+            self._fetches += 1
             self.tell(protocol.Fetch(block, host_copy))
-            self._fetching = True
-            return self._await_handover(wait)
+            while self._fetches:
+                if not self._read_door(wait=True):
+                    self.check()
+                    _log_if_due(self.name, wait)
+            handover = self._handovers.pop()
+            self._drop_handovers()  # They answer fetches that were interrupted.
+            return handover
 
     def check(self) -> None:
         """Raise if the stream is over for this peer."""
-        self._discard_handovers()
-        self._raise_if_over()
+        with self._lock:
+            while self._read_door(wait=False):
+                pass
+        if self._end is not None:
+            raise self._end[0](self._end[1])
 
     def close(self) -> None:
         if self.is_ours:
             self._end = GensocketError, f"This Consumer of stream {self.name!r} is closed."
             with self._lock:
                 self._resources.close()
-
-    def _await_handover(self, wait: Wait) -> tuple[protocol.Handover, int]:
-        while (handover := self._read_door(_POLL_MS)) is None:
-            self._raise_if_over()
-            _log_if_due(self.name, wait)
-        return handover
 
     def _note_quiet(self) -> None:
         """A server with nothing to say still answers a query. A suspended one does not."""
@@ -166,43 +171,54 @@ class Connection:
             self._probed, self._quiet.report_at = True, waited + _MUTE_AFTER - _PROBE_AFTER
             self.send(protocol.Query())
 
-    def _raise_if_over(self) -> None:
-        if self._end is not None:
-            raise self._end[0](self._end[1])
+    def _drop_handovers(self) -> None:
+        while self._handovers:
+            os.close(self._handovers.pop()[1])
 
-    def _discard_handovers(self) -> None:
-        """Read the door. A descriptor there now answers a `fetch` that was interrupted."""
-        with self._lock:
-            while (handover := self._read_door(0)) is not None:
-                os.close(handover[1])
-
-    def _read_door(self, milliseconds: int) -> tuple[protocol.Handover, int] | None:
+    def _read_door(self, wait: bool) -> bool:
+        """File the next packet, if one comes soon."""
         if self._end is not None:
-            return None
-        dead = self._peer.is_dead()  # Asked first, so that a farewell cannot slip in between.
-        data, fds = b"", list[int]()
-        if self._poll.poll(milliseconds):
-            self._fetching = False
-            try:
-                data, fds, _, _ = socket.recv_fds(self._door, _MAX_PACKET, 1)
-            except ConnectionResetError:  # It left a message unread. Its own may still be here.
-                return self._read_door(0)
-        elif not dead:
-            return None
-        if not data:
+            return False
+        flags = _PRIVATE if wait else _PRIVATE | _AT_ONCE
+        try:
+            size, rights, *_ = self._door.recvmsg_into([self._buffer], _RIGHTS, flags)
+        except ConnectionResetError:  # It left a message unread. Its own may still be here.
+            return True
+        except BlockingIOError:
+            if is_dead := self._peer.is_dead():  # Something else has kept its end open.
+                self._door.shutdown(socket.SHUT_RDWR)
+            return is_dead
+        message = self._decode(self._buffer[:size]) if size else None
+        if message is None:
             text = f"The server of stream {self.name!r} died. See its output, and start it again."
             self._end, self.ending = self._end or (ProducerLost, text), "died"
-            return None
-        message = protocol.decode_door_reply(data)
-        if isinstance(message, protocol.Farewell):
+        elif isinstance(message, protocol.Farewell):
             kind, text = _ENDINGS[message.ending]
-            self._end = kind, text.format(self.name, message.text)
-            self.ending = message.ending
-            return None
-        if not fds:
-            raise GensocketError("This process has too many open files. Raise `ulimit -n`.")
-        os.set_inheritable(fds[0], False)
-        return message, fds[0]
+            self._end, self.ending = (kind, text.format(self.name, message.text)), message.ending
+        elif isinstance(message, protocol.Handover):
+            self._fetches -= 1
+            if not rights:
+                raise GensocketError("This process has too many open files. Raise `ulimit -n`.")
+            self._handovers.append((message, array("i", rights[0][2])[0]))
+        else:
+            self._replies.append(message)
+        return True
+
+    def _read_long(self, number: int) -> Any:
+        with contextlib.suppress(zmq.ZMQError):
+            while int((frames := self._dealer.recv_multipart())[0]) != number:
+                pass  # Ctrl-C took its announcement.
+            return self._decode(frames[1])
+        return None
+
+    def _decode(self, data: Any) -> Any:
+        try:
+            return protocol.decode_reply(data)
+        except msgspec.DecodeError as error:
+            raise GensocketError(
+                f"Cannot read a message from stream {self.name!r} ({error}). If gensocket has "
+                "changed since its server started, restart that."
+            ) from None
 
 
 def _connect(address: Address, timeout: float) -> tuple[socket.socket, bytes]:

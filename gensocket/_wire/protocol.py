@@ -1,8 +1,9 @@
 """The messages between a server and its peers.
 
-Each peer has two connections. ZeroMQ carries the server's announcements. The *door*, a Unix packet
-socket, carries descriptors, and all that a trainer says about its passes, which must arrive in
-order and before the news of its exit.
+Each peer has two connections. ZeroMQ carries messages of any length. The *door*, a Unix packet
+socket, carries descriptors and short messages, which pass no thread on their way, and arrive before
+the news of their sender's exit. It also gives the order. The server announces there each reply that
+it has left to ZeroMQ, and reads the doors before it acts on a request that came by ZeroMQ.
 
 The door opens with a greeting whose form never changes: `gensocket <version> <token>`. The token
 is the peer's ZeroMQ identity, so a message meant for an earlier server is ignored. A server with no
@@ -15,11 +16,13 @@ import msgspec
 
 from gensocket._memory.block import Region
 from gensocket._schedule.jobs import Ending, ReadOptions
-from gensocket._schedule.position import BatchId, Had, SourceSpec
+from gensocket._schedule.position import BatchId, Had, Position, SourceSpec
 from gensocket._source.learner import LearnerSpec
 from gensocket._source.order import Cuts
 
 VERSION = 3
+PACKET = 2**17
+"""The most bytes in a message through the door."""
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -55,18 +58,25 @@ class Uncut(_Message, frozen=True):
     cuts: Cuts
 
 
-# To the server, through the door
-
-
 class Ask(_Message, frozen=True):
     """Start pass `number`. Messages about a pass carry its number, so stale ones are known."""
 
     number: int
-    position: bytes
-    """The end of an encoded `Position`, whose start came in any `Part`s before."""
+    position: Position
     exact: bool
     passes: int
     thread: int = 0
+
+
+class Renew(_Message, frozen=True):
+    """Make a record's samples again, for this trainer alone, after all that it has published."""
+
+    batch: BatchId
+    publisher: int
+    samples: bytes
+
+
+# To the server, through the door
 
 
 class Release(_Message, frozen=True):
@@ -79,15 +89,10 @@ class Release(_Message, frozen=True):
     """Tells which trainers are read by one thread, and so cannot wait for each other."""
 
 
-class Part(_Message, frozen=True):
-    """Some of a position, or of a list of samples, that is too long for one packet."""
-
-    data: bytes
-
-
 class Stop(_Message, frozen=True):
     """The pass is over at `reached`, and the next will begin at `then`."""
 
+    number: int
     reached: BatchId
     then: BatchId
     finished: bool
@@ -99,15 +104,6 @@ class Fetch(_Message, frozen=True):
 
     block: int
     host_copy: bool
-
-
-class Renew(_Message, frozen=True):
-    """Make a record's samples again, for this trainer alone, after all that it has published."""
-
-    batch: BatchId
-    publisher: int
-    samples: bytes
-    """Their end. The start came in any `Part`s before."""
 
 
 class Publish(_Message, frozen=True):
@@ -122,7 +118,7 @@ class Publish(_Message, frozen=True):
     skeleton: tuple[int, int]
 
 
-# From the server, over ZeroMQ
+# From the server
 
 
 class Attached(_Message, frozen=True):
@@ -185,6 +181,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
 
 class Ready(_Message, frozen=True):
     records: list[Record]
+    is_alone: bool
+    """There is no other group, so nothing is made twice if releases come late."""
 
 
 class Warn(_Message, frozen=True):
@@ -192,20 +190,23 @@ class Warn(_Message, frozen=True):
 
 
 class Peeked(_Message, frozen=True):
-    """A copy of the newest samples is ready, and the next `Fetch` gets its descriptor."""
+    """Their slots stay as they are until the peer leaves."""
 
-    parts: list[tuple[int, int, int]]
-    """For each batch in it: its bytes, where its structure starts among them, and its samples."""
+    records: list[Record]
+    """Newest first."""
+    first: Record | None
+    """The stream's first batch, if it has a learner."""
     info: dict[str, Any]
-    has_first: bool
-    """Whether the last part is from the stream's first batch."""
 
 
 class Report(_Message, frozen=True):
     status: dict[str, Any]
 
 
-# From the server, through the door
+class Long(_Message, frozen=True):
+    """The next reply comes over ZeroMQ, under this number."""
+
+    number: int
 
 
 class Handover(_Message, frozen=True):
@@ -222,13 +223,12 @@ class Farewell(_Message, frozen=True):
     text: str
 
 
-Request = Attach | Peek | Query | Remake | Uncut
-DoorRequest = Ask | Release | Part | Stop | Fetch | Publish | Renew
+Question = Remake | Uncut | Renew
+"""Only the producer's thread can answer these."""
+Request = Attach | Peek | Query | Ask | Question
+DoorRequest = Release | Stop | Fetch | Publish
 Reply = Attached | Answer | StreamInfo | Started | Ready | Warn | Peeked | Report
-DoorReply = Handover | Farewell
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Request).decode
-decode_door_request = msgspec.msgpack.Decoder(DoorRequest).decode
-decode_reply = msgspec.msgpack.Decoder(Reply).decode
-decode_door_reply = msgspec.msgpack.Decoder(DoorReply).decode
+decode_request = msgspec.msgpack.Decoder(Request | DoorRequest).decode
+decode_reply = msgspec.msgpack.Decoder(Reply | Long | Handover | Farewell).decode

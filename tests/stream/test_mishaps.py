@@ -18,9 +18,7 @@ from torch.utils.data import DataLoader
 
 import gensocket
 from gensocket import Consumer, GensocketError, ProducerError, Server
-from gensocket._memory import pool
-from gensocket._server.copies import CopyThread
-from gensocket._server.stream import Options, Stream
+from gensocket._client.slots import Slots
 from gensocket.producers._recording.reader import Reader
 from gensocket.producers.record import Record
 
@@ -76,33 +74,38 @@ def test_a_trainer_too_many_is_refused_and_the_rest_go_on(processes):
 
 
 def test_trainers_read_on_while_a_peek_is_copied(monkeypatch):
-    copying, done, flatten = threading.Event(), threading.Event(), pool.flatten
+    copying, done, views = threading.Event(), threading.Event(), Slots.views
 
-    def slow(*arguments):
-        copying.set()
-        assert done.wait(DEADLINE)
-        return flatten(*arguments)
+    def slow(slots, record):
+        if not copying.is_set():
+            copying.set()
+            assert done.wait(DEADLINE)
+        return views(slots, record)
 
-    monkeypatch.setattr(pool, "flatten", slow)
-    with Server(Numbers(32)):
-        eventually(lambda: status()["samples_made"] >= 32)
-        peeked = in_thread(gensocket.peek, n=4)
+    monkeypatch.setattr(Slots, "views", slow)
+    with Server(Numbers(320, shuffle=False)):
+        eventually(lambda: status()["samples_made"] == 64)
+        peeked = in_thread(gensocket.peek, n=12)
         assert copying.wait(DEADLINE)
         try:
-            assert sorted(read_passes()[0]) == list(range(32))
+            assert read_passes() == [list(range(320))]
         finally:
             done.set()
-        assert len(indices([peeked()])) == 4
+        assert indices([peeked()]) == list(range(52, 64))
 
 
-def test_a_copy_that_fails_is_reported_to_the_control_thread():
-    stream, outcomes = Stream(Options()), []
-    thread = CopyThread(stream)
-    thread.submit(lambda: 1 / 0, outcomes.append)
-    eventually(lambda: thread.finish() or outcomes)
-    thread.close()
-    stream.close()
-    assert isinstance(outcomes[0].exception(), ZeroDivisionError)
+def test_a_trainer_that_reads_nothing_for_long_misses_no_reply():
+    class Wordy(Numbers):
+        def info(self):  # Some are too long for the door, and the others soon fill it.
+            return {"made": len(self.made), "text": "x" * (20_000 << len(self.made) // 8 % 2)}
+
+    with Server(Wordy(8)) as server, Consumer() as idle, Consumer() as silent:
+        read_passes(60)
+        assert idle.info["text"] and sorted(indices(idle)) == list(range(8))
+        assert idle.info["made"] >= 60 * 8
+        server.close()
+        with pytest.raises(gensocket.StreamEnded, match="was stopped"):
+            list(silent)
 
 
 @pytest.mark.parametrize("wait", ["greeting", "block", "batch"])
