@@ -94,7 +94,7 @@ def plot(rows: list[Row], path: Path) -> None:
 def section(name: str, rows: list[Row], repeats: int, picture: str) -> str:
     command = f"python -m benchmarks {name} --repeats {repeats}"
     method = f"`{command}`, on {hardware()}, {datetime.date.today()}."
-    return f"{table(rows)}\n\n![The same figures as bars]({picture})\n\n{method}"
+    return f"{table(rows)}\n\n{method} [As bars]({picture})."
 
 
 def replace_section(page: str, name: str, text: str) -> str:
