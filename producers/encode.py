@@ -9,15 +9,11 @@ import torch
 
 from gensocket.kit import Splitter, Stage, UsageError, checks, derive_seed
 from gensocket.producers._encode import inputs as given
-from gensocket.producers._encode.function import Function
 from gensocket.producers._encode.loading import named_runner, own_runner
-from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Inputs, Request
-from gensocket.producers._encode.sequence import SequenceModel
-from gensocket.producers._encode.sound import Sound
+from gensocket.producers._encode.request import MAIN, OUTPUTS, Fields, Request
 from gensocket.producers._encode.vocabulary import agree_on_vocabulary
 from gensocket.producers._files.files import Warnings
 from gensocket.producers._models.checkpoint import DTYPES, check_dtype, dtype_for
-from gensocket.producers._pixel_option import are_byte_pixels
 from gensocket.producers._stages.common import with_field
 from gensocket.producers._tensors import upload
 
@@ -91,7 +87,6 @@ class Encode(Stage):
         super().setup(device, seed)
         self.transform_seed = derive_seed(seed, "encode", self._key, str(self._field))
         self._warnings = Warnings()
-        info = self.source.info()
         self._request = request = Request(
             output=self._output,
             layers=self._layers,
@@ -100,8 +95,8 @@ class Encode(Stage):
             resolution=self._resolution,
             tokenizer=self._tokenizer,
             max_length=self._max_length,
-            by_name=isinstance(self._field, dict),
-            sample_rate=info.get("sample_rate"),
+            field=self._field,
+            source=self.source,
             warn=self._warnings.add,
             device=device,
             precision=dtype_for(self._dtype, device),
@@ -120,7 +115,7 @@ class Encode(Stage):
             self._about["temperature"] = self._temperature
         if self._layers:
             self._about["layers"] = list(self._layers)
-        self._about |= agree_on_vocabulary(self._run, name, self._field, info)
+        self._about |= agree_on_vocabulary(self._run, name, self._field, self.source.info())
 
     def transform(self, batch: Any) -> Any:
         try:
@@ -148,33 +143,14 @@ class Encode(Stage):
         return batch
 
     def _encode(self, batch: Any) -> Fields:
-        inputs = given.take(batch, self._field)
-        is_function = isinstance(self._run, Function)
-        reads_text = not is_function or self._tokenizer is not None
+        inputs = self._run.take(batch)
         first, rows = next(iter(inputs.values())), None
-        if isinstance(first, torch.Tensor) or (reads_text and given.is_text(first)):
-            rows = len(first)
-        else:
-            with contextlib.suppress(UsageError):  # Only the model knows how to count these.
-                rows = Splitter().split(first).count
-        is_empty = rows == 0 and (reads_text or isinstance(first, torch.Tensor))
-        fill: Callable[[Inputs], Inputs] = given.one_blank_row if is_empty else dict
-        if is_function:
-            for name, field in given.arguments(self._field).items():
-                if are_byte_pixels(inputs[name], field, self.source):
-                    inputs[name] = upload(inputs[name], self._request.device) / 255
-        if isinstance(self._run, SequenceModel):
-            beside = given.beside_ids(batch, self._field)
-            fields = self._run(fill(inputs), fill(beside))
-            if "attention_mask" in beside | inputs and not given.is_text(first):
-                fields.pop("attention_mask", None)  # The batch has it.
-        elif isinstance(self._run, Sound) and self._request.sample_rate:
-            beside = {"length": batch.get("length")} if isinstance(batch, Mapping) else {}
-            fields = self._run(fill(inputs), **fill(beside))
-        else:
-            fields = self._run(fill(inputs))
-        if is_empty:
-            return {name: value[:0] for name, value in fields.items()}
+        is_column = isinstance(first, torch.Tensor) or (self._run.tokens and given.is_text(first))
+        if is_column and not len(first):
+            return {name: one[:0] for name, one in self._run(given.one_blank_row(inputs)).items()}
+        with contextlib.suppress(UsageError):  # Only the model knows how to count some.
+            rows = len(first) if is_column else Splitter().split(first).count
+        fields = self._run(inputs)
         for name, value in fields.items():
             if rows is not None and value.shape[:1] != (rows,):
                 raise UsageError(

@@ -10,7 +10,7 @@ from gensocket.kit import UsageError
 from gensocket.producers._encode.request import Fields, Inputs
 from gensocket.producers._tensors import upload
 
-Run = Callable[[Inputs, Tensor | None], Fields]
+Run = Callable[[Inputs], Fields]
 
 _TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
@@ -36,7 +36,7 @@ def agree(run: Run, reference: Run, inputs: Inputs, tolerance: float) -> bool:
 
     def of_tokens(run: Run) -> list[Tensor]:
         mask = inputs["attention_mask"] != 0
-        floats = [one.float() for one in run(inputs, None).values() if one.is_floating_point()]
+        floats = [one.float() for one in run(inputs).values() if one.is_floating_point()]
         return [one[mask] if one.shape[:2] == mask.shape else one for one in floats]
 
     try:
@@ -55,19 +55,19 @@ def reads_padding(model: Any, run: Run, inputs: Inputs) -> bool:
     def replace(_: Any, given: Any, made: Tensor) -> Tensor:
         return made.where(mask, made[0].flip(-1)) if made.shape[:2] == mask.shape[:2] else made
 
-    def watched(inputs: Inputs, draws: Tensor | None) -> Fields:
+    def watched(inputs: Inputs) -> Fields:
         # A score is one number, and may well round to the same. What it is made from does not.
         with last.register_forward_pre_hook(lambda _, given: seen.update(enumerate(given))):
-            return run(inputs, draws) | seen
+            return run(inputs) | seen
 
-    def replaced(inputs: Inputs, draws: Tensor | None) -> Fields:
+    def replaced(inputs: Inputs) -> Fields:
         with model.get_input_embeddings().register_forward_hook(replace):
-            return watched(inputs, draws)
+            return watched(inputs)
 
     return not agree(watched, replaced, inputs, 0)
 
 
-def row_by_row(run: Run, inputs: Inputs, draws: Tensor | None) -> Fields:
+def row_by_row(run: Run, inputs: Inputs) -> Fields:
     """`run` on each row without its padding. Outputs for each token are 0 at the padding."""
     ids = inputs["input_ids"]
     mask = inputs.get("attention_mask", torch.ones_like(ids)).cpu() != 0
@@ -79,7 +79,7 @@ def row_by_row(run: Run, inputs: Inputs, draws: Tensor | None) -> Fields:
         for name, one in inputs.items():
             if one.shape[:2] == ids.shape and name not in _TARGETS:
                 given[name] = given[name][:, at]
-        parts.append(run(given, None if draws is None else draws[row : row + 1]))
+        parts.append(run(given))
     return {name: _joined([part[name] for part in parts], places, ids.shape) for name in parts[0]}
 
 

@@ -4,28 +4,32 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
-from gensocket.producers._encode.inputs import is_text, own_copy
-from gensocket.producers._encode.layers import Layers
-from gensocket.producers._encode.logits import draws_for, few_rows_at_a_time, from_logits
-from gensocket.producers._encode.request import FROM_LOGITS, Fields, Inputs, Request
+from gensocket.producers._encode.inputs import arguments, is_text, own_copy
+from gensocket.producers._encode.request import FROM_LOGITS, MAIN, Fields, Inputs, Request
+from gensocket.producers._encode.runner import Runner
 from gensocket.producers._encode.tokens import Tokens
+from gensocket.producers._pixel_option import are_byte_pixels
+from gensocket.producers._tensors import upload
 
 
-class Function:
-    def __init__(self, module: Any, request: Request, tokens: Tokens | None = None) -> None:
-        self.module, self._request, self.tokens = module, request, tokens
-        self.about: dict[str, Any] = {}
-        if isinstance(module, torch.nn.Module):
-            module.to(request.device).eval()
-        self._layers = Layers(module, request)
+class Function(Runner):
+    def __init__(self, module: Any, request: Request) -> None:
+        super().__init__(module, request, own=True)
+        self.tokens = Tokens(request, None) if request.tokenizer else None
         try:
             self._signature = inspect.signature(getattr(module, "forward", module))
         except (TypeError, ValueError):  # A built-in function has none.
             self._signature = inspect.signature(lambda *_, **__: None)
+
+    def take(self, batch: Any) -> Inputs:
+        inputs, request = super().take(batch), self._request
+        for name, field in arguments(request.field).items():
+            if are_byte_pixels(inputs[name], field, request.source):
+                inputs[name] = upload(inputs[name], request.device) / 255
+        return inputs
 
     def __call__(self, inputs: Inputs) -> Fields:
         made: Fields = {}
@@ -37,36 +41,16 @@ class Function:
             if "attention_mask" in self._signature.parameters:
                 inputs["attention_mask"] = made["attention_mask"]
         inputs = {name: own_copy(value, self._request.device) for name, value in inputs.items()}
-        return few_rows_at_a_time(self._run, inputs, self._request) | made
+        return super().__call__(inputs) | made
 
-    def _run(self, inputs: Inputs, draws: Tensor | None) -> Fields:
-        request, (in_order, by_name) = self._request, self._arguments(inputs)
-        with request.autocast():
-            result, layers = self._layers.run(lambda: self.module(*in_order, **by_name))
-        if request.output is None:
-            return layers
-        if isinstance(result, Mapping):
-            if request.output in FROM_LOGITS and "logits" in result:
-                result = result["logits"]
-            elif request.output == "hidden" and "last_hidden_state" in result:
-                result = result["last_hidden_state"]
-            else:
-                return self._fields(result) | layers
-        if not isinstance(result, Tensor):
-            raise UsageError(
-                f"The model must return a tensor or a dict of them, not a {type(result).__name__}."
-            )
-        if draws is None and result.ndim:
-            draws = draws_for(len(result), request)
-        return from_logits(result, request, draws) | layers
-
-    def _arguments(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+    def _forward(self, inputs: Inputs) -> Any:
         """Of several fields, those that have a parameter's name go to it, and the rest in order."""
-        if len(inputs) == 1 and not self._request.by_name:
-            return list(inputs.values()), {}
-        parameters = self._signature.parameters.values()
-        names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        if self._request.by_name or [p.kind for p in parameters] == [inspect.Parameter.VAR_KEYWORD]:
+        parameters, is_mapped = self._signature.parameters, isinstance(self._request.field, dict)
+        if len(inputs) == 1 and not is_mapped:
+            return self.module(*inputs.values())
+        kinds = {name: one.kind.name for name, one in parameters.items()}
+        names = {name for name in kinds if kinds[name] in ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")}
+        if is_mapped or list(kinds.values()) == ["VAR_KEYWORD"]:
             names = set(inputs)
         in_order = [value for name, value in inputs.items() if name not in names]
         by_name = {name: value for name, value in inputs.items() if name in names}
@@ -74,23 +58,27 @@ class Function:
             self._signature.bind(*in_order, **by_name)
         except TypeError as error:
             raise UsageError(
-                f"The model takes {list(self._signature.parameters)}, and cannot be given "
-                f"{list(inputs)}: {error}. Set field to a mapping from its arguments to fields."
+                f"The model takes {list(parameters)}, and cannot be given {list(inputs)}: {error}. "
+                "Set field to a mapping from its arguments to fields."
             ) from error
-        return in_order, by_name
+        return self.module(*in_order, **by_name)
 
-    def _fields(self, result: Mapping[Any, Any]) -> Fields:
-        if self._request.output in FROM_LOGITS:
-            raise UsageError(
-                f"output={self._request.output} needs 'logits', but the model returned "
-                f"{list(result)}. To serve those as they are, set output=features."
-            )
-        if not result:
-            raise UsageError("The model returned an empty dict. Return a tensor under each name.")
-        for name, value in result.items():
-            if not (name and isinstance(name, str) and isinstance(value, Tensor)):
+    def _read(self, result: Any, inputs: Inputs) -> Fields:
+        output = self._request.output
+        if isinstance(result, Mapping) and output in FROM_LOGITS:
+            if "logits" not in result:
                 raise UsageError(
-                    "The model's dict must hold tensors under names, but has a "
-                    f"{type(value).__name__} under {name!r}."
+                    f"output={output} needs 'logits', but the model returned {list(result)}. To "
+                    "serve those as they are, set output=features."
                 )
-        return dict(result)
+            result = result["logits"]
+        elif isinstance(result, Mapping) and output == "hidden":
+            result = result.get("last_hidden_state", result)
+        fields = dict(result) if isinstance(result, Mapping) and result else {MAIN: result}
+        for name, value in fields.items():
+            if not (isinstance(name, str) and isinstance(value, Tensor)):
+                raise UsageError(
+                    "The model must return a tensor, or a dict of tensors under names, but its "
+                    f"result has a {type(value).__name__}{name and f' under {name!r}'}."
+                )
+        return fields

@@ -9,11 +9,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from gensocket.kit import checks
-from gensocket.producers._encode.request import Inputs
+from gensocket.producers._encode.request import Field, Inputs
 from gensocket.producers._stages.common import field_of, like
 from gensocket.producers._tensors import upload
-
-Field = str | int | list[str | int] | dict[str, str | int]
 
 _BESIDE_IDS = (
     *("attention_mask", "token_type_ids", "position_ids"),
@@ -47,7 +45,7 @@ def beside_ids(batch: Any, field: Field) -> Inputs:
         return {}
     keys = {name: ids.removesuffix("input_ids") + name for name in _BESIDE_IDS}
     free = batch.keys() - set(names.values())
-    return {name: _as_tensor(batch[key]) for name, key in keys.items() if key in free}
+    return take(batch, {name: key for name, key in keys.items() if key in free})
 
 
 def _as_tensor(value: Any) -> Any:

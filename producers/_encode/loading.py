@@ -11,7 +11,8 @@ import torch
 
 from gensocket.kit import UsageError, require
 from gensocket.producers._encode.function import Function
-from gensocket.producers._encode.request import FROM_LOGITS, SOFTMAXED, Request, Runner
+from gensocket.producers._encode.request import FROM_LOGITS, SOFTMAXED, Request
+from gensocket.producers._encode.runner import Runner
 from gensocket.producers._encode.sequence import SequenceModel
 from gensocket.producers._encode.sound import Sound
 from gensocket.producers._encode.tokens import Tokens
@@ -35,8 +36,8 @@ def own_runner(model: Any, request: Request) -> Runner:
         return Vae(model, request, own=True)
     if libraries[0] == "transformers" and takes_ids and request.output != "latent":
         origin = Checkpoint(model.name_or_path, None, "text") if model.name_or_path else None
-        return SequenceModel(model, request, _tokens(request, origin), own=True)
-    return Function(model, request, _tokens(request, None) if request.tokenizer else None)
+        return SequenceModel(model, request, Tokens(request, origin), own=True)
+    return Function(model, request)
 
 
 def named_runner(
@@ -59,13 +60,12 @@ def named_runner(
         runner = _diffusers(checkpoint, config, family, request)
     elif family and words != part and words in parts:
         is_clip = str(config.get("model_type")).startswith("clip")
-        tokenizer = _tokens(request, Checkpoint(name, revision, "text", words)).tokenizer
-        length = request.max_length or _pipeline_length(family, is_clip, tokenizer)
-        tokens = Tokens(lambda: tokenizer, length, None if request.max_length else request.warn)
+        tokens = Tokens(request, Checkpoint(name, revision, "text", words))
+        tokens.length = tokens.length or _pipeline_length(family, is_clip, tokens.tokenizer)
         masks = bool(config.get("use_attention_mask")) if is_clip else not _UNMASKED.match(family)
         runner = _transformers(checkpoint, "input_ids", request, tokens, masks)
     else:
-        runner = _transformers(checkpoint, first, request, _tokens(request, checkpoint))
+        runner = _transformers(checkpoint, first, request, Tokens(request, checkpoint))
     runner.about |= {"revision": checkpoint.commit} | ({"subfolder": part} if part else {})
     return runner
 
@@ -168,13 +168,12 @@ def _transformers(
     fix = "Choose another model" + (", or output=features or hidden." if scores else ".")
     _check_whole([name for name in missing if not name.startswith("pooler.")], fix)
     if not reads_text:
-        return Vision(module, checkpoint.load("AutoImageProcessor"), request, pooled=not missing)
+        return Vision(module, request, checkpoint.load("AutoImageProcessor"), pooled=not missing)
     if scores and module.get_output_embeddings() is not None:
         run_in_float32(module.get_output_embeddings(), request.device)
-    runner = SequenceModel(module, request, tokens, masks=masks)
     if module.main_input_name in _PROCESSED and first != module.main_input_name:
-        return Sound(runner, checkpoint, request)
-    return runner
+        return Sound(module, request, checkpoint)
+    return SequenceModel(module, request, tokens, masks=masks)
 
 
 def _check_whole(missing: list[str], fix: str) -> None:
@@ -182,15 +181,3 @@ def _check_whole(missing: list[str], fix: str) -> None:
         raise UsageError(
             f"The checkpoint has no weights for {missing[:3]}, so its output would be noise. {fix}"
         )
-
-
-def _tokens(request: Request, checkpoint: Checkpoint | None) -> Tokens:
-    def load() -> Any:
-        source = Checkpoint(request.tokenizer, None, "text") if request.tokenizer else checkpoint
-        if source is None:
-            raise UsageError(
-                "Your module cannot read strings. Set tokenizer to a name or a folder."
-            )
-        return source.tokenizer()
-
-    return Tokens(load, request.max_length)

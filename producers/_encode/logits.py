@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
+from gensocket.producers._encode.head import Head
 from gensocket.producers._encode.request import MAIN, SOFTMAXED, SPARSE, Fields, Inputs, Request
 from gensocket.producers._tensors import upload
 
@@ -16,59 +17,82 @@ _TOKENS = 1024  # For a call to a model whose head cannot be run apart.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def draws_for(rows: int, request: Request) -> Tensor | None:
-    """One uniform number for each sample, which is all that `sampled_logits` needs.
-
-    A stage seeds a draw of this shape by sample, and it does not depend on the padding.
-    """
-    if request.output != "sampled_logits":
-        return None
-    return upload(torch.rand(rows, dtype=torch.float64), request.device)
-
-
-def from_logits(
-    logits: Tensor, request: Request, draws: Tensor | None, positions: Tensor | None = None
-) -> Fields:
-    if request.output in SOFTMAXED and (logits.ndim < 2 or logits.shape[-1] == 1):
-        raise UsageError(
-            f"output={request.output} is a softmax over classes, and the model gives lone scores, "
-            f"of shape {tuple(logits.shape)}. Set output=logits."
-        )
-    if request.output in SPARSE:
-        return sparse(logits, lambda piece: piece, logits.shape[-1], request, draws, positions)
-    if request.output == "soft_label":
-        return {MAIN: (logits.float() / request.temperature).softmax(-1)}
-    return {MAIN: logits}
-
-
-def sparse(
-    states: Tensor,
-    head: Callable[[Tensor], Tensor],
-    vocabulary: int,
+def with_scores(
+    run: Callable[[Inputs], Fields],
+    inputs: Inputs,
     request: Request,
-    draws: Tensor | None,
-    positions: Tensor | None,
+    head: Head | None = None,
+    positions: Tensor | None = None,
 ) -> Fields:
-    """`top_ids` and `top_logprobs` of the logits that `head` gives for rows of `states`."""
+    """`run(inputs)`, with the output in place of the logits, or of the states that `head` takes.
+
+    If the whole batch's logits are not wanted, they never exist at once.
+    """
+    if request.output not in SOFTMAXED:
+        return run(inputs)
+    pieces = _few_rows(inputs) if request.output in SPARSE and not head else {0: inputs}
+    parts, draws = [], None
+    for start, piece in pieces.items():
+        logits = (fields := run(piece)).pop(MAIN)
+        if logits.ndim < 2 or logits.shape[-1] == 1:
+            raise UsageError(
+                f"output={request.output} is a softmax over classes, and the model gives lone "
+                f"scores, of shape {tuple(logits.shape)}. Set output=logits."
+            )
+        if request.output == "soft_label":
+            return {MAIN: (logits.float() / request.temperature).softmax(-1)} | fields
+        if request.output == "sampled_logits" and not start:
+            # A stage seeds a draw of this shape by sample, and it does not depend on the padding.
+            count = len(logits if piece is inputs else next(iter(inputs.values())))
+            draws = upload(torch.rand(count, dtype=torch.float64), logits.device)
+        rows = slice(start, start + len(logits))
+        spread = None if draws is None else _spread(draws, positions, rows, logits.shape[:-1])
+        parts.append(_sparse(logits, head, request, spread) | fields)
+        del logits  # Or two pieces would exist at once.
+    if len(parts) == 1:
+        return parts[0]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _few_rows(inputs: Inputs) -> dict[int, Inputs]:
+    """Pieces of about `_TOKENS` tokens, by their first row."""
+    first, tensors = next(iter(inputs.values())), filter(torch.is_tensor, inputs.values())
+    lengths = [one.shape[1] for one in tensors if one.ndim == 2 and not one.is_floating_point()]
+    step = max(1, _TOKENS // max([1, *lengths]))
+    if not (lengths and isinstance(first, Tensor) and step < len(first)):
+        return {0: inputs}
+
+    def cut(value: Any, start: int) -> Any:
+        has_rows = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
+        return value[start : start + step] if has_rows and len(value) == len(first) else value
+
+    starts = range(0, len(first), step)
+    return {at: {name: cut(value, at) for name, value in inputs.items()} for at in starts}
+
+
+def _spread(draws: Tensor, positions: Tensor | None, rows: slice, shape: torch.Size) -> Tensor:
+    """From a number for each sample, one that is uniform at each token and even along a row."""
+    if positions is None or (positions := positions[rows]).shape != shape:
+        positions = torch.arange(shape[1:].numel(), device=draws.device)
+    return (draws[rows, None] + positions.double() * _GOLDEN).frac().reshape(-1, 1)
+
+
+def _sparse(states: Tensor, head: Head | None, request: Request, draws: Tensor | None) -> Fields:
+    vocabulary = head.vocabulary if head else states.shape[-1]
     flat, count = states.flatten(0, -2), min(request.top_k, vocabulary)
-    if draws is not None:
-        if positions is None or positions.shape != states.shape[:-1]:
-            positions = torch.arange(states.shape[1:-1].numel(), device=states.device)
-        # Uniform at each token, and evenly spread along a sequence.
-        draws = (draws[:, None] + positions.double() * _GOLDEN).frac().reshape(-1, 1)
     ids = flat.new_empty(len(flat), count, dtype=torch.int64)
     logprobs = flat.new_empty(len(flat), count, dtype=torch.float32)
     step = max(1, _PIECE // vocabulary)
     for start in range(0, len(flat), step):
         at = slice(start, start + step)
-        logits = head(flat[at]).float()
+        logits = (head(flat[at]) if head else flat[at]).float()
         if request.temperature != 1:
             logits = logits / request.temperature
         if draws is None:
             logprobs[at], ids[at] = logits.log_softmax(-1).topk(count)
         else:
             logprobs[at], ids[at] = _sampled(logits.softmax(-1), count, draws[at])
-        del logits  # Or two pieces would exist at once.
+        del logits
     shape = (*states.shape[:-1], count)
     return {"top_ids": ids.view(shape), "top_logprobs": logprobs.view(shape)}
 
@@ -93,30 +117,3 @@ def _sampled(chances: Tensor, count: int, draws: Tensor) -> tuple[Tensor, Tensor
     drawn = torch.searchsorted(running, points, right=True).clamp_(max=running.shape[1] - 1)
     weights = torch.where(is_kept, top, share).clamp_(min=torch.finfo(top.dtype).tiny)
     return weights.log_(), torch.where(is_kept, ids, drawn)
-
-
-def few_rows_at_a_time(
-    run: Callable[[Inputs, Tensor | None], Fields], inputs: Inputs, request: Request
-) -> Fields:
-    """`run(inputs, draws)`, in several calls if the whole batch's logits are not wanted."""
-    if request.output not in SPARSE:
-        return run(inputs, None)
-    first = next(iter(inputs.values()))
-    if not isinstance(first, Tensor):
-        return run(inputs, None)
-    rows, draws = len(first), draws_for(len(first), request)
-    tensors = (one for one in inputs.values() if isinstance(one, Tensor))
-    lengths = [one.shape[1] for one in tensors if one.ndim == 2 and not one.is_floating_point()]
-    step = max(1, _TOKENS // max([1, *lengths]))
-    if not lengths or step >= rows:
-        return run(inputs, draws)
-
-    def cut(value: Any, start: int) -> Any:
-        has_rows = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
-        return value[start : start + step] if has_rows and len(value) == rows else value
-
-    parts = [
-        run({name: cut(value, start) for name, value in inputs.items()}, cut(draws, start))
-        for start in range(0, rows, step)
-    ]
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -1,9 +1,7 @@
 """Running a transformers model on tokens, or on another sequence such as sound."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +10,10 @@ from torch import Tensor
 from gensocket.kit import UsageError
 from gensocket.producers._encode import alone, padding
 from gensocket.producers._encode.head import Head
-from gensocket.producers._encode.inputs import is_text
-from gensocket.producers._encode.layers import Layers
-from gensocket.producers._encode.logits import draws_for, few_rows_at_a_time, from_logits, sparse
+from gensocket.producers._encode.inputs import beside_ids, is_text
+from gensocket.producers._encode.logits import with_scores
 from gensocket.producers._encode.request import FROM_LOGITS, MAIN, SPARSE, Fields, Inputs, Request
+from gensocket.producers._encode.runner import Runner
 from gensocket.producers._encode.tokens import Tokens
 from gensocket.producers._models.checkpoint import leave_out_cudnn_attention
 from gensocket.producers._tensors import upload
@@ -23,7 +21,7 @@ from gensocket.producers._tensors import upload
 _IGNORED = -100
 
 
-class SequenceModel:
+class SequenceModel(Runner):
     """A pipeline's text encoder runs as there: padded as it is, and with a mask if `masks`."""
 
     def __init__(
@@ -34,87 +32,84 @@ class SequenceModel:
         own: bool = False,
         masks: bool | None = None,
     ) -> None:
-        self.module = module.to(request.device).eval()
+        super().__init__(module, request, own)
         leave_out_cudnn_attention(request.device)
-        self._request, self.tokens, self._masks = request, tokens, masks is not False
-        self._precision = request.autocast if own else contextlib.nullcontext
-        self._layers = Layers(module, request)
+        self._tokens, self._masks = tokens, masks is not False
         self._is_paired = hasattr(module, "get_text_features") and hasattr(module, "text_model")
         self._text = module.text_model if self._is_paired else module
+        self._config = self._text.config.get_text_config()
         self._main = "input_ids" if self._is_paired else module.main_input_name
         self._classifies = type(module).__name__.endswith("Classification")
+        self._decodes = module.config.is_encoder_decoder and not self._classifies
         self._limit = padding.limit_of(self._text)
         # SigLIP pools the last place of a row that is padded to its full length.
         self._width = self._limit if module.config.model_type.startswith("siglip") else None
         self._hides_padding = self._main == "input_ids" and masks is None and not self._width
-        self.about: dict[str, Any] = {}
         if self._limit and (request.max_length or 0) > self._limit:
             raise UsageError(f"The model reads at most {self._limit} tokens. Lower max_length.")
-        self._head: Head | None = None
         if self._main == "input_ids":
-            self.about["vocab_size"] = self._text.config.get_text_config().vocab_size
+            self.tokens, self.about["vocab_size"] = tokens, self._config.vocab_size
             if request.output in SPARSE and module.get_output_embeddings() is not None:
                 head = Head(module, request.device)
                 self._head = head if head.is_separable else None
         if request.output in FROM_LOGITS and self._classifies:
             self.about["classes"] = [name for _, name in sorted(module.config.id2label.items())]
         self._takes_positions = False
-        self._harmful: list[int] = []
-        """The ends of a row at which padding changes the output."""
-        if self._hides_padding:
-            self._try_padding()
+        self._harmful = self._try_padding() if self._hides_padding else []
 
     @torch.no_grad()
-    def _try_padding(self) -> None:
-        """Some models take no mask, convolve over the padding, or pool the last place."""
-        config, trials = self._text.config.get_text_config(), {}
+    def _try_padding(self) -> list[int]:
+        """The ends of a row at which padding changes the output.
+
+        Some models take no mask, convolve over the padding, or pool the last place.
+        """
+        trials = {}
         for side in (0, -1):
-            trial = alone.trial_batch(config, self._limit, left=side == 0)
-            if self.module.config.is_encoder_decoder and not self._classifies:
+            trial = alone.trial_batch(self._config, self._limit, left=side == 0)
+            if self._decodes:
                 trial["decoder_input_ids"] = trial["input_ids"][:1, :3].repeat(3, 1)
             trials[side] = self._checked(trial, "")
-        row = {name: one[:1] for name, one in trials[0].items()}
-        counted = {"position_ids": padding.positions_of(row["attention_mask"])}
         if "position_ids" in inspect.signature(self._text.forward).parameters:
+            row = {name: one[:1] for name, one in trials[0].items()}
+            counted = row | {"position_ids": padding.positions_of(row["attention_mask"])}
             # Not all models count from 0.
-            self._takes_positions = alone.agree(
-                lambda given, _: self._run(given | counted, None), self._run, row, 0
-            )
+            self._takes_positions = alone.agree(lambda _: self._run(counted), self._run, row, 0)
         is_exact = self._request.precision == self.module.dtype == torch.float32
-        each = partial(alone.row_by_row, self._run)
         may_hide = not (is_exact or self.module.can_generate())  # A fault, among rounding errors.
-        for side, trial in trials.items():
-            agrees = alone.agree(self._run, each, trial, 2e-5 if is_exact else 0.05)
-            if not agrees or (may_hide and alone.reads_padding(self._text, self._run, trial)):
-                self._harmful.append(side)
+        return [
+            side
+            for side, trial in trials.items()
+            if not alone.agree(self._run, self._run_each, trial, 2e-5 if is_exact else 0.05)
+            or (may_hide and alone.reads_padding(self._text, self._run, trial))
+        ]
 
-    def __call__(self, inputs: Inputs, beside: Inputs | None = None) -> Fields:
-        """`beside` holds what the model is given unasked, such as the mask."""
-        inputs, made = self._tokenised(self._by_name(inputs))
-        fix = "Set max_length"
-        if "input_ids" not in made:
-            inputs |= {name: one for name, one in (beside or {}).items() if name not in inputs}
-            fix = "Lower the source's length"
-        labels, inputs = inputs.get("labels"), self._checked(inputs, fix)
+    def take(self, batch: Any) -> Inputs:
+        inputs = self._by_name(super().take(batch))
+        beside = {} if is_text(inputs[self._main]) else beside_ids(batch, self._request.field)
+        return inputs | {name: one for name, one in beside.items() if name not in inputs}
+
+    def __call__(self, inputs: Inputs) -> Fields:
+        has_mask = "attention_mask" in inputs and not is_text(inputs[self._main])
+        inputs, made = self._tokenised(inputs)
+        target = inputs.get("labels", inputs.get("decoder_input_ids"))
+        fix = "Set max_length" if "input_ids" in made else "Lower the source's length"
+        inputs = self._checked(inputs, fix)
+        mask = inputs.get("attention_mask")
         if self._request.output == "hidden" and self._main == "input_ids":
             ones = torch.ones_like(inputs["input_ids"])
-            made = {"attention_mask": inputs.get("attention_mask", ones)}
-        if self._runs_decoder(inputs) and "decoder_attention_mask" not in inputs:
-            target = labels if isinstance(labels, Tensor) else inputs.get("decoder_input_ids")
-            if target is not None:
-                made["decoder_attention_mask"] = (target != _IGNORED).long()
-        mask = inputs.get("attention_mask")
+            made = {} if has_mask else {"attention_mask": ones if mask is None else mask}
+        lacks_mask = target is not None and "decoder_attention_mask" not in inputs
+        if lacks_mask and self._runs_decoder(inputs):
+            made["decoder_attention_mask"] = (target != _IGNORED).long()
         is_harmed = self._harmful and mask is not None and not mask[:, self._harmful].all()
         # A classifier that has no id for padding takes no batch at all.
-        if is_harmed or (self._classifies and -1 in self._harmful):
-            draws = draws_for(len(inputs["input_ids"]), self._request)
-            return alone.row_by_row(self._run, inputs, draws) | made
-        if self._head is None:
-            return few_rows_at_a_time(self._run, inputs, self._request) | made
-        return self._run(inputs, draws_for(len(inputs["input_ids"]), self._request)) | made
+        run = (
+            self._run_each if is_harmed or (self._classifies and -1 in self._harmful) else self._run
+        )
+        return with_scores(run, inputs, self._request, self._head, self._positions(mask)) | made
 
     def _by_name(self, inputs: Inputs) -> Inputs:
-        if self._request.by_name or self._main in inputs:
+        if isinstance(self._request.field, dict) or self._main in inputs:
             named = dict(inputs)
         elif len(inputs) == 1 and isinstance(nested := next(iter(inputs.values())), Mapping):
             named = dict(nested)
@@ -137,15 +132,15 @@ class SequenceModel:
     def _tokenised(self, inputs: Inputs) -> tuple[Inputs, Fields]:
         made: Fields = {}
         if is_text(inputs.get("input_ids")):
-            made = self.tokens(inputs["input_ids"], width=self._width)
+            made = self._tokens(inputs["input_ids"], width=self._width)
             inputs = inputs | made
             made.pop("token_type_ids", None)
             if self._width:
-                self._masks = "attention_mask" in self.tokens.tokenizer.model_input_names
+                self._masks = "attention_mask" in self._tokens.tokenizer.model_input_names
         if is_text(inputs.get("labels")):
             if not self.module.config.is_encoder_decoder:
                 raise UsageError("Only an encoder-decoder takes a second text. Set field to one.")
-            target = self.tokens(inputs["labels"], target=True)
+            target = self._tokens(inputs["labels"], target=True)
             made["labels"] = target["input_ids"].masked_fill(
                 target["attention_mask"] == 0, _IGNORED
             )
@@ -172,7 +167,7 @@ class SequenceModel:
         elif not inputs[self._main].is_floating_point():
             raise UsageError(f"The model's {self._main} must be floats. Check field.")
         moved = {name: upload(value, self._request.device) for name, value in inputs.items()}
-        pad: Any = getattr(self._text.config.get_text_config(), "pad_token_id", None)
+        pad: Any = getattr(self._config, "pad_token_id", None)
         mask = moved.get("attention_mask")
         if self._hides_padding and mask is not None and pad in range(self.about["vocab_size"]):
             # Some models find the padding by their own id for it, whatever the mask says.
@@ -182,62 +177,62 @@ class SequenceModel:
             for name, one in moved.items()
         }
 
-    def _run(self, inputs: Inputs, draws: Tensor | None) -> Fields:
-        request, inputs = self._request, dict(inputs)
-        mask = inputs.get("attention_mask") if self._masks else inputs.pop("attention_mask", None)
-        positions = None
-        if mask is not None and self._masks and not self.module.config.is_encoder_decoder:
-            positions = padding.positions_of(mask)
-            if self._takes_positions:
-                inputs.setdefault("position_ids", positions)
-        with self._precision():
-            call = self._call_for(inputs)
-            result, layers = self._layers.run(call, self._head.layer if self._head else None)
-        shape = inputs[self._main].shape
-        for name, value in layers.items():
+    def _positions(self, mask: Tensor | None) -> Tensor | None:
+        if mask is None or not self._masks or self.module.config.is_encoder_decoder:
+            return None
+        return padding.positions_of(mask)
+
+    def _run_each(self, inputs: Inputs) -> Fields:
+        return alone.row_by_row(self._run, inputs)
+
+    def _run(self, inputs: Inputs) -> Fields:
+        fields, shape = super()._run(inputs), inputs[self._main].shape
+        for name in self._request.layers:
             # Some modules are given the batch's tokens as one list.
-            if self._main == "input_ids" and len(value) == shape.numel() != shape[0]:
-                layers[name] = value.unflatten(0, shape)
-        if request.output is None:
-            return layers
-        if head := self._head:
-            return sparse(result, head, head.vocabulary, request, draws, positions) | layers
-        if request.output in FROM_LOGITS:
+            if self._main == "input_ids" and len(fields[name]) == shape.numel() != shape[0]:
+                fields[name] = fields[name].unflatten(0, shape)
+        return fields
+
+    def _runs_decoder(self, inputs: Inputs) -> bool:
+        output, has_target = self._request.output, inputs.keys() & {"labels", "decoder_input_ids"}
+        return self._decodes and (output in FROM_LOGITS or (output is None and bool(has_target)))
+
+    def _forward(self, inputs: Inputs) -> Any:
+        """A call of no more of the model than the output needs."""
+        model, output = self.module, self._request.output
+        if self._takes_positions:
+            positions = self._positions(inputs.get("attention_mask"))
+            inputs = {"position_ids": positions} | inputs
+        if self._is_paired:
+            model = model.get_text_features if output == "features" else model.text_model
+        elif self._runs_decoder(inputs):
+            inputs = padding.with_decoder_ids(model, inputs)
+        elif model.config.is_encoder_decoder and output not in FROM_LOGITS:
+            model = model.get_encoder()
+            inputs = {k: v for k, v in inputs.items() if k in (self._main, "attention_mask")}
+        elif output in ("features", "hidden") and not hasattr(model, "text_projection"):
+            model = model.base_model
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters
+        inputs = inputs | ({"use_cache": False} if "use_cache" in parameters else {})
+        if "token_type_ids" not in parameters:  # Some tokenizers make them for any model.
+            inputs.pop("token_type_ids", None)
+        if not self._masks:
+            inputs.pop("attention_mask", None)
+        return model(**inputs, return_dict=True)
+
+    def _read(self, result: Any, inputs: Inputs) -> Fields:
+        if self._request.output in FROM_LOGITS:
             if getattr(result, "logits", None) is None:
                 raise UsageError(
                     f"{type(self.module).__name__} gives no logits. Choose another model, or "
                     "output=hidden."
                 )
-            return from_logits(result.logits, request, draws, positions) | layers
-        if request.output == "hidden":
-            return {MAIN: result.last_hidden_state} | layers
+            return {MAIN: result.logits}
+        if self._request.output == "hidden":
+            return {MAIN: result.last_hidden_state}
         # A `pooler` is BERT's, which was trained to tell whether two sentences follow each other.
         if getattr(self.module.base_model, "pooler", None) is None:
             for name in ("text_embeds", "pooler_output"):
                 if getattr(result, name, None) is not None:
-                    return {MAIN: result[name]} | layers
-        return {MAIN: padding.mean_of(result.last_hidden_state, mask)} | layers
-
-    def _runs_decoder(self, inputs: Inputs) -> bool:
-        output, has_target = self._request.output, inputs.keys() & {"labels", "decoder_input_ids"}
-        is_wanted = output in FROM_LOGITS or (output is None and bool(has_target))
-        return is_wanted and self.module.config.is_encoder_decoder and not self._classifies
-
-    def _call_for(self, inputs: Inputs) -> Any:
-        """A call of no more of the model than the output needs."""
-        model, output = self.module, self._request.output
-        if self._is_paired:
-            model = model.get_text_features if output == "features" else model.text_model
-        elif model.config.is_encoder_decoder:
-            if self._runs_decoder(inputs):
-                inputs = padding.with_decoder_ids(model, inputs)
-            elif not (self._classifies and output in FROM_LOGITS):
-                model = model.get_encoder()
-                inputs = {k: v for k, v in inputs.items() if k in (self._main, "attention_mask")}
-        elif output in ("features", "hidden") and not hasattr(model, "text_projection"):
-            model = model.base_model
-        parameters = inspect.signature(getattr(model, "forward", model)).parameters
-        options = {"use_cache": False} if "use_cache" in parameters else {}
-        if "token_type_ids" not in parameters:  # Some tokenizers make them for any model.
-            inputs = {name: one for name, one in inputs.items() if name != "token_type_ids"}
-        return partial(model, **inputs, **options, return_dict=True)
+                    return {MAIN: result[name]}
+        return {MAIN: padding.mean_of(result.last_hidden_state, inputs.get("attention_mask"))}

@@ -1,15 +1,13 @@
 """Running a vision model, or the encoder of a VAE."""
 
-import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gensocket.kit import UsageError
-from gensocket.producers._encode.layers import Layers
-from gensocket.producers._encode.logits import draws_for, from_logits
 from gensocket.producers._encode.request import FROM_LOGITS, MAIN, Fields, Inputs, Request
+from gensocket.producers._encode.runner import Runner
 from gensocket.producers._models.image import Processor, unit_images
 from gensocket.producers._tensors import upload
 
@@ -20,55 +18,46 @@ _VAES = _VIDEO_VAES | {
 }
 
 
-class Vision:
+class Vision(Runner):
     """`pooled` says whether the checkpoint has the weights of its pooler."""
 
-    def __init__(self, module: Any, processor: Any, request: Request, pooled: bool) -> None:
-        self.module, self._request, self._pooled = module.to(request.device), request, pooled
+    def __init__(self, module: Any, request: Request, processor: Any, pooled: bool) -> None:
+        super().__init__(module, request)
         config = getattr(module.config, "vision_config", module.config)
         timm = getattr(processor, "data_config", None)
         channels = timm["input_size"][0] if timm else getattr(config, "num_channels", 3)
         self._processor = Processor(processor, channels, request.resolution)
-        self._layers = Layers(module, request)
+        self._pooled = ("image_embeds", "pooler_output") if pooled else ()
         self._has_class_token = any(
             name.endswith(("cls_token", "class_embedding")) for name, _ in module.named_parameters()
         )
-        self.about: dict[str, Any] = {}
         if request.output in FROM_LOGITS:
             names = module.config.id2label or {}
             self.about["classes"] = [names[label] for label in sorted(names)]
 
-    def __call__(self, inputs: Inputs) -> Fields:
-        request, images = self._request, _images(inputs, self._request)
-        given = self._processor(images)
-        pixels = given["pixel_values"] = given["pixel_values"].to(request.precision)
-        if self.module.config.model_type == "vit_mae":
+    def _forward(self, inputs: Inputs) -> Any:
+        module, given = self.module, self._processor(_images(inputs, self._request))
+        pixels = given["pixel_values"] = given["pixel_values"].to(self._request.precision)
+        if module.config.model_type == "vit_mae":
             # It keeps a share of the patches, sorted by this noise.
-            self.module.config.mask_ratio = 0.0
-            count = pixels.shape[2:].numel() // self.module.config.patch_size**2
+            module.config.mask_ratio = 0.0
+            count = pixels.shape[2:].numel() // module.config.patch_size**2
             given["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
-        result, layers = self._layers.run(lambda: self._output(given))
-        if request.output is None:
-            return layers
-        return from_logits(result, request, draws_for(len(images), request)) | layers
+        is_paired = hasattr(module, "get_image_features") and "classes" not in self.about
+        return (module.get_image_features if is_paired else module)(**given)
 
-    def _output(self, given: Inputs) -> Tensor:
-        if self._request.output in FROM_LOGITS:
-            return self.module(**given).logits
-        is_paired = hasattr(self.module, "get_image_features")
-        output = (self.module.get_image_features if is_paired else self.module)(**given)
-        if self._request.output == "hidden":
-            return output.last_hidden_state
-        for name in ("image_embeds", "pooler_output") if self._pooled else ():
-            if getattr(output, name, None) is not None:
-                return output[name].flatten(1)
-        hidden = output.last_hidden_state
-        if hidden.ndim == 4:
-            return hidden.mean((2, 3))
-        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
+    def _read(self, result: Any, inputs: Inputs) -> Fields:
+        if self._request.output != "features":
+            return {MAIN: result["logits" if "classes" in self.about else "last_hidden_state"]}
+        for name in self._pooled:
+            if getattr(result, name, None) is not None:
+                return {MAIN: result[name].flatten(1)}
+        if (hidden := result.last_hidden_state).ndim == 4:
+            return {MAIN: hidden.mean((2, 3))}
+        return {MAIN: hidden[:, 0] if self._has_class_token else hidden.mean(1)}
 
 
-class Vae:
+class Vae(Runner):
     """`unused` names the VAE's settings that its pipeline does not apply."""
 
     def __init__(
@@ -80,9 +69,8 @@ class Vae:
                 f"output=latent does not know how a {type(module).__name__}'s latents are scaled. "
                 f"Set model to one of {sorted(_VAES)}, or to a function that returns the latents."
             )
-        self.module, self._request = module.to(request.device).eval(), request
-        self._layers, self._is_video = Layers(module, request), bool(classes & _VIDEO_VAES)
-        self._precision = request.autocast if own else contextlib.nullcontext
+        super().__init__(module, request, own)
+        self._is_video = bool(classes & _VIDEO_VAES)
         config = {key: value for key, value in module.config.items() if key not in unused}
         scale, shift = config.get("scaling_factor") or 1.0, config.get("shift_factor") or 0.0
         if "VQModel" in classes and "scaling_factor" in config.get("_use_default_values", ()):
@@ -98,33 +86,28 @@ class Vae:
         self._scale, self._shift = (
             upload(one.float().reshape(-1, 1, 1), request.device) for one in (scale, shift)
         )
-        self.about: dict[str, Any] = {
-            "scale": scale.squeeze().tolist(),
-            "shift": shift.squeeze().tolist(),
-        }
+        self.about = {"scale": scale.squeeze().tolist(), "shift": shift.squeeze().tolist()}
 
-    def __call__(self, inputs: Inputs) -> Fields:
+    def _forward(self, inputs: Inputs) -> Any:
         side, config = self._request.resolution, self.module.config
         channels = 3 if self._is_video else config.get("in_channels", 3)
         images = unit_images(_images(inputs, self._request), channels, side)
         pixels = (images * 2 - 1).expand(-1, channels, -1, -1).to(self.module.dtype)
-        pixels = pixels[:, :, None] if self._is_video else pixels
-        with self._precision():
-            encoded, layers = self._layers.run(lambda: self.module.encode(pixels))
-        if self._request.output is None:
-            return layers
-        if isinstance(latent := encoded[0], Tensor):
+        return self.module.encode(pixels[:, :, None] if self._is_video else pixels)
+
+    def _read(self, result: Any, inputs: Inputs) -> Fields:
+        if isinstance(latent := result[0], Tensor):
             latent = latent.float()
         else:
             # On the CPU, so that every device gets the same. A stage seeds each row by its sample.
-            noise = upload(torch.randn(latent.mean.shape), pixels.device)
+            noise = upload(torch.randn(latent.mean.shape), self._request.device)
             latent = latent.mean.float() + latent.std.float() * noise
         latent = latent[:, :, 0] if self._is_video else latent
         if self._patch > 1:
             if latent.shape[2] % self._patch or latent.shape[3] % self._patch:
                 raise UsageError("This VAE needs sides that are multiples of 16. Set resolution.")
             latent = torch.pixel_unshuffle(latent, self._patch)
-        return {MAIN: (latent - self._shift) * self._scale} | layers
+        return {MAIN: (latent - self._shift) * self._scale}
 
 
 def _images(inputs: Inputs, request: Request) -> Tensor:

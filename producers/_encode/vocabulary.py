@@ -3,14 +3,16 @@
 from typing import Any
 
 from gensocket.kit import UsageError
-from gensocket.producers._encode.inputs import Field, arguments
+from gensocket.producers._encode.inputs import arguments
+from gensocket.producers._encode.request import Field
+from gensocket.producers._encode.runner import Runner
 from gensocket.producers._models import words
 
 _FIX = "Set the source's tokenizer to the model's, or field to strings."
 
 
 def agree_on_vocabulary(
-    runner: Any, name: str, field: Field, info: dict[str, Any]
+    runner: Runner, name: str, field: Field, info: dict[str, Any]
 ) -> dict[str, str]:
     """Refuse ids of the source that mean other tokens to the model.
 
@@ -42,9 +44,9 @@ def agree_on_vocabulary(
     return {}
 
 
-def _tokenizer(runner: Any) -> Any:
+def _tokenizer(runner: Runner) -> Any:
     """`None` if the model has none, as one that was saved without it."""
     try:
-        return getattr(getattr(runner, "tokens", None), "tokenizer", None)
+        return runner.tokens and runner.tokens.tokenizer
     except UsageError:
         return None
