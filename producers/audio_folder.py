@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gensocket.kit import checks
+from gensocket.kit import checks, require
 from gensocket.producers._files.folder import Folder
-from gensocket.producers._files.sounds import Sound, Sounds
-from gensocket.producers._files.waves import Wave
+from gensocket.producers._files.sounds import Sound, resample
+from gensocket.producers._files.waves import Wave, measure_wave
 
 __all__ = ["AudioFolder"]
 
@@ -39,7 +39,8 @@ class AudioFolder(Folder):
         self._columns = {"audio": ((self._samples,), np.float32), "length": ((), np.int64)}
 
     def setup(self, device: torch.device, seed: int) -> None:
-        self._sounds = Sounds()
+        for library in ("av", "soundfile", "soxr"):
+            require(library, "audio")
         self._measured: dict[str, Sound | Wave] = {}
         super().setup(device, seed)
 
@@ -48,7 +49,7 @@ class AudioFolder(Folder):
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._measured:
-            self._measured[path] = self._sounds.measure(path)
+            self._measured[path] = measure_wave(path) or Sound(path)
         sound = self._measured[path]
         rate = sound.rate
         wanted = math.ceil(self._samples * rate / self._rate)
@@ -59,9 +60,7 @@ class AudioFolder(Folder):
         # A lead of whole samples at both rates can be cut off again exactly.
         step = rate // math.gcd(rate, self._rate)
         lead = lead // step * step or lead
-        wave = self._sounds.read(sound, start - lead, lead + wanted + margin)
-        if rate != self._rate:
-            wave = self._sounds.resample(wave, rate, self._rate)
+        wave = resample(sound.read(start - lead, lead + wanted + margin), rate, self._rate)
         wave = wave[int(lead * self._rate / rate) :][: self._samples]
         if len(wave) == 0:
             raise ValueError("it holds no sound")

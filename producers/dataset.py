@@ -54,11 +54,7 @@ class DatasetProducer(Producer):
         """As on a DataLoader."""
         self.rows_are_samples = collate_fn in (None, default_collate, PerSample)
         self._description: Description | None = None
-        # The first reads an iterable dataset and the last makes batches. They may be the same.
-        self._runners: list[Workers] = []
-        self._spares: list[Workers] = []
-        """Further readers, for passes that overlap."""
-        self._busy: set[Workers] = set()
+        self._started: list[Workers] = []
 
     @property
     def indexed(self) -> bool:
@@ -68,8 +64,10 @@ class DatasetProducer(Producer):
     def setup(self, device: torch.device, seed: int) -> None:
         self.close()
         self._loading = loading = Loading(*self._parts, seed, self._pixels)
-        self._runners = [Workers(loading, 0)]
-        self._description = found = self._runners[0].call("describe")
+        self._makers = self._start(loading, 0)
+        self._readers = [self._makers]
+        """Of an iterable dataset, and idle. Each pass needs a dataset to itself."""
+        self._description = found = self._makers.call("describe")
         loading.features = found.features
         if self._wants_shuffle and not found.indexed:
             raise UsageError(
@@ -91,37 +89,31 @@ class DatasetProducer(Producer):
         # Off the main thread, one worker has been started already.
         if self._num_workers > (threading.current_thread() is not threading.main_thread()):
             if found.indexed:
-                self._runners.pop().close()
-            self._runners.append(Workers(loading, self._num_workers))
+                self._makers.close()
+            self._makers = self._start(loading, self._num_workers)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        yield from self._runners[-1].map("make", ((indices, epoch) for indices in requests))
+        yield from self._makers.map("make", ((indices, epoch) for indices in requests))
 
     def batches(self, epoch: int) -> Iterator[Any]:
-        reader = self._idle_reader()
-        self._busy.add(reader)
+        idle = self._readers
+        reader = idle.pop() if idle else self._start(self._loading.for_another_pass(), 1)
         try:
-            yield from self._runners[-1].map("finish", self._read(reader, epoch))
+            yield from self._makers.map("finish", self._read(reader, epoch))
         finally:
-            self._busy.discard(reader)
+            idle.append(reader)
 
     def info(self) -> dict[str, Any]:
         classes = self._description and self._description.classes
         return ({"classes": classes} if classes else {}) | pixels_info(self._pixels)
 
     def close(self) -> None:
-        while self._runners:
-            self._runners.pop().close()
-        while self._spares:
-            self._spares.pop().close()
+        while self._started:
+            self._started.pop().close()
 
-    def _idle_reader(self) -> Workers:
-        """Open passes never share a dataset, which may keep its place and its epoch in itself."""
-        for reader in (self._runners[0], *self._spares):
-            if reader not in self._busy:
-                return reader
-        self._spares.append(Workers(self._loading.for_another_pass(), 1))
-        return self._spares[-1]
+    def _start(self, loading: Loading, count: int) -> Workers:
+        self._started.append(Workers(loading, count))
+        return self._started[-1]
 
     def _read(self, reader: Workers, epoch: int) -> Iterator[tuple[list[Any], int, int]]:
         step = self.batch_size

@@ -65,15 +65,7 @@ class ImageFolder(Folder):
     def setup(self, device: torch.device, seed: int) -> None:
         self._decoder = Decoder(self._resolution)
         self._resampler = Resampler("image")
-        self._caption_files = CaptionFiles(
-            self._root, self._wants_captions, self._caption_field, self._encoding
-        )
         super().setup(device, seed)
-        self._captions = self._caption_files.read(
-            self._files.paths, self._warnings.add, self._broken.skips
-        )
-        pairs = zip(self._files.paths, self._captions, strict=False)
-        self._uncaptioned = {os.path.join(self._root, path) for path, own in pairs if not own}
         if self._cache_gb:
             self._cache = PictureCache(self._cache_gb, self._resolution, self._warnings.add)
 
@@ -86,9 +78,12 @@ class ImageFolder(Folder):
         if self._cache:
             self._cache.clear()
 
-    def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
-        super()._claims(paths, others)
-        return () if self._wants_captions is False else self._caption_files.claim(paths, others)
+    def _read_others(self, samples: list[str], others: list[str]) -> Collection[str]:
+        options = self._wants_captions, self._caption_field, self._encoding
+        files, skips = CaptionFiles(self._root, *options, used=set()), self._broken.skips
+        self._captions = files.read(self._paths, samples, others, self._warnings.add, skips)
+        self._uncaptioned = {self._path(at) for at, own in enumerate(self._captions) if not own}
+        return files.used
 
     def _extras(self, indices: list[int], epoch: int) -> dict[str, Any]:
         return {"caption": [self._caption(i, epoch) for i in indices]} if self._captions else {}

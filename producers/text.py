@@ -3,10 +3,9 @@
 import itertools
 import logging
 import os
-import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -25,17 +24,6 @@ log = logging.getLogger(__name__)
 
 _TOKEN = np.dtype(np.uint32)
 _GROUP = 1 << 19  # Characters given to the tokenizer at once.
-_PIECE = 1 << 16  # Of one text. A tokenizer needs far more memory than the text that it is given.
-_CONTEXT = 64
-_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
-
-
-class _Part(NamedTuple):
-    """Some of a document's text, and the last of what came before it there."""
-
-    before: str
-    text: str
-    is_last: bool
 
 
 class Text(Producer):
@@ -76,9 +64,7 @@ class Text(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
-        paths = corpus_files(
-            self._path, self._encoding, self._field, self._broken, self._warnings.add
-        )
+        paths = corpus_files(self._path, self._encoding, self._field, self._broken, self._warnings)
         tokenizer, end = self._load_tokenizer()
         name = self._tokenizer
         self._about = {
@@ -144,16 +130,16 @@ class Text(Producer):
             "Save a copy that has one, and give its folder."
         )
 
-    def _groups(self, path: str) -> Iterator[list[_Part]]:
+    def _groups(self, path: str) -> Iterator[list[Piece]]:
         def bad_record(where: str, error: Exception) -> None:
             self._broken.report(f"{path}:{where}", error, _fix(error))
 
-        group: list[_Part] = []
+        group: list[Piece] = []
         characters = 0
         pieces = read_pieces(
             path, self._encoding, self._by_line, self._field, bad_record, self._warnings.add
         )
-        for part in _parts(pieces):
+        for part in pieces:
             group.append(part)
             characters += len(part.text)
             if characters >= _GROUP:
@@ -168,23 +154,7 @@ def _fix(error: BaseException | None) -> str | None:
     return "Set field= to the column or key that holds the text" if is_field else None
 
 
-def _parts(pieces: Iterable[Piece]) -> Iterator[_Part]:
-    """The documents, with long ones cut where no token is likely to lie across the cut."""
-    before, rest = "", ""
-    for text, is_last in pieces:
-        rest, at = rest + text, 0
-        while len(rest) - at > _PIECE:
-            gap = _BETWEEN_WORDS.search(rest, at + _PIECE // 2, at + _PIECE)
-            part = rest[at : gap.start() if gap else at + _PIECE]
-            yield _Part(before, part, False)
-            before, at = part[-_CONTEXT:], at + len(part)
-        rest = rest[at:]
-        if is_last:
-            yield _Part(before, rest, True)
-            before, rest = "", ""
-
-
-def _encode(tokenizer: Any, parts: list[_Part], end: int) -> bytes:
+def _encode(tokenizer: Any, parts: list[Piece], end: int) -> bytes:
     def ids(text: str | list[str]) -> Any:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return tokenizer(text, **options)["input_ids"]

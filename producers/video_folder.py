@@ -1,5 +1,6 @@
 """A folder of videos."""
 
+import contextlib
 import random
 from typing import Any
 
@@ -62,23 +63,20 @@ class VideoFolder(Folder):
     def info(self) -> dict[str, Any]:
         return super().info() | pixels_info(self._pixels)
 
-    def _accepts(self, path: str) -> bool:
+    def _is_sample(self, path: str) -> bool:
         if path.lower().endswith(_OFTEN_SOUND):
-            try:
-                with open_container(self._av, path) as container:
-                    track(self._av, container)
-            except (self._av.FFmpegError, ValueError) as error:
-                return isinstance(error, self._av.FFmpegError)  # Loading reports it as broken.
-        return True
+            with contextlib.suppress(self._av.FFmpegError), open_container(path) as container:
+                return track(container) is not None
+        return super()._is_sample(path)  # Loading reports it if it is broken.
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         if path not in self._timelines:
-            self._timelines[path] = measure(self._av, path)
+            self._timelines[path] = measure(path)
         timeline = self._timelines[path]
         spare = max(0.0, timeline.end - timeline.start - self._frames / self._fps)
         first = timeline.start + (spare / 2 if rng is None else rng.uniform(0, spare))
         times = [first + number / self._fps for number in range(self._frames)]
-        frames = shown_at(self._av, path, timeline, times)
+        frames = shown_at(path, timeline, times)
         crop = None
         for (stream, frame), out in zip(frames, row["video"], strict=True):
             if crop is None:

@@ -2,11 +2,12 @@
 
 import ast
 import contextlib
-import functools
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -60,50 +61,28 @@ def check_captions(captions: Any, field: Any) -> bool | str | None:
     return captions or True
 
 
+@dataclass
 class CaptionFiles:
     """The files under `root`, an absolute path, that hold captions, as `choice` says."""
 
-    def __init__(
-        self, root: str, choice: bool | str | None, field: str | None, encoding: str
-    ) -> None:
-        self._root, self._encoding, self._insists = root, encoding, bool(choice)
-        self._choice, self._field = choice if isinstance(choice, str) else None, field
-        self._tables: list[str] = []
-        self._sidecars: dict[str, list[str]] = {}
-        self._images: Sequence[str] = ()
+    root: str
+    choice: bool | str | None
+    field: str | None
+    encoding: str
+    used: set[str]
+    """Those that have been read, relative to `root`."""
 
-    def claim(self, images: Sequence[str], others: Sequence[str]) -> set[str]:
-        """Find the caption files among `others`, and return them. All are relative to `root`."""
-        names: Sequence[str] = _TABLES
-        suffixes: Sequence[str] = () if self._field else _SIDECARS
-        if choice := self._choice:
-            names, suffixes = ((), [choice.lower()]) if _is_suffix(choice) else ([choice], ())
-        tables = [path for path in others if os.path.basename(path).lower() in names]
-        if choice and os.path.isabs(choice):
-            self._tables, tables = [choice], [os.path.relpath(choice, self._root)]
-        else:
-            self._tables = [os.path.join(self._root, path) for path in tables]
-        stems: dict[str, list[str]] = {}
-        for path in others:
-            stem, suffix = os.path.splitext(path)
-            if suffix.lower() in suffixes:
-                stems.setdefault(readable(stem), []).append(path)
-        for image in images if stems else ():
-            name = readable(image)
-            if found := stems.get(os.path.splitext(name)[0], []) + stems.get(name, []):
-                self._sidecars[image] = found
-        self._images = images
-        return {*tables, *(path for found in self._sidecars.values() for path in found)}
-
-    def read(self, images: Sequence[str], warn: Warn, skips: bool) -> list[list[str]]:
-        """The captions of each of `images`, or nothing at all if no file is meant to hold any."""
+    def read(
+        self, served: list[str], images: list[str], others: list[str], warn: Warn, skips: bool
+    ) -> list[list[str]]:
+        """Those of each image that is `served`, or nothing if no file is meant to hold any."""
         known: dict[str, tuple[list[str], str]] = {}
         problem = ""
-        for table in (*self._tables, None):
+        for read in self._readers(served, others):
             try:
-                found = self._from_table(Path(table)) if table else self._beside(images)
+                found = read()
             except Unreadable as error:
-                if self._insists or not isinstance(error.__cause__, WrongField):
+                if self.choice or not isinstance(error.__cause__, WrongField):
                     raise
                 found, problem = [], f"{problem}Not read as captions: {error} "
             for key, texts, where in found:
@@ -114,61 +93,76 @@ class CaptionFiles:
                         f"{texts[0]!r:.60} in {where}. Keep one, or choose a kind of file, as in "
                         "captions=.txt or captions=metadata.jsonl."
                     )
-        if not known and self._insists:
+        if not known and self.choice:
             raise UsageError(self._none_found())
-        keys = [self._key(self._root, image) for image in images] if known else []
-        captions = [known[key][0] if key in known else [] for key in keys]
-        present = {self._key(self._root, image) for image in self._images if known}
-        inside = self._key(self._root, "").rstrip("/") + "/"
+        keys = {image: _key(self.root, image) for image in images if known}
+        captions = [known.get(keys[image], ([], ""))[0] for image in served if known]
         # A table above `root` also lists the other splits.
-        stray = [
-            k for k in known if k not in present and (k.startswith(inside) or not self._choice)
-        ]
-        if stray:
+        inside = _key(self.root, "").rstrip("/") + "/" if isinstance(self.choice, str) else ""
+        if stray := sorted(key for key in known.keys() - keys.values() if key.startswith(inside)):
             problem += (
-                f"{len(stray)} caption(s) are for no image in {self._root!r}, such as that of "
+                f"{len(stray)} caption(s) are for no image in {self.root!r}, such as that of "
                 f"{stray[0]!r} in {known[stray[0]][1]}. A file_name is a path from its table's "
                 "folder, with the suffix. "
             )
         if lacking := captions.count([]):
             # Beside another oddity, or among so many, a gap is a mistake and not a missing file.
-            refused = not skips if self._insists else problem or 2 * lacking > len(images)
+            refused = not skips if self.choice else problem or 2 * lacking > len(served)
             problem += (
-                f"{lacking} of {len(images)} images in {self._root!r} have no caption, such as "
-                f"{images[captions.index([])]!r}. "
+                f"{lacking} of {len(served)} images in {self.root!r} have no caption, such as "
+                f"{served[captions.index([])]!r}. "
             )
-            if refused or lacking == len(images):
+            if refused or lacking == len(served):
                 raise UsageError(
                     f"{problem}Give each one, leave them out with captions=true and on_error=skip, "
                     "or set captions=false."
                 )
         if problem:
             warn(problem.strip())
-        return captions if self._insists else [texts or [""] for texts in captions]
+        return captions if self.choice else [texts or [""] for texts in captions]
 
-    def _beside(self, images: Sequence[str]) -> _Found:
+    def _readers(self, images: list[str], others: list[str]) -> Iterator[Callable[[], _Found]]:
+        """Each table, and then the text files beside the images."""
+        kinds = (*_TABLES, *(() if self.field else _SIDECARS)) if self.choice is not False else ()
+        if isinstance(self.choice, str):
+            kinds = (self.choice.lower(),)
+            if os.path.isabs(self.choice):
+                self.used.add(os.path.relpath(self.choice, self.root))
+                yield partial(self._from_table, Path(self.choice))
+        stems: dict[str, list[str]] = {}
+        for path in others:
+            stem, suffix = os.path.splitext(path)
+            if suffix.lower() in kinds:
+                stems.setdefault(readable(stem), []).append(path)
+            elif os.path.basename(path).lower() in kinds:
+                self.used.add(path)
+                yield partial(self._from_table, Path(self.root, path))
+        yield partial(self._beside, images if stems else [], stems)
+
+    def _beside(self, images: list[str], stems: dict[str, list[str]]) -> _Found:
         found = []
-        for image in images:
-            for name in self._sidecars.get(image, ()):
-                text = read_text(path := Path(self._root, name), self._encoding, LONGEST_TEXT)
-                found.append((self._key(self._root, image), [text.strip()], str(path)))
+        for image in map(readable, images):
+            for name in stems.get(os.path.splitext(image)[0], []) + stems.get(image, []):
+                self.used.add(name)
+                text = read_text(path := Path(self.root, name), self.encoding, LONGEST_TEXT)
+                found.append((_key(self.root, image), [text.strip()], str(path)))
         filled = [(text, where) for _, [text], where in found if text]
-        if filled and not self._choice and all(_BOX.match(text) for text, _ in filled):
+        if filled and self.choice in (None, True) and all(_BOX.match(text) for text, _ in filled):
             with naming(filled[0][1], "If those are the captions, set captions=.txt."):
                 raise WrongField("holds rows of numbers, like a detector's boxes")
         return found
 
     def _from_table(self, path: Path) -> _Found:
         """An image may have a list of captions, or several rows."""
-        content = functools.cache(lambda: read_text(path, self._encoding))
-        wanted = [self._field] if self._field else _CAPTION_COLUMNS
+        content = cache(lambda: read_text(path, self.encoding))
+        wanted = [self.field] if self.field else _CAPTION_COLUMNS
         found: dict[str, tuple[list[str], str]] = {}
         with naming(path, _FIX):
             rows, row = read_rows(path, lambda: io.StringIO(content()), _FILE_COLUMNS, wanted), None
             for where, row in rows or ():
                 try:
                     if texts := _captions(row, wanted):
-                        key = self._key(str(path.parent), _file_name(row))
+                        key = _key(str(path.parent), _file_name(row))
                         known = found.setdefault(key, ([], f"{path}, {where}"))[0]
                         known += [text for text in texts if text not in known]
                 except ValueError as error:  # Never a `WrongField`, which would drop every row.
@@ -178,23 +172,23 @@ class CaptionFiles:
                 raise ValueError("holds no captions. Fill it, remove it, or set captions=false")
         return [(key, *rest) for key, rest in found.items()]
 
-    @staticmethod
-    def _key(folder: str, name: str) -> str:
-        """One spelling of a path, whether a table from any system or the file system gave it."""
-        path = readable(os.path.normpath(os.path.join(folder, name.replace("\\", "/"))))
-        return path if path.isascii() else tidy(path)
-
     def _none_found(self) -> str:
-        if self._choice and _is_suffix(self._choice):
-            return f"No image in {self._root!r} has a {self._choice} file beside it."
-        lack = f"is no {self._choice}" if self._choice else "are no captions"
-        above = (os.path.join(os.path.dirname(self._root), name) for name in _TABLES)
+        if isinstance(self.choice, str) and _is_suffix(self.choice):
+            return f"No image in {self.root!r} has a {self.choice} file beside it."
+        lack = "are no captions" if self.choice is True else f"is no {self.choice}"
+        above = (os.path.join(os.path.dirname(self.root), name) for name in _TABLES)
         table = next(filter(os.path.isfile, above), "path/to/table.csv")
         return (
-            f"There {lack} in {self._root!r}. Add a metadata.jsonl or metadata.csv with "
-            f"file_name and {self._field or 'text, or a .txt file beside each image'}. For a table "
+            f"There {lack} in {self.root!r}. Add a metadata.jsonl or metadata.csv with "
+            f"file_name and {self.field or 'text, or a .txt file beside each image'}. For a table "
             f"elsewhere, set captions={table!r}."
         )
+
+
+def _key(folder: str, name: str) -> str:
+    """One spelling of a path, whether a table from any system or the file system gave it."""
+    path = readable(os.path.normpath(os.path.join(folder, name.replace("\\", "/"))))
+    return path if path.isascii() else tidy(path)
 
 
 def _is_suffix(choice: str) -> bool:

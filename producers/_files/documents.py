@@ -5,12 +5,12 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from gensocket.kit import UsageError
-from gensocket.producers._files.files import BrokenFiles, Warn, list_files
+from gensocket.producers._files.files import BrokenFiles, Warn, Warnings, list_files
 from gensocket.producers._files.labels import find_splits
 from gensocket.producers._files.records import JSON_LINES, REFUSED, STRUCTURED, read_rows, text_of
 from gensocket.producers._files.text import (
@@ -26,7 +26,10 @@ from gensocket.producers._files.text import (
 )
 
 _PIECE = 1 << 16  # Characters. A tokenizer needs far more memory than the text that it is given.
+_CONTEXT = 64
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 _TEXT = JSON_LINES | {".txt", ".text", ".md", ".rst"}
+_KINDS = _TEXT | STRUCTURED | OPENERS.keys()
 _UNREAD = (".pdf", ".docx", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xls", ".ods")
 _ABOUT = re.compile(
     r"(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING|AUTHORS|Makefile)([._-].*)?"
@@ -35,12 +38,17 @@ _ABOUT = re.compile(
 )
 """The names of files that describe a dataset, and are no part of it."""
 
-Piece = tuple[str, bool]
-"""Some text, and whether it ends its document."""
+
+class Piece(NamedTuple):
+    """Some of a document's text, and the last of what came before it there."""
+
+    text: str
+    before: str
+    is_last: bool
 
 
 def corpus_files(
-    root: str, encoding: str, field: str | None, broken: BrokenFiles, warn: Warn
+    root: str, encoding: str, field: str | None, broken: BrokenFiles, warnings: Warnings
 ) -> list[str]:
     """The files to read, in order: all but copies, and those that only describe the others."""
     if os.path.isfile(root):
@@ -48,13 +56,13 @@ def corpus_files(
     if not os.path.isdir(root):
         raise UsageError(f"There is no file or folder {root!r}. Check the path.")
 
-    def claims(found: list[str], others: list[str]) -> list[str]:
-        documents = [name for name in others if not _ABOUT.fullmatch(os.path.basename(name))]
-        broken.report_unread(root, found, documents, _UNREAD, are_texts=True)
-        return []
+    def is_text(path: str) -> bool:
+        return Path(path).suffix.lower() in _KINDS and suffix_of(Path(path)) not in REFUSED
 
-    kinds = _TEXT | STRUCTURED | OPENERS.keys()
-    names = list_files(root, kinds, warn, lambda name: suffix_of(Path(name)) not in REFUSED, claims)
+    names, others = list_files(root, is_text, _KINDS)
+    documents = [name for name in others if not _ABOUT.fullmatch(os.path.basename(name))]
+    broken.report_unread(root, names, documents, _UNREAD, are_texts=True)
+    warnings.add_unread(root, others)
     found = {Path(root, name): _unpacked(Path(root, name)) for name in names}
     files = [path for path, plain in found.items() if plain == path or plain not in found]
     if not (files := [path for path in files if not _ABOUT.fullmatch(found[path].name)]):
@@ -74,7 +82,7 @@ def corpus_files(
             "a file or folder with one split, or if all are meant, link them under other names."
         )
     if left := sorted(found.keys() - set(files)):
-        warn(
+        warnings.add(
             f"{len(left)} file(s) in {root!r}, such as {os.path.relpath(left[0], root)!r}, are "
             "copies or describe the corpus, and are not read."
         )
@@ -117,8 +125,9 @@ def read_pieces(
         lines = functools.partial(_lines, path, encoding)
         if field is None or (rows := read_rows(path, lines, [field])) is None:
             with open_text(path, encoding) as file:
-                texts = (without_nul(line).strip() for line in _each(file))
-                yield from ((text, True) for text in texts if text) if by_line else _whole(file)
+                chunks = map(unmarked, iter(lambda: file.read(_PIECE) + file.readline(_PIECE), ""))
+                for document in ([line] for line in _each(file)) if by_line else [chunks]:
+                    yield from _cut(map(without_nul, document))
             return
         nulls, field_fits = 0, False
         for where, row in rows:
@@ -129,8 +138,7 @@ def read_pieces(
                 bad_record(where.removeprefix("line "), kind(f"it {error}"))
                 continue
             nulls, field_fits = nulls + (text is None), True
-            if text := unmarked(text or "").replace("\r\n", "\n").strip():
-                yield text, True
+            yield from _cut([unmarked(text or "").replace("\r\n", "\n")])
     if nulls:
         warn(f"{nulls} record(s) in {name!r} have a null {field!r}, and are left out.")
 
@@ -152,17 +160,17 @@ def _each(file: IO[str]) -> Iterator[str]:
         yield unmarked(line)
 
 
-def _whole(file: IO[str]) -> Iterator[Piece]:
-    ready, gap = "", ""
-    while chunk := file.read(_PIECE):
-        text = gap + unmarked(without_nul(chunk + file.readline(_PIECE)))
-        # Cutting before blank space splits no word, and leaves none at the document's end.
-        body = text.rstrip()
-        gap = text[len(body) :]
-        if body and ready:
-            yield ready, False
-            ready = body
-        elif body:
-            ready = body.lstrip()
-    if ready:
-        yield ready, True
+def _cut(document: Iterable[str]) -> Iterator[Piece]:
+    """A long one is cut where no token is likely to lie across the cut."""
+    before, rest = "", ""
+    for chunk in document:
+        rest = rest + chunk if before else (rest + chunk).lstrip()
+        at, end = 0, len(rest.rstrip())
+        while end - at > _PIECE:
+            gap = _BETWEEN_WORDS.search(rest, at + _PIECE // 2, at + _PIECE)
+            text = rest[at : gap.start() if gap else at + _PIECE]
+            yield Piece(text, before, False)
+            before, at = text[-_CONTEXT:], at + len(text)
+        rest = rest[at:]
+    if rest := rest.rstrip():
+        yield Piece(rest, before, True)

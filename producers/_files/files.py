@@ -6,13 +6,15 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from gensocket.kit import UsageError, checks
 
 log = logging.getLogger(__name__)
 
 Warn = Callable[[str], None]
+Listing = tuple[list[str], list[str]]
+"""The samples and the other files, relative to the root, in one order on any file system."""
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 _MOST_WARNINGS = 10
@@ -25,42 +27,30 @@ _KNOWN = re.compile(
 """What datasets ship beside their samples: other media, arrays, archives, code and settings."""
 
 
-def list_files(
-    root: str,
-    extensions: Collection[str],
-    warn: Warn,
-    accepts: Callable[[str], bool] = lambda path: True,
-    claims: Callable[[list[str], list[str]], Collection[str]] = lambda found, rest: (),
-) -> list[str]:
-    """Paths under `root` and relative to it, in an order that is the same on any file system.
-
-    `accepts` has the last word on a file with one of the extensions. `claims` says which of the
-    rest belong to the files found, and so need no warning.
-    """
+def list_files(root: str, is_sample: Callable[[str], bool], suffixes: Iterable[str]) -> Listing:
     if not os.path.isdir(root):
         raise UsageError(f"{root!r} is not a folder. Check the path.")
-    found, rest = [], []
+    found: list[str] = []
+    others: list[str] = []
     for path in _walk(root, "", frozenset()):
-        extension, whole = os.path.splitext(path)[1].lower(), os.path.join(root, path)
-        if extension in extensions and accepts(whole):
+        if is_sample(whole := os.path.join(root, path)):
             found.append(path)
         elif os.path.exists(whole):
-            rest.append(path)
+            others.append(path)
         else:  # It may stand for a class, a folder of data, or a caption.
             raise UsageError(f"The link {whole!r} leads nowhere. Mend or remove it.")
-    claimed = claims(found, rest) if found else ()
-    others = Counter(os.path.splitext(path)[1].lower() for path in rest if path not in claimed)
-    ignored = ", ".join(f"{count} of type {kind!r}" for kind, count in others.most_common(5))
-    if not found and others.keys() & extensions:
-        raise UsageError(f"No file in {root!r} holds what this producer reads. It has {ignored}.")
     if not found:
         raise UsageError(
-            f"{root!r} has no file that ends in {', '.join(sorted(extensions))}."
-            + (f" Its files are: {ignored}. Rename or convert them." if ignored else "")
+            f"{root!r} has no file that ends in {', '.join(sorted(suffixes))} and holds what this "
+            "producer reads."
+            + (f" Its files are: {_kinds(others)}. Rename or convert them." if others else "")
         )
-    if ignored:
-        warn(f"Files in {root!r} that are not read: {ignored}.")
-    return found
+    return found, others
+
+
+def _kinds(paths: Iterable[str]) -> str:
+    counts = Counter(os.path.splitext(path)[1].lower() for path in paths)
+    return ", ".join(f"{count} of type {kind!r}" for kind, count in counts.most_common(5))
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
@@ -105,6 +95,10 @@ class Warnings:
         self._texts.append(text)
         if len(self._texts) > _MOST_WARNINGS:  # There may be one for each of a million files.
             self._texts[_MOST_WARNINGS:] = ["The server's log has warnings about more files."]
+
+    def add_unread(self, root: str, paths: list[str]) -> None:
+        if paths:
+            self.add(f"Files in {root!r} that are not read: {_kinds(paths)}.")
 
     def info(self) -> dict[str, list[str]]:
         return {"warnings": list(self._texts)} if self._texts else {}

@@ -3,35 +3,28 @@
 import math
 import os
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from gensocket.kit import Recycler, checks, derive_seed, opened, read_ahead, wait
 from gensocket.producer import Producer
+from gensocket.producers._files import labels as layout
 from gensocket.producers._files.files import BrokenFiles, Warnings, list_files
-from gensocket.producers._files.labels import Labelled, check_classes, check_layout, label_by_folder
 
 _MOST_THREADS = 16  # By default. Beyond that they mostly wait for the GIL.
 _ROWS_PER_TASK = 16
 
 
-@dataclass
-class _Batch:
+class _Batch(NamedTuple):
     indices: list[int]
-    epoch: int
     columns: dict[str, np.ndarray]
-    errors: dict[int, Exception] = field(default_factory=dict)
-    tasks: list[Future[None]] = field(default_factory=list)
-
-    def cancel(self) -> None:
-        for task in self.tasks:
-            task.cancel()
+    errors: dict[int, Exception]
+    """By row."""
 
 
 class Folder(Producer):
@@ -66,22 +59,20 @@ class Folder(Producer):
             None if num_workers is None else checks.whole("num_workers", num_workers, 0)
         )
         self._broken = BrokenFiles(on_error)
-        self._classes = check_classes(classes)
+        self._classes = layout.check_classes(classes)
         self._warnings = Warnings()
-        self._files = Labelled([], [], [])
+        self._numbers: dict[str | None, int] = {}
         self._pool: ThreadPoolExecutor | None = None
 
     def _load(self, path: str, rng: random.Random | None, row: dict[str, np.ndarray]) -> None:
         """Fill `row` from a file, in any thread. `rng` is `None` unless augmenting."""
         raise NotImplementedError
 
-    def _accepts(self, path: str) -> bool:
-        """Whether a file with one of the extensions is a sample."""
-        return True
+    def _is_sample(self, path: str) -> bool:
+        return os.path.splitext(path)[1].lower() in self._extensions
 
-    def _claims(self, paths: list[str], others: list[str]) -> Collection[str]:
-        """Which of the folder's other files belong to the samples."""
-        self._broken.report_unread(self._root, paths, others, self._unread)
+    def _read_others(self, samples: list[str], others: list[str]) -> Collection[str]:
+        """Read what the folder's other files say of its samples, and return those files."""
         return ()
 
     def _extras(self, indices: list[int], epoch: int) -> dict[str, Any]:
@@ -90,16 +81,17 @@ class Folder(Producer):
 
     def setup(self, device: torch.device, seed: int) -> None:
         self._warnings = Warnings()
-        warn = self._warnings.add
-        paths = list_files(self._root, self._extensions, warn, self._accepts, self._claims)
-        if self._classes:
-            files = label_by_folder(self._root, paths, self._classes, warn)
-            paths = files.paths
-        check_layout(self._root, paths, chosen=bool(self._classes))
-        if self._wants_labels and not self._classes:
-            files = label_by_folder(self._root, paths, None, warn)
-        self._files = files if self._wants_labels else Labelled(paths, [], [])
-        self.size = len(self._files.paths)
+        root, classes, warn = self._root, self._classes, self._warnings.add
+        found, others = list_files(root, self._is_sample, self._extensions)
+        self._broken.report_unread(root, found, others, self._unread)
+        self._paths = layout.keep_classes(root, found, classes, warn) if classes else found
+        layout.check_layout(root, self._paths, chosen=bool(classes))
+        if self._wants_labels:
+            classes = classes or layout.find_classes(root, found, warn)
+            self._numbers = {name: number for number, name in enumerate(classes)}
+        read = self._read_others(found, others)
+        self._warnings.add_unread(root, [path for path in others if path not in read])
+        self.size = len(self._paths)
         self._seed = seed
         self._buffers = Recycler(keep=4)
         cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
@@ -111,11 +103,11 @@ class Folder(Producer):
         # Enough to keep every thread busy while the caller handles a batch.
         depth = 1 + math.ceil(self._threads / self.batch_size)
         begin = partial(self._begin, epoch=epoch)
-        with opened(read_ahead(begin, requests, depth, _Batch.cancel)) as begun:
-            yield from map(self._finish, begun)
+        with opened(read_ahead(begin, requests, depth, _cancel)) as begun:
+            yield from (self._finish(*one, epoch) for one in begun)
 
     def info(self) -> dict[str, Any]:
-        classes = {"classes": self._files.classes} if self._files.classes else {}
+        classes = {"classes": list(self._numbers)} if self._numbers else {}
         return {"skipped": len(self._broken), **classes, **self._warnings.info()}
 
     def close(self) -> None:
@@ -123,61 +115,50 @@ class Folder(Producer):
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
 
-    def _begin(self, indices: list[int], epoch: int) -> _Batch:
-        count = len(indices)
-        columns: dict[str, np.ndarray] = {}
+    def _begin(self, indices: list[int], epoch: int) -> tuple[_Batch, list[Future[None]]]:
+        batch, count = _Batch(indices, {}, {}), len(indices)
         for name, (shape, dtype) in self._columns.items():
             memory = self._buffers.take_array(count * math.prod(shape) * np.dtype(dtype).itemsize)
-            columns[name] = memory.view(dtype).reshape(count, *shape)
-        batch = _Batch(indices, epoch, columns)
-        # Tasks hold the parts and not the batch: a cycle would delay the reuse of its memory.
-        fill: Callable[[range], None] = partial(self._fill, indices, epoch, columns, batch.errors)
+            batch.columns[name] = memory.view(dtype).reshape(count, *shape)
         if self._pool is None:
-            fill(range(count))
-        else:
-            step = max(1, min(_ROWS_PER_TASK, count // self._threads))
-            for at in range(0, count, step):
-                batch.tasks.append(self._pool.submit(fill, range(count)[at : at + step]))
-        return batch
+            self._fill(batch, epoch, range(count))
+            return batch, []
+        step = max(1, min(_ROWS_PER_TASK, count // self._threads))
+        parts = (range(count)[at : at + step] for at in range(0, count, step))
+        return batch, [self._pool.submit(self._fill, batch, epoch, rows) for rows in parts]
 
-    def _fill(
-        self,
-        indices: list[int],
-        epoch: int,
-        columns: dict[str, np.ndarray],
-        errors: dict[int, Exception],
-        rows: range,
-    ) -> None:
+    def _fill(self, batch: _Batch, epoch: int, rows: range) -> None:
         for row in rows:
-            index = indices[row]
-            path = self._path(index)
+            index = batch.indices[row]
             seed = derive_seed(self._seed, "sample", epoch, index)
-            views = {name: column[row, ...] for name, column in columns.items()}
+            views = {name: column[row, ...] for name, column in batch.columns.items()}
             try:
-                self._load(path, random.Random(seed) if self._augment else None, views)
+                self._load(self._path(index), random.Random(seed) if self._augment else None, views)
             except MemoryError:
                 raise
             except Exception as error:  # Decoders raise all kinds on a damaged file.
-                errors[row] = error.with_traceback(None)
+                batch.errors[row] = error.with_traceback(None)
 
-    def _finish(self, batch: _Batch) -> dict[str, Any]:
-        for task in batch.tasks:
+    def _finish(self, batch: _Batch, tasks: list[Future[None]], epoch: int) -> dict[str, Any]:
+        for task in tasks:
             wait(task)
-        indices, columns = batch.indices, batch.columns
-        if batch.errors:
-            for row in sorted(batch.errors):
-                self._broken.report(self._path(indices[row]), batch.errors[row])
-            kept = [row for row in range(len(indices)) if row not in batch.errors]
-            for column in columns.values():
-                for new, old in enumerate(kept):
-                    column[new] = column[old]
-            indices = [indices[row] for row in kept]
-        made = {name: torch.from_numpy(column[: len(indices)]) for name, column in columns.items()}
-        if self._files.classes:
-            labels = [self._files.labels[index] for index in indices]
+        for row in sorted(batch.errors):
+            self._broken.report(self._path(batch.indices[row]), batch.errors[row])
+        indices = [index for row, index in enumerate(batch.indices) if row not in batch.errors]
+        made = {
+            name: torch.from_numpy(np.delete(rows, list(batch.errors), 0) if batch.errors else rows)
+            for name, rows in batch.columns.items()
+        }
+        if self._numbers:
+            labels = [self._numbers[layout.class_of(self._paths[index])] for index in indices]
             made["label"] = torch.tensor(labels, dtype=torch.int64)
-        extras = self._extras(indices, batch.epoch)
+        extras = self._extras(indices, epoch)
         return made | extras | {"index": torch.tensor(indices, dtype=torch.int64)}
 
     def _path(self, index: int) -> str:
-        return os.path.join(self._root, self._files.paths[index])
+        return os.path.join(self._root, self._paths[index])
+
+
+def _cancel(begun: tuple[_Batch, list[Future[None]]]) -> None:
+    for task in begun[1]:
+        task.cancel()

@@ -4,7 +4,6 @@ import operator
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from gensocket.kit import UsageError, checks
@@ -23,14 +22,6 @@ _MASK_ENDS = ("_mask", "_Mask", "_seg", "_segmentation", "_gt", "_label", "_dept
 _SHOWN, _LISTED = 5, 1000
 
 
-@dataclass
-class Labelled:
-    paths: list[str]
-    labels: list[int]
-    classes: list[str]
-    """Empty, like `labels`, if the files have no labels."""
-
-
 def check_classes(classes: Any) -> list[str] | None:
     if classes is None:
         return None
@@ -41,27 +32,20 @@ def check_classes(classes: Any) -> list[str] | None:
     return names
 
 
-def label_by_folder(root: str, paths: list[str], classes: list[str] | None, warn: Warn) -> Labelled:
-    """Give each file the class of the sub-folder of `root` that it is in, if there are any."""
-    tops = {path: path.partition("/")[0] for path in paths if "/" in path}
-    names = {top: readable(top) for top in dict.fromkeys(tops.values())}
-    if not names and classes is None:
-        return Labelled(paths, [], [])
-    loose = [path for path in paths if "/" not in path]
-    if loose and (classes is None or not names):
-        raise UsageError(
-            f"{_some(loose)} in {root!r} are in no class folder. Move them into one, set "
-            f"labels=false, or to leave them out, set classes={_listed(list(names.values()))}."
+def class_of(path: str) -> str | None:
+    return readable(path.partition("/")[0]) if "/" in path else None
+
+
+def keep_classes(root: str, paths: list[str], classes: list[str], warn: Warn) -> list[str]:
+    """The paths in the classes that the user listed."""
+    listed = set(classes)
+    kept = [path for path in paths if class_of(path) in listed]
+    if len(kept) < len(paths):
+        names = dict.fromkeys(class_of(path) or path for path in paths)
+        problem = (
+            f"classes does not list {_some([n for n in names if n not in listed])} in {root!r}"
         )
-    if classes is None:
-        classes = _find_classes(root, paths, list(names.values()))
-        if len(classes) == 1:
-            warn(f"The only class in {root!r} is {classes[0]!r}, so every label is 0.")
-    numbers = {name: number for number, name in enumerate(classes)}
-    if unlisted := [name for name in names.values() if name not in numbers] + loose:
-        problem = f"classes does not list {_some(unlisted)} in {root!r}"
-        absent = sorted(numbers.keys() - _folders(root).keys())
-        if absent or numbers.keys().isdisjoint(names.values()):
+        if (absent := sorted(listed - _folders(root).keys())) or not kept:
             below = (re.match(f"(.*)/{re.escape(classes[0])}/", path) for path in paths)
             holders = sorted({found[1] for found in below if found}) or ["..."]
             raise UsageError(
@@ -70,8 +54,7 @@ def label_by_folder(root: str, paths: list[str], classes: list[str] | None, warn
                 f"down, set root={os.path.join(root, (find_splits(holders) or holders)[0])!r}."
             )
         warn(f"{problem}. What is not listed is not read.")
-    kept = {path: numbers[names[top]] for path, top in tops.items() if names[top] in numbers}
-    return Labelled(list(kept), list(kept.values()), classes)
+    return kept
 
 
 def check_layout(root: str, paths: list[str], chosen: bool) -> None:
@@ -119,8 +102,15 @@ def find_splits(names: list[str]) -> list[str]:
     return sorted(splits, key=lambda name: (splits[name] != "train", splits[name]))
 
 
-def _find_classes(root: str, paths: list[str], filled: list[str]) -> list[str]:
-    """All sub-folders, so that an empty one moves no label. `filled` are those with samples."""
+def find_classes(root: str, paths: list[str], warn: Warn) -> list[str]:
+    """All sub-folders, so that an empty one moves no label. None, if no sample is in one."""
+    if not (filled := list(filter(None, dict.fromkeys(map(class_of, paths))))):
+        return []
+    if loose := [path for path in paths if "/" not in path]:
+        raise UsageError(
+            f"{_some(loose)} in {root!r} are in no class folder. Move them into one, set "
+            f"labels=false, or to leave them out, set classes={_listed(filled)}."
+        )
     folders = _folders(root)
     odd = classes = list(folders)
     keys = {name: re.sub(r"[\s_]+", " ", name.casefold()).strip() for name in classes}
@@ -139,6 +129,8 @@ def _find_classes(root: str, paths: list[str], filled: list[str]) -> list[str]:
         doubt = f"are not in the order of their numbers. Set classes={_listed(ordered)}"
     else:
         _check_against_training(root, classes)
+        if len(classes) == 1:
+            warn(f"The only class in {root!r} is {classes[0]!r}, so every label is 0.")
         return classes
     raise UsageError(
         f"{_some(odd)} in {root!r} {doubt}. To take the folders as they are, set "

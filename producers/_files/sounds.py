@@ -7,7 +7,6 @@ to count from after a seek.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,44 +14,30 @@ import numpy as np
 from gensocket.kit import require
 from gensocket.producers._files.containers import open_container
 from gensocket.producers._files.sound_damage import Inspection
-from gensocket.producers._files.waves import Wave, Waves
 
 _MP3_DELAY = 529  # Samples of the decoder's own, which FFmpeg cuts only if a header tells it to.
+_VORBIS = "ogg", "vorbis"
 _VORBIS_BLOCK = 8192  # Samples, at most.
 _NEAR = 0.05  # Of a sample.
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 
 
-@dataclass(slots=True)
 class Sound:
-    path: str
-    rate: int
-    length: int
-    origin: int
-    """The place of the first decoded sample."""
-    marks: np.ndarray
-    """A row for each second or so: a packet's first sample, time stamp and place in the file."""
+    """Raises if the file is damaged."""
 
-
-class Sounds:
-    def __init__(self) -> None:
-        self._av = require("av", "audio")
-        self.resample = require("soxr", "audio").resample
-        self._waves = Waves()
-
-    def measure(self, path: str) -> Sound | Wave:
-        if (wave := self._waves.measure(path)) is not None:
-            return wave
-        with self._open(path) as container:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with _open(path) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound track")
             stream = container.streams.audio[0]
-            rate = _recorded_rate(stream)
+            self.rate = rate = _recorded_rate(stream)
             is_bare_mp3 = _kind(stream) == ("mp3", "mp3")
-            origin = -_MP3_DELAY if is_bare_mp3 and not stream.start_time else 0
-            at, due, marks = float(origin), 0.0, []
+            self._origin = -_MP3_DELAY if is_bare_mp3 and not stream.start_time else 0
+            """The place of the first decoded sample."""
+            at, due, marks = float(self._origin), 0.0, []
             inspection = Inspection(path, stream)
-            for packet, frames in self._decode(container):
+            for packet, frames in _decode(container):
                 inspection.see(packet, frames)
                 # At another rate, packets start between samples, so a mark waits for a near one.
                 wait = rate * (abs(at - round(at)) > _NEAR)
@@ -61,66 +46,65 @@ class Sounds:
                     due = at + rate
                 at += sum(frame.samples * rate / frame.sample_rate for frame in frames or ())
             inspection.finish(at / rate)
-            if _is_ogg_vorbis(stream) and 0 < at - (stream.duration or 0) < _VORBIS_BLOCK:
+            if _kind(stream) == _VORBIS and 0 < at - (stream.duration or 0) < _VORBIS_BLOCK:
                 at = stream.duration or at
         if at < 1:
             raise ValueError("it holds no sound")
-        return Sound(path, rate, round(at), origin, np.array(marks, np.int64).reshape(-1, 3))
+        self.length = round(at)
+        self._marks = np.array(marks, np.int64).reshape(-1, 3)
+        """A row for each second or so: a packet's first sample, time stamp and file offset."""
 
-    def read(self, sound: Sound | Wave, start: int, count: int) -> np.ndarray:
-        """Mono float32 samples at `sound.rate`: fewer than `count` only at the file's end."""
-        if isinstance(sound, Wave):
-            return self._waves.read(sound, start, count)
-        mark = int(np.searchsorted(sound.marks[:, 0], start, "right")) - 1
-        at, frames = self._frames(sound, mark, start + count) if mark > 1 else (0, [])
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Mono float32 samples at `rate`: fewer than `count` only at the file's end."""
+        mark = int(np.searchsorted(self._marks[:, 0], start, "right")) - 1
+        at, frames = self._frames(mark, start + count) if mark > 1 else (0, [])
         if not frames:  # Near the beginning, or the seek missed the mark.
-            at, frames = self._frames(sound, None, start + count)
-        parts = []
-        for rate, run in itertools.groupby(frames, lambda frame: frame.sample_rate):
-            wave = np.concatenate([_mono(frame) for frame in run])
-            parts.append(wave if rate == sound.rate else self.resample(wave, rate, sound.rate))
-        return np.concatenate(parts)[start - at :][: min(count, sound.length - start)]
+            at, frames = self._frames(None, start + count)
+        runs = itertools.groupby(frames, lambda frame: frame.sample_rate)
+        parts = [resample(np.concatenate([*map(_mono, run)]), own, self.rate) for own, run in runs]
+        return np.concatenate(parts)[start - at :][: min(count, self.length - start)]
 
-    def _frames(self, sound: Sound, mark: int | None, stop: int) -> tuple[int, list[Any]]:
+    def _frames(self, mark: int | None, stop: int) -> tuple[int, list[Any]]:
         """The place of a mark or of the beginning, and the frames from there to `stop`."""
-        with self._open(sound.path) as container:
-            first, packets = sound.origin, self._decode(container)
+        with _open(self._path) as container:
+            first, packets = self._origin, _decode(container)
             if mark is not None:
-                first, *key = sound.marks[mark].tolist()
+                first, *key = self._marks[mark].tolist()
                 try:  # From the mark before, since a frame depends on those before it.
-                    container.seek(int(sound.marks[mark - 1, 1]), stream=container.streams.audio[0])
-                except self._av.FFmpegError:
+                    container.seek(int(self._marks[mark - 1, 1]), stream=container.streams.audio[0])
+                except require("av", "audio").FFmpegError:
                     return first, []
                 packets = itertools.dropwhile(lambda p: [p[0].pts, p[0].pos or 0] != key, packets)
             at, found = float(first), []
             for frame in (frame for _, frames in packets for frame in frames or ()):
                 found.append(frame)
-                at += frame.samples * sound.rate / frame.sample_rate
+                at += frame.samples * self.rate / frame.sample_rate
                 if at >= stop:
                     break
             return first, found
 
-    def _open(self, path: str) -> Any:
-        # Searching a WAV's samples for a hidden codec takes longer than all the rest.
-        options = {"max_probe_packets": "1"}
-        return open_container(self._av, path, container_options=options)
 
-    def _decode(self, container: Any) -> Iterator[tuple[Any, list[Any] | None]]:
-        """Each packet and its frames, or None if it cannot be decoded."""
-        stream = container.streams.audio[0]
-        stream.codec_context.thread_count = 1  # The pool already has a thread per core.
-        # FFmpeg cuts too much padding off a short Vorbis file, so `measure` does that instead.
-        keeps_padding = _is_ogg_vorbis(stream)
-        for packet in container.demux(stream):
-            is_cut = keeps_padding and packet.has_sidedata("skip_samples")
-            try:
-                yield packet, stream.decode(self._av.Packet(bytes(packet)) if is_cut else packet)
-            except self._av.FFmpegError:
-                yield packet, None
+def resample(wave: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    return wave if rate == new_rate else require("soxr", "audio").resample(wave, rate, new_rate)
 
 
-def _is_ogg_vorbis(stream: Any) -> bool:
-    return _kind(stream) == ("ogg", "vorbis")
+def _open(path: str) -> Any:
+    # Searching a WAV's samples for a hidden codec takes longer than all the rest.
+    return open_container(path, container_options={"max_probe_packets": "1"})
+
+
+def _decode(container: Any) -> Iterator[tuple[Any, list[Any] | None]]:
+    """Each packet and its frames, or None if it cannot be decoded."""
+    av, stream = require("av", "audio"), container.streams.audio[0]
+    stream.codec_context.thread_count = 1  # The pool already has a thread per core.
+    # FFmpeg cuts too much padding off a short Vorbis file, so `Sound` does that instead.
+    keeps_padding = _kind(stream) == _VORBIS
+    for packet in container.demux(stream):
+        is_cut = keeps_padding and packet.has_sidedata("skip_samples")
+        try:
+            yield packet, stream.decode(av.Packet(bytes(packet)) if is_cut else packet)
+        except av.FFmpegError:
+            yield packet, None
 
 
 def _kind(stream: Any) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gensocket.kit import require
 from gensocket.producers._files.containers import open_container
 
 _EXACT_FORMATS = {"matroska", "mov", "flv"}  # Others' durations may be estimates.
@@ -34,18 +35,18 @@ class Timeline:
     """The time stamps follow the order of storage, as in AVI, and not that of showing."""
 
 
-def track(av: Any, container: Any) -> Any:
-    """The first video track that is not a cover picture."""
-    for stream in container.streams.video:
-        if not stream.disposition & av.stream.Disposition.attached_pic:
-            return stream
-    raise ValueError("it has no video track")
+def track(container: Any) -> Any:
+    """The first video track that is not a cover picture, if there is one."""
+    cover = require("av", "video").stream.Disposition.attached_pic
+    return next((one for one in container.streams.video if not one.disposition & cover), None)
 
 
-def measure(av: Any, path: str) -> Timeline:
+def measure(path: str) -> Timeline:
     """Raises if the file is cut short."""
-    with open_container(av, path) as container:
-        stream = track(av, container)
+    av = require("av", "video")
+    with open_container(path) as container:
+        if (stream := track(container)) is None:
+            raise ValueError("it has no video track")
         interval = float(1 / stream.guessed_rate) if stream.guessed_rate else 0.0
         start = float((stream.start_time or 0) * stream.time_base)
         kind, flags = container.format.name.partition(",")[0], av.format.Flags
@@ -63,8 +64,8 @@ def measure(av: Any, path: str) -> Timeline:
                 container.seek(int((start + stated) / stream.time_base), stream=stream)
                 scan = _scan(container, stream, interval)
     if is_bare or scan.end is None or scan.reach < least:
-        with open_container(av, path) as container:
-            scan = _scan(container, track(av, container), interval)
+        with open_container(path) as container:
+            scan = _scan(container, track(container), interval)
     if scan.count and interval and (is_bare or (may_jump and scan.irregular)):
         return Timeline(0.0, scan.count * interval, interval, counted=True)
     if scan.end is None:
@@ -107,14 +108,14 @@ def _scan(container: Any, video: Any, interval: float) -> _Scan:
     return scan
 
 
-def shown_at(av: Any, path: str, timeline: Timeline, times: list[float]) -> Iterator[Any]:
+def shown_at(path: str, timeline: Timeline, times: list[float]) -> Iterator[Any]:
     """The track, with the frame that a player shows, at each of `times`."""
     # The first pictures after a seek take the stamps of any that could not be decoded.
     latest = times[0] - timeline.shuffled * _REORDER * timeline.interval
     for back in itertools.chain([0], (2**power for power in itertools.count())):
         seeks = latest - back > timeline.start and not timeline.counted
-        with open_container(av, path) as container:
-            stream = track(av, container)
+        with open_container(path) as container:
+            stream = track(container)
             stream.codec_context.thread_count = 1  # The pool already has a thread per core.
             decoded = _after_seek(container, stream, latest - back) if seeks else None
             frames = _timed(decoded or _decoded(container.demux(stream)), timeline)

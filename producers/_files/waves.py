@@ -4,6 +4,7 @@ FFmpeg takes a big-endian WAV's samples for little-endian, decodes G.721 to othe
 end of some lossless CAF files, and refuses several more kinds.
 """
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -24,35 +25,29 @@ class Wave:
     rate: int
     length: int
 
-
-class Waves:
-    def __init__(self) -> None:
-        self._soundfile = require("soundfile", "audio")
-
-    def measure(self, path: str) -> Wave | None:
-        """None if the file is one for FFmpeg, such as a WAV that holds MP3."""
-        # Given a path, libsndfile would also read a Mac's `._` file beside it, and can fail on it.
-        with open(path, "rb") as raw:
-            if (magic := raw.read(4)) not in _MAGIC:
-                return None
-            raw.seek(0)
-            try:
-                file = self._soundfile.SoundFile(raw)
-            except self._soundfile.LibsndfileError as error:
-                if magic == b"RIFX":
-                    raise ValueError(error.error_string) from None
-                return None
-            with file:
-                if magic != b"RIFX" and (not file.frames or file.subtype.startswith("MPEG")):
-                    return None
-                for stated, found in _SIZES.findall(file.extra_info):
-                    if int(stated) > int(found) + 1 and not any(int(stated) in x for x in _UNKNOWN):
-                        raise ValueError(f"it is cut short, at {found} of {stated} bytes")
-                return Wave(path, file.samplerate, file.frames)
-
-    def read(self, wave: Wave, start: int, count: int) -> np.ndarray:
-        with open(wave.path, "rb") as raw, self._soundfile.SoundFile(raw) as file:
+    def read(self, start: int, count: int) -> np.ndarray:
+        with open(self.path, "rb") as raw, require("soundfile", "audio").SoundFile(raw) as file:
             at = file.seek(start) if file.seekable() else 0  # GSM and G.721 cannot seek.
-            channels: np.ndarray = file.read(start - at + count, "float32", always_2d=True)
-        mono: np.ndarray = channels[start - at :].mean(axis=1)
-        return mono
+            return file.read(start - at + count, "float32", always_2d=True)[start - at :].mean(1)
+
+
+def measure_wave(path: str) -> Wave | None:
+    """None if the file is one for FFmpeg, such as a WAV that holds MP3."""
+    soundfile = require("soundfile", "audio")
+    # Given a path, libsndfile would also read a Mac's `._` file beside it, and can fail on it.
+    with open(path, "rb") as raw:
+        if (magic := os.pread(raw.fileno(), 4, 0)) not in _MAGIC:
+            return None
+        try:
+            file = soundfile.SoundFile(raw)
+        except soundfile.LibsndfileError as error:
+            if magic == b"RIFX":
+                raise ValueError(error.error_string) from None
+            return None
+        with file:
+            if magic != b"RIFX" and (not file.frames or file.subtype.startswith("MPEG")):
+                return None
+            for stated, found in _SIZES.findall(file.extra_info):
+                if int(stated) > int(found) + 1 and not any(int(stated) in x for x in _UNKNOWN):
+                    raise ValueError(f"it is cut short, at {found} of {stated} bytes")
+            return Wave(path, file.samplerate, file.frames)

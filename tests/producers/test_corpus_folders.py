@@ -7,7 +7,7 @@ import pytest
 
 from gensocket.kit import UsageError
 from gensocket.producers._files.documents import corpus_files
-from gensocket.producers._files.files import BrokenFiles
+from gensocket.producers._files.files import BrokenFiles, Warnings
 
 RECORDS = '{"text": "The first story."}\n{"text": "The second story."}\n'
 CORPUS = {
@@ -22,9 +22,9 @@ CORPUS = {
 def chosen(root, files):
     for name, data in files.items():
         (root / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    warnings = []
-    files = corpus_files(str(root), "utf-8", "text", BrokenFiles("raise"), warnings.append)
-    return list(map(os.path.basename, files)), warnings
+    warnings = Warnings()
+    files = corpus_files(str(root), "utf-8", "text", BrokenFiles("raise"), warnings)
+    return list(map(os.path.basename, files)), warnings.info().get("warnings", [])
 
 
 @pytest.mark.parametrize(

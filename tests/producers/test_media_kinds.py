@@ -14,8 +14,9 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from gensocket._base.errors import UsageError
-from gensocket.producers._files.sounds import Sounds
+from gensocket.producers._files.sounds import Sound
 from gensocket.producers._files.timeline import _decoded
+from gensocket.producers._files.waves import measure_wave
 from gensocket.producers.audio_folder import AudioFolder
 from gensocket.producers.image_folder import ImageFolder
 from gensocket.producers.video_folder import VideoFolder
@@ -78,11 +79,10 @@ def test_a_sound_is_read_to_its_end_and_from_any_place(tmp_path, name):
     whole = sample(AudioFolder, tmp_path, seconds=8)
     assert 4.9 < whole["length"] / 16000 < 5.25
     assert whole["audio"][68000:76000].std() == pytest.approx(0.283, abs=0.03)
-    sounds = Sounds()
-    found = sounds.measure(str(tmp_path / name))
-    wave = sounds.read(found, 0, found.length)
+    found = measure_wave(str(tmp_path / name)) or Sound(str(tmp_path / name))
+    wave = found.read(0, found.length)
     for start in (found.length // 2, found.length * 3 // 4, found.length - 2000):
-        error = sounds.read(found, start, 1000) - wave[start : start + 1000]
+        error = found.read(start, 1000) - wave[start : start + 1000]
         assert np.abs(error).max() < 0.01
 
 

@@ -85,7 +85,8 @@ def documents(path):
     def bad_record(where, error):
         raise UsageError(f"{where}: {error}")
 
-    return [text for text, _ in read_pieces(str(path), "utf-8", True, "text", bad_record, print)]
+    pieces = read_pieces(str(path), "utf-8", True, "text", bad_record, print)
+    return "".join(piece.text + "\0" * piece.is_last for piece in pieces).split("\0")[:-1]
 
 
 @pytest.mark.parametrize("name", FORMS)

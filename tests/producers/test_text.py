@@ -98,7 +98,7 @@ def test_a_long_record_is_tokenised_in_pieces(load, tmp_path_factory, monkeypatc
         sizes.extend(map(len, texts))
         return call(self, texts, **options)
 
-    monkeypatch.setattr("gensocket.producers.text._PIECE", 100)
+    monkeypatch.setattr("gensocket.producers._files.documents._PIECE", 100)
     monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
     ids = load({"a.jsonl": json.dumps({"text": text})}, tokenizer=folder)[0]
     assert ids.flatten().tolist() == tokenizer.encode(f"{text}<end>") and 50 < max(sizes) < 200
