@@ -11,7 +11,7 @@ from gensocket._batch.kinds import kind_of
 from gensocket._batch.kinds import restore as restore_kind
 from gensocket._batch.samples import Samples, Unjoinable
 from gensocket._batch.splitter import Splitter
-from gensocket._batch.tree import check_nesting, copy_batch, leaves, map_leaves
+from gensocket._batch.tree import bytes_of, check_nesting, copy_batch, leaves, map_leaves
 from gensocket._memory.recycle import Recycler
 from gensocket._memory.shm import available_bytes
 from gensocket._source.adapters import as_producer, check_whole
@@ -38,6 +38,7 @@ __all__ = [
     "Workers",
     "as_producer",
     "available_bytes",
+    "bytes_of",
     "chain",
     "check_nesting",
     "check_sendable",

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,12 +22,6 @@ __all__ = ["Cache"]
 logger = logging.getLogger(__name__)
 
 _LONGEST_GAP = 64
-"""Requests that need nothing of the source, after which it stops reading ahead."""
-
-
-class _Plan(NamedTuple):
-    indices: list[int]
-    missing: list[int]
 
 
 class Cache(Stage):
@@ -57,9 +51,9 @@ class Cache(Stage):
             )
         self._check_indexed()
         self._cache_folder = checks.location("path", path)
-        is_unlimited = max_gb is None or max_gb == math.inf
-        gigabytes = math.inf if is_unlimited else checks.number("max_gb", max_gb, above=0)
-        self._cache_bytes = gigabytes * 1e9
+        self._cache_bytes = math.inf
+        if max_gb not in (None, math.inf):
+            self._cache_bytes = checks.number("max_gb", max_gb, above=0) * 1e9
         self._version, self._freeze = version, checks.flag("freeze", freeze)
         self._store: Any = None
         self._saved_info: dict[str, Any] | None = None
@@ -86,16 +80,12 @@ class Cache(Stage):
     def _can_wait(self, known: dict[str, Any]) -> bool:
         """Whether the source's setup can be left until a sample is missing."""
         size = known["outline"][0]
-        if known["own_order"] or self._compares or self._needs_check(size):
+        if known["own_order"] or self._compares:
             return False
         # Loading a model switches off weight initialisation for the whole process, and on
         # another thread than the main one a trainer may be building its own meanwhile.
         is_main = threading.current_thread() is threading.main_thread()
         return is_main or (size is not None and self._store.has_all(size))
-
-    def _needs_check(self, size: int | None) -> bool:
-        """An endless source has only one epoch."""
-        return bool(size) and not self._freeze and self._store.note("steady") != self._key.stamp
 
     def _first_setup(self, wanted: int | None, usual: int | None) -> None:
         self._saved_info = None
@@ -108,13 +98,12 @@ class Cache(Stage):
             others = other_facts(store.file).values()
             if changes := min(map(facts.differences, others), key=len, default=[]):
                 logger.info("Starting a new cache file, since %s.", "; ".join(changes[:3]))
-        if self.size and self._needs_check(self.size):
+        if self.size and not (self._freeze or self._is_checked):  # An endless one has one epoch.
             self._trials.check_steady(self.size)
-            store.set_note("steady", _json(self._key.stamp))
         if self._compares:
             self._trials.check_stored(0)
         store.set_note("facts", _json(facts.facts))
-        store.set_note("stamp", _json(self._key.stamp))
+        store.set_note("frozen" if self._freeze else "steady", _json(self._key.stamp))
         known = {
             "outline": [self.size, self.shuffle, self.drop_last, self.endless],
             "batch_size": usual if wanted else self.batch_size,
@@ -127,10 +116,10 @@ class Cache(Stage):
         self._close_store()
         self._facts = facts
         self._store = store = Store(file_for(facts, self._cache_folder), self._cache_bytes)
-        is_doubted = store.note("facts") and store.note("stamp") != self._key.stamp
-        self._compares = self._key.has_own_code or is_doubted
-        self._maker = Maker(self.source, self._store, self._device)
-        self._trials = Trials(self.source, self._maker, self._store, self._device, self._freeze)
+        self._is_checked = store.note("frozen" if self._freeze else "steady") == self._key.stamp
+        self._compares = self._key.has_own_code or (store.note("facts") and not self._is_checked)
+        self._maker = Maker(self.source, store, self._device)
+        self._trials = Trials(self._maker, self._freeze)
 
     def _late_setup(self) -> None:
         if self._saved_info is None:
@@ -165,43 +154,50 @@ class Cache(Stage):
         asked = (list(map(int, request)) for request in requests)
         for first in asked:
             if len(stored := self._store.samples(first)) == len(set(first)):
-                yield self._batch(_Plan(first, []), epoch, stored)
+                yield self._batch(first, epoch, stored, 0)
                 continue
             self._late_setup()
-            ours, theirs = tee(_until_gap(map(self._plan, itertools.chain([first], asked))))
-            wanted = (plan.missing for plan in theirs if plan.missing)
+            ours, theirs = tee(self._plans(itertools.chain([first], asked)))
+            wanted = (missing for _, missing in theirs if missing)
             with opened(self.source.make_many(wanted, 0), self.source) as batches:
-                for plan in ours:
-                    if not plan.missing:
-                        yield self._batch(plan, epoch, {})
-                        continue
-                    if (made := next(batches, None)) is None:
-                        raise UsageError("The cache's source gave no batch for a request.")
-                    rows = self._maker.keep(self._maker.rows(made, plan.missing))
-                    yield self._batch(plan, epoch, rows, made)
+                for indices, missing in ours:
+                    rows = {}
+                    if missing:
+                        if (made := next(batches, None)) is None:
+                            raise UsageError("The cache's source gave no batch for a request.")
+                        rows = self._maker.keep(self._maker.rows(made, missing))
+                    yield self._batch(indices, epoch, rows, len(missing))
 
-    def _plan(self, indices: list[int]) -> _Plan:
-        present = self._store.present(indices)
-        return _Plan(indices, [index for index in dict.fromkeys(indices) if index not in present])
+    def _plans(self, requests: Iterator[list[int]]) -> Iterator[tuple[list[int], list[int]]]:
+        """Each request with the samples that are missing, until none have been for a while.
 
-    def _batch(self, plan: _Plan, epoch: int, rows: Rows, made: Any = None) -> Any:
-        if self._compares and len(plan.missing) < len(plan.indices):
+        A source that reads ahead must not look through endless cached requests for its next.
+        """
+        gap = 0
+        for indices in requests:
+            present = self._store.present(indices)
+            yield (
+                indices,
+                (missing := [one for one in dict.fromkeys(indices) if one not in present]),
+            )
+            if (gap := 0 if missing else gap + 1) == _LONGEST_GAP:
+                return
+
+    def _batch(self, indices: list[int], epoch: int, rows: Rows, misses: int) -> Any:
+        if self._compares and misses < len(indices):
             self._trials.check_if_due(epoch)
-        if unread := [index for index in plan.indices if index not in rows]:
-            rows = rows | self._store.samples(unread)
+        if unread := [index for index in indices if index not in rows]:
+            rows |= self._store.samples(unread)
         if damaged := [index for index in dict.fromkeys(unread) if index not in rows]:
             self._late_setup()
-            rows |= self._maker.keep(self._maker.made([damaged], 0))
-        self._misses += (misses := len(plan.missing) + len(damaged))
-        self._hits += len(plan.indices) - misses
+            rows |= self._maker.keep(self._maker.made(damaged, len(damaged), 0))
+        self._misses += misses + len(damaged)
+        self._hits += len(indices) - misses - len(damaged)
         self._skipped.update(index for index, row in rows.items() if row is None)
         if self._store.stopped and not self._warned:
             self._warned = True
             logger.warning("%s", self._store.stopped)
-        samples = self._maker.join([row for i in plan.indices if (row := rows[i]) is not None])
-        if samples is None:  # The source has skipped all so far.
-            return made
-        return samples.batch()
+        return self._maker.batch([row for index in indices if (row := rows[index]) is not None])
 
     def info(self) -> dict[str, Any]:
         info = dict(self.source.info() if self._saved_info is None else self._saved_info)
@@ -221,16 +217,6 @@ class Cache(Stage):
         store, self._store = self._store, None
         if store is not None:
             store.close()
-
-
-def _until_gap(plans: Iterator[_Plan]) -> Iterator[_Plan]:
-    """A source that reads ahead must not look through endless cached requests for its next."""
-    gap = 0
-    for plan in plans:
-        yield plan
-        gap = 0 if plan.missing else gap + 1
-        if gap == _LONGEST_GAP:
-            return
 
 
 def _json(value: Any) -> bytes:

@@ -89,6 +89,16 @@ def copy_batch(batch: Any) -> Any:
     return map_leaves(copy, batch)
 
 
+def bytes_of(array: Any) -> np.ndarray:
+    """A tensor's or array's bytes in row-major order: a view, if they lie so on the host."""
+    if isinstance(array, torch.Tensor):
+        plain = array.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+        flat = plain.cpu().contiguous().view(-1)
+        # A single item is contiguous at any stride, which a view as bytes refuses.
+        array = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """All that is not a container, with where it is."""
     if isinstance(node, CONTAINERS):

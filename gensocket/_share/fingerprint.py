@@ -27,14 +27,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from gensocket._batch.tree import bytes_of
 from gensocket._share.opened import stamp
 from gensocket._source import bytecode, libraries
 from gensocket._source.draws import GENERATORS, GLOBAL
 
 _BULK_ITEMS, _BULK_BYTES, _CHUNK = 256, 2**16, 2**24
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)
-_WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType)
-_WRAPPED = ("fget", "func", "__func__", "__self__")
 _NUMBERS = {type(None), bool, int, float}
 _is_installed = functools.cache(libraries.is_installed_file)
 
@@ -125,7 +124,7 @@ class Fingerprint:
     def _digest_whole(self, value: Any) -> bytes:
         digest = _Digest(self._deadline)
         if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
-            digest.write(_bytes_of(value))
+            digest.write(bytes_of(value))
             return digest.hash.digest()
         try:
             _PlainPickler(digest).dump(value)
@@ -189,11 +188,11 @@ class _Reducer(pickle.Pickler):
             return self._function(value)
         if isinstance(value, type | types.ModuleType):
             return _members(value)
-        if isinstance(value, _WRAPPERS):
-            return [getattr(value, name, None) for name in _WRAPPED]
         if isinstance(value, functools._lru_cache_wrapper):
             function = value.__wrapped__
             return function, _library(function.__module__) or value.cache_info().currsize
+        if held := bytecode.wrapped(value):
+            return [*held.values()]
         if isinstance(value, types.MappingProxyType | threading.local):
             return dict(getattr(value, "__dict__", value))
         if isinstance(value, (*_LOCKS, io.TextIOWrapper, io.BufferedReader, io.BufferedWriter)):
@@ -236,15 +235,12 @@ class _Reducer(pickle.Pickler):
             return about, found._deadline and found._digest_whole(value)
         if value.nbytes > _BULK_BYTES:
             return about, found._of_bulk(value, value.nbytes)
-        data = _bytes_of(value)
+        data = bytes_of(value)
         self._keep(data if data.flags.writeable else [])
         return about, bytes(data)
 
     def _function(self, function: Any) -> Any:
-        code, enclosed = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                enclosed[name] = cell.cell_contents
+        code, enclosed = function.__code__, bytecode.enclosed(function)
         module = function.__globals__.get("__name__")
         if str(module).startswith("gensocket.") or _is_installed(code.co_filename):
             # It may enclose a user's function.
@@ -335,13 +331,6 @@ def _library(module: str | None) -> str | None:
     loaded = vars(sys.modules[top]) if top in sys.modules else {}
     file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), "")
     return f"{file} {os.path.getmtime(file)}" if _is_installed(file) else None
-
-
-def _bytes_of(array: Any) -> np.ndarray:
-    if isinstance(array, torch.Tensor):
-        plain = array.detach().as_subclass(torch.Tensor).cpu().contiguous()
-        return plain.view(-1).view(torch.uint8).numpy()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _surroundings(words: set[str]) -> list[Any]:

@@ -1,9 +1,11 @@
 """What a function does and what it reads from outside, found without its source text."""
 
+import contextlib
 import dis
+import functools
 import importlib.util
 from collections.abc import Iterator
-from types import CodeType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
 from gensocket._source.libraries import library_name
@@ -12,6 +14,13 @@ Steps = tuple[tuple[str, Any], ...]
 """What follows a name: `args.crop["size"]` has (".", "crop") and ("[", "size")."""
 
 _CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    functools.partial | functools.partialmethod: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    staticmethod | classmethod | functools._lru_cache_wrapper: ("__wrapped__",),
+}
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -44,16 +53,13 @@ def listing(code: CodeType) -> str:
 
 def texts(code: CodeType) -> list[str]:
     """The strings written in the code."""
-    return [one.argval for part in _nested(code) for one in _instructions(part) if _is_text(one)]
+    found = (one for part in _nested(code) for one in _instructions(part))
+    return [one.argval for one in found if one.opname == "LOAD_CONST" and type(one.argval) is str]
 
 
 def names(code: CodeType) -> set[str]:
     """The globals and attributes that the code names."""
     return {name for part in _nested(code) for name in part.co_names}
-
-
-def _is_text(one: dis.Instruction) -> bool:
-    return one.opname == "LOAD_CONST" and isinstance(one.argval, str)
 
 
 def reads(code: CodeType) -> Iterator[tuple[bool, str, Steps]]:
@@ -89,6 +95,20 @@ def imports(code: CodeType, package: str | None) -> Iterator[tuple[str, tuple[st
             if one.opname == "IMPORT_NAME":
                 name = "." * found[at - 2].argval + one.argval
                 yield importlib.util.resolve_name(name, package), found[at - 1].argval or ()
+
+
+def enclosed(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def wrapped(value: Any) -> dict[str, Any]:
+    """What a wrapper of a function holds. It is empty for any other value."""
+    names = next((names for kind, names in _WRAPPERS.items() if isinstance(value, kind)), ())
+    return {name.strip("_"): getattr(value, name) for name in names}
 
 
 def members(owner: Any) -> dict[str, Any]:

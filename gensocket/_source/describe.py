@@ -2,7 +2,6 @@
 
 import contextlib
 import copyreg
-import functools
 import hashlib
 import importlib
 import itertools
@@ -11,13 +10,14 @@ import os
 import random
 import threading
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from gensocket._batch.tree import bytes_of
 from gensocket._source import bytecode, libraries
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range}
@@ -25,7 +25,6 @@ _SILENT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), thre
 # `from random import randint` names a method of one of these, whose state is each process's own.
 _GLOBAL_GENERATORS = {id(random._inst), id(np.random.mtrand._rand), id(torch.default_generator)}
 _LONGEST, _MOST_ITEMS = 60, 32
-_SKIMMED = 2**9
 
 
 @dataclass
@@ -56,30 +55,21 @@ class Description:
         return found
 
 
-@dataclass(frozen=True)
-class _Rules:
-    leave_out: Callable[[Any, str], bool]
-    by_type: tuple[type, ...]
-    skim: bool
-
-
 def describe(
     value: Any,
     name: str,
     leave_out: Callable[[Any, str], bool] = lambda owner, attribute: False,
     *,
     by_type: tuple[type, ...] = (),
-    skim: bool = False,
 ) -> Description:
     """What `value` is: its class, its attributes at any depth, and the contents of its arrays.
 
     A user's functions and classes count by their bytecode and by the globals and enclosed values
     that they read: of `args`, only `args.size` if that is all they take. Installed ones count by
     their name and release. `name` starts each path, and `leave_out` drops an object's attribute.
-    Instances of `by_type` count by their type alone. `skim` is for finding those quickly: it
-    leaves out the contents of arrays, and looks at 512 evenly spaced items of a long list or dict.
+    Instances of `by_type` count by their type alone.
     """
-    walk = _Walk(_Rules(leave_out, by_type, skim), {})
+    walk = _Walk(leave_out, by_type, {})
     walk.add(value, name)
     return walk.found
 
@@ -106,8 +96,13 @@ def _plain_texts(value: Any) -> list[str] | None:
 
 
 class _Walk:
-    def __init__(self, rules: _Rules, met: dict[int, Any]) -> None:
-        self.found, self._rules, self._met = Description(), rules, met
+    def __init__(self, leave_out: Any, by_type: tuple[type, ...], met: dict[int, Any]) -> None:
+        self.found, self._leave_out, self._by_type, self._met = (
+            Description(),
+            leave_out,
+            by_type,
+            met,
+        )
 
     def add(self, value: Any, path: str) -> None:
         while path in self.found.facts:
@@ -121,24 +116,21 @@ class _Walk:
         facts, kind = self.found.facts, type(value)
         if isinstance(value, os.PathLike) and kind.__module__.startswith("pathlib"):
             value, kind = os.fspath(value), str
-        if self._rules.skim and kind in (list, tuple, dict) and len(value) > _SKIMMED:
-            items = list(value.values()) if kind is dict else value
-            value, kind = list(items[:: -(-len(items) // _SKIMMED)]), list
         if (kind is not dict or len(value) > _MOST_ITEMS) and (
             texts := _plain_texts(value)
         ) is not None:
             text = repr(value)
             facts[path] = text if len(text) <= _LONGEST else _digest(text)
             self.found.texts[path] = texts
-        elif isinstance(value, _SILENT + self._rules.by_type) or id(value) in _GLOBAL_GENERATORS:
+        elif isinstance(value, _SILENT + self._by_type) or id(value) in _GLOBAL_GENERATORS:
             facts[path] = kind.__name__
-            if isinstance(value, self._rules.by_type) and id(value) not in _GLOBAL_GENERATORS:
+            if isinstance(value, self._by_type) and id(value) not in _GLOBAL_GENERATORS:
                 self.found.by_type[id(value)] = value
         elif isinstance(value, np.generic | np.dtype | torch.dtype):
             facts[path] = repr(value)
         elif kind in (set, frozenset):
-            walks = [(_Walk(self._rules, dict(self._met)), item) for item in value]
-            facts[path] = _digest(repr(sorted(self._fold(*pair, path) for pair in walks)))
+            folded = (self._fold(item, path, dict(self._met)) for item in value)
+            facts[path] = _digest(repr(sorted(folded)))
         elif kind is tuple:
             self._items(list(enumerate(value)), "tuple", path)
         elif library := libraries.library_name(value):
@@ -166,7 +158,7 @@ class _Walk:
                     self.add(member, f"{path}.{name}")
             for base in getattr(value, "__bases__", ()):
                 self.add(base, f"{path}.{base.__name__}")
-        elif parts := _parts(value):
+        elif parts := bytecode.wrapped(value):
             facts[path] = kind.__name__
             for name, part in parts.items():
                 self.add(part, f"{path}.{name}")
@@ -175,7 +167,7 @@ class _Walk:
 
     def _items(self, items: list[tuple[Any, Any]], kind: str, path: str) -> None:
         if len(items) > _MOST_ITEMS:
-            parts = (self._fold(_Walk(self._rules, self._met), list(i), path) for i in items)
+            parts = (self._fold(list(item), path, self._met) for item in items)
             self.found.facts[path] = _digest(kind + "".join(parts))
             return
         self.found.facts[path] = f"{kind} of {len(items)}"
@@ -184,8 +176,9 @@ class _Walk:
                 self.add(key, f"{path}.keys[{number}]")
             self.add(item, f"{path}[{key if type(key) in _SCALARS else number!r}]")
 
-    def _fold(self, walk: "_Walk", value: Any, path: str) -> str:
+    def _fold(self, value: Any, path: str, met: dict[int, Any]) -> str:
         """One digest for `value`, whose parts get no path of their own."""
+        walk = _Walk(self._leave_out, self._by_type, met)
         walk.add(value, path)
         self.found.unseen.update(walk.found.unseen)
         self.found.by_type |= walk.found.by_type
@@ -197,28 +190,19 @@ class _Walk:
         whole = value
         while isinstance(getattr(whole, "base", None), np.ndarray):
             whole = whole.base
-        if self._rules.skim:
-            self.found.facts[path] = about
-        elif isinstance(whole, np.memmap) and whole.filename:  # It may be far larger than memory.
+        if isinstance(whole, np.memmap) and whole.filename:  # It may be far larger than memory.
             start = whole.offset + value.ctypes.data - whole.ctypes.data
             self._add([os.fspath(whole.filename), about, start, value.strides], path)
         elif isinstance(value, torch.Tensor):
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-            flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
-            flat.view(dense.shape).copy_(dense.as_subclass(torch.Tensor))
-            data = flat.view(torch.uint8).numpy()
-            self.found.facts[path] = f"{_digest(data)} {about}"
+            self.found.facts[path] = f"{_digest(bytes_of(dense))} {about}"
         elif value.dtype.hasobject or value.dtype.kind == "U":
             self._add([about, value.tolist()], path)
         else:
-            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            self.found.facts[path] = f"{_digest(data)} {about}"
+            self.found.facts[path] = f"{_digest(bytes_of(value))} {about}"
 
     def _function(self, function: Any, path: str) -> None:
-        code, enclosed = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                enclosed[name] = cell.cell_contents
+        code, enclosed = function.__code__, bytecode.enclosed(function)
         if libraries.is_installed(function):  # A decorator, which may enclose a user's function.
             self.found.facts[path] = function.__qualname__
             for name, value in enclosed.items():
@@ -265,25 +249,7 @@ class _Walk:
         for part in state if has_slots else [state]:
             if type(part) is dict and all(type(name) is str for name in part):
                 for name in sorted(part):
-                    if not self._rules.leave_out(value, name):
+                    if not self._leave_out(value, name):
                         self.add(part[name], f"{path}.{name.lstrip('_')}")
             elif part is not None:
                 self.add(part, f"{path}.state")
-
-
-def _parts(value: Any) -> dict[str, Any] | None:
-    """What the wrappers of functions hold."""
-    names: Iterable[str]
-    if isinstance(value, functools.partial | functools.partialmethod):
-        names = ("func", "args", "keywords")
-    elif isinstance(value, types.MethodType):
-        names = ("__func__", "__self__")
-    elif isinstance(value, property):
-        names = ("fget", "fset")
-    elif isinstance(value, functools.cached_property):
-        names = ("func",)
-    elif isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
-        names = ("__wrapped__",)
-    else:
-        return None
-    return {name.strip("_"): getattr(value, name) for name in names}

@@ -1,7 +1,6 @@
 """Whether making a sample draws random numbers, however seldom they change it."""
 
 import contextlib
-import pickle
 import random
 from collections.abc import Callable
 from functools import partial
@@ -46,24 +45,18 @@ def _dataset_draws(source: Any, indices: list[int]) -> bool:
 
 def _advances(fetch: Callable[[], Any], owner: Any) -> bool:
     """Whether each call moves a generator on. Code that seeds one ends in the same state."""
-    held = list(describe(owner, "", by_type=_GENERATORS, skim=True).by_type.values())
+    held = list(describe(owner, "", by_type=_GENERATORS).by_type.values())
     states, torchs = set(), set()
     for _ in range(3):
         fetch()
-        states.add(pickle.dumps([random.getstate(), np.random.get_state(), *map(_state, held)]))
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        torchs.add(tuple(map(_state, (torch.default_generator, *gpus))))
+        states.add(describe([random.getstate(), np.random.get_state(), held], "").digest)
+        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
+        torchs.add(describe([torch.get_rng_state(), gpus], "").digest)
     watch = _Watch(0)
     if len(torchs) == 3:  # It may be a trainer on another thread that drew.
         with watch:
             fetch()
     return len(states) == 3 or watch.has_drawn
-
-
-def _state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return pickle.dumps(generator)
 
 
 class _Watch(OwnGenerators):

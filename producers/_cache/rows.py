@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from gensocket.kit import Samples, Splitter, Unjoinable, leaves, map_leaves
+from gensocket.kit import Samples, Splitter, Unjoinable, bytes_of, leaves, map_leaves
 from gensocket.producers._recording.codec import Packer, column_lists, unpack
 from gensocket.producers._tensors import upload
 
@@ -57,12 +56,13 @@ class Form:
                 "length, or keep samples loose in a gensocket.PerSample list, and pad or add what "
                 "describes a whole batch in a map stage around the cache."
             ) from error
-        tables = [_bytes(samples.columns[path], width) for path, width in self._widths.items()]
+        tables = [(bytes_of(samples.columns[path]).data, n) for path, n in self._widths.items()]
         loose = [samples.columns[path] for path in self._loose]
         rows = []
         for row in range(samples.count):
             rest = dumps([column[row] for column in loose]) if loose else b""
-            rows.append(b"".join([*(table[row].data for table in tables), rest]))
+            fixed = [table[row * width : (row + 1) * width] for table, width in tables]
+            rows.append(b"".join([*fixed, rest]))
         return rows
 
     def join(self, rows: Sequence[bytes]) -> Samples:
@@ -73,7 +73,7 @@ class Form:
             like = columns[path]
             empty: Any = torch.empty if isinstance(like, torch.Tensor) else np.empty
             columns[path] = empty((len(rows), *like.shape[1:]), dtype=like.dtype)
-            table = _bytes(columns[path], width).reshape(-1).data
+            table = bytes_of(columns[path]).data
             for at, row in enumerate(views):
                 table[at * width : (at + 1) * width] = row[start : start + width]
             start += width
@@ -103,14 +103,3 @@ def _is_fixed(column: Any) -> bool:
     """Whether each row has as many bytes in any batch. An array of text is as wide as it needs."""
     is_numbers = isinstance(column, np.ndarray) and column.dtype.kind not in "SU"
     return is_numbers or isinstance(column, torch.Tensor)
-
-
-def _bytes(column: Any, width: int) -> np.ndarray:
-    """A row of bytes for each sample. It is a view, if the column is contiguous on the host."""
-    if not math.prod(column.shape):
-        return np.empty((len(column), width), np.uint8)
-    if isinstance(column, torch.Tensor):
-        flat = column.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
-        # A single item is contiguous at any stride, which a view as bytes refuses.
-        column = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-    return np.ascontiguousarray(column).reshape(-1).view(np.uint8).reshape(-1, width)

@@ -3,14 +3,11 @@
 import math
 import time
 
-import torch
-
 from gensocket.kit import Unjoinable, UsageError, distances
 from gensocket.producer import Producer
 from gensocket.producers._cache.draws import draws
 from gensocket.producers._cache.key import FOLDERS, GENERATORS, STEADY, built_in, line_of
 from gensocket.producers._cache.maker import Maker, Rows
-from gensocket.producers._cache.store import Store
 
 _TRIED = 16
 _DRIFT = 0.05
@@ -40,13 +37,11 @@ def _unsteady(why: str) -> UsageError:
 class Trials:
     """Each check raises `UsageError` if the cache would serve what the source does not make."""
 
-    def __init__(
-        self, source: Producer, maker: Maker, store: Store, device: torch.device, freeze: bool
-    ) -> None:
-        self._source, self._maker, self._store, self._freeze = source, maker, store, freeze
-        self._rounding = 1e-4 if device.type == "cpu" else 1e-2
+    def __init__(self, maker: Maker, freeze: bool) -> None:
+        self._source, self._maker, self._freeze = maker.source, maker, freeze
+        self._rounding = 1e-4 if maker.device.type == "cpu" else 1e-2
         # In half precision a generator's samples drift with the batch size, and are as good.
-        self._drifts = built_in(line_of(source)[-1]) in GENERATORS
+        self._drifts = built_in(line_of(maker.source)[-1]) in GENERATORS
         self._epoch, self._compared, self._rested = 0, time.monotonic(), 0.0
 
     def check_steady(self, size: int) -> None:
@@ -54,11 +49,11 @@ class Trials:
         if built_in(self._source) in STEADY:
             return
         indices, step = list(range(min(size, _TRIED))), self._source.batch_size
-        first = self._made(indices, step, 0)
-        if where := self._beyond(first, self._made(indices, step, 1), self._rounding):
+        first = self._maker.made(indices, step, 0)
+        if where := self._beyond(first, self._maker.made(indices, step, 1), self._rounding):
             raise _unsteady(f"differs by epoch: {where} is not the same in epochs 0 and 1")
         if len(some := indices[:step]) >= 4 and not self._drifts:
-            halves = self._maker.made([some[::2], some[1::2]], 0)
+            halves = self._maker.made(some[::2] + some[1::2], len(some[::2]), 0)
             if where := self._beyond(first, halves, _DRIFT):
                 raise _unsteady(f"has samples that depend on their batch, as {where} does")
         if draws(self._source, some[:4]):
@@ -76,7 +71,7 @@ class Trials:
 
     def check_stored(self, epoch: int) -> None:
         """A few stored samples, drawn at random, must be what the source makes in `epoch`."""
-        if not (stored := self._store.some(_TRIED, self._source.size)):
+        if not (stored := self._maker.store.some(_TRIED, self._source.size)):
             return
         try:
             where = self._stale(stored, epoch)
@@ -84,17 +79,17 @@ class Trials:
             where = str(error.__cause__ or error)
         if where:
             raise UsageError(
-                f"The source no longer makes what {str(self._store.file)!r} holds: {where}. If "
-                "its data or code has changed, set a new version= or delete that file."
+                f"The source no longer makes what {str(self._maker.store.file)!r} holds: {where}. "
+                "If its data or code has changed, set a new version= or delete that file."
                 + (f" If it differs by epoch, as in epoch {epoch}, {_FREEZE}" if epoch else "")
             )
 
     def _stale(self, stored: Rows, epoch: int) -> str | None:
-        fresh = self._made(list(stored), self._source.batch_size, epoch)
+        fresh = self._maker.made(list(stored), self._source.batch_size, epoch)
         if not self._beyond(stored, fresh, self._rounding):
             return None
         # Samples made once more, alone, show how far each field moves with no change.
-        noises = self._gaps(fresh, self._made(list(stored), 1, epoch))
+        noises = self._gaps(fresh, self._maker.made(list(stored), 1, epoch))
         # Such a source may be random, so a few samples may differ by chance.
         by_chance = self._freeze or self._drifts or not self._source.size
         for name, gaps in self._gaps(stored, fresh).items():
@@ -104,10 +99,6 @@ class Trials:
             if len(apart) > (len(stored) // 2 if by_chance else 0):
                 return f"{name} of sample {apart[0]} differs"
         return None
-
-    def _made(self, indices: list[int], step: int, epoch: int) -> Rows:
-        requests = [indices[at : at + step] for at in range(0, len(indices), step)]
-        return self._maker.made(requests, epoch)
 
     def _beyond(self, ours: Rows, theirs: Rows, most: float) -> str | None:
         for name, gaps in self._gaps(ours, theirs).items():
@@ -122,7 +113,7 @@ class Trials:
             if (own := ours[index]) != other:
                 found = {"the skipping": math.inf}
                 if own is not None and other is not None:
-                    found = distances(self._maker.batch(own), self._maker.batch(other))
+                    found = distances(self._maker.batch([own]), self._maker.batch([other]))
                 for name, gap in found.items():
                     gaps.setdefault(name, {})[index] = gap
         return gaps
