@@ -176,10 +176,8 @@ class Cache(Stage):
         gap = 0
         for indices in requests:
             present = self._store.present(indices)
-            yield (
-                indices,
-                (missing := [one for one in dict.fromkeys(indices) if one not in present]),
-            )
+            missing = [index for index in dict.fromkeys(indices) if index not in present]
+            yield indices, missing
             if (gap := 0 if missing else gap + 1) == _LONGEST_GAP:
                 return
 

@@ -10,17 +10,9 @@ from typing import Any
 
 import torch
 
-from gensocket.kit import (
-    Stage,
-    UsageError,
-    checks,
-    epoch_size,
-    opened,
-    splitter_for,
-    stated_batch_size,
-    tee,
-)
-from gensocket.producers._recording.writer import Writer, check_unused
+from gensocket import kit
+from gensocket.kit import Stage, UsageError, checks, opened
+from gensocket.producers._recording.writer import Writer, is_own
 from gensocket.producers._stages.common import is_endless, probing
 
 __all__ = ["Record"]
@@ -64,11 +56,11 @@ class Record(Stage):
         self._config = config
 
     def setup(self, device: torch.device, seed: int) -> None:
-        check_unused(self._folder, self._id)  # Before the source spends minutes loading a model.
+        is_own(self._folder, self._id)  # It refuses before the source spends minutes on its setup.
         super().setup(device, seed)
-        self._splitter = splitter_for(self.source)
+        self._splitter = kit.splitter_for(self.source)
         self._seen = _Seen()
-        self._epoch_samples = epoch_size(self.source)  # Below `size` with drop_last.
+        self._epoch_samples = kit.epoch_size(self.source)  # Below `size` with drop_last.
         self._epoch: int | None = None
         self._batches = 0
         info = self.source.info()
@@ -81,7 +73,7 @@ class Record(Stage):
             self._finish(complete=True)
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        ours, theirs = tee(requests)
+        ours, theirs = kit.tee(requests)
         with opened(self.source.make_many(theirs, epoch), self.source) as batches:
             for batch, indices in zip(batches, ours, strict=False):
                 if self._writer is not None and not probing.get():
@@ -115,23 +107,19 @@ class Record(Stage):
             for position, batch in enumerate(batches):
                 if self._writer is not None and position == self._batches:
                     self._batches += 1
-                    self._add(batch, stated_batch_size(self.source))
+                    self._add(batch, kit.stated_batch_size(self.source))
                 yield batch
         self._finish(complete=True)
 
     def _add(self, batch: Any, hint: int | None, indices: Sequence[int] = ()) -> None:
         assert self._writer is not None
         count, uncuttable = self._splitter.examine(batch, hint, at_most=self.indexed)
-        if (
-            not uncuttable
-            and self._limit is not None
-            and count > self._limit - self._writer.samples
-        ):
-            cut = self._splitter.split(batch, count).take(slice(self._limit - self._writer.samples))
-            batch, count = cut.batch(), cut.count
+        room = (self._limit or math.inf) - self._writer.samples
+        if count > room and not uncuttable:
+            count, batch = int(room), self._splitter.split(batch, count).take(slice(room)).batch()
         if count:
             self._writer.add(batch, count, indices, cuttable=not uncuttable)
-        if self._limit is not None and self._writer.samples >= self._limit:
+        if count >= room:
             self._finish(complete=True)
 
     def _finish(self, complete: bool) -> None:
@@ -142,11 +130,8 @@ class Record(Stage):
         if complete or is_endless(self):
             logger.info("Recorded %d samples to %s", writer.samples, self._folder)
         else:
-            logger.warning(
-                "Recorded only %d samples to %s: the epoch was not read to its end.",
-                writer.samples,
-                self._folder,
-            )
+            text = "Recorded only %d samples to %s: the epoch was not read to its end."
+            logger.warning(text, writer.samples, self._folder)
 
     def close(self) -> None:
         try:

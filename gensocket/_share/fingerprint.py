@@ -192,7 +192,7 @@ class _Reducer(pickle.Pickler):
             function = value.__wrapped__
             return function, _library(function.__module__) or value.cache_info().currsize
         if held := bytecode.wrapped(value):
-            return [*held.values()]
+            return [*held.values(), isinstance(value, functools.partial) and vars(value)]
         if isinstance(value, types.MappingProxyType | threading.local):
             return dict(getattr(value, "__dict__", value))
         if isinstance(value, (*_LOCKS, io.TextIOWrapper, io.BufferedReader, io.BufferedWriter)):

@@ -97,12 +97,8 @@ def _plain_texts(value: Any) -> list[str] | None:
 
 class _Walk:
     def __init__(self, leave_out: Any, by_type: tuple[type, ...], met: dict[int, Any]) -> None:
-        self.found, self._leave_out, self._by_type, self._met = (
-            Description(),
-            leave_out,
-            by_type,
-            met,
-        )
+        self.found = Description()
+        self._leave_out, self._by_type, self._met = leave_out, by_type, met
 
     def add(self, value: Any, path: str) -> None:
         while path in self.found.facts:

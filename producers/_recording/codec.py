@@ -17,6 +17,9 @@ from gensocket.kit import Splitter, UsageError, kind_of, restore_kind
 
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
+_BUILT = {
+    kind.__name__: kind for kind in (list, dict, collections.OrderedDict, tuple, bytes, bytearray)
+}
 
 
 class Packer:
@@ -30,10 +33,8 @@ class Packer:
         """`value` as JSON data. Each JSON object in it has a `type`."""
         node = self._plain(value, path)
         if isinstance(value, Mapping | list | tuple | torch.Tensor) and (kind := kind_of(value)):
-            return {
-                **(node if isinstance(node, dict) else {"type": "list", "items": node}),
-                "kind": kind,
-            }
+            node = node if isinstance(node, dict) else {"type": "list", "items": node}
+            node["kind"] = kind
         return node
 
     def _plain(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -61,9 +62,8 @@ class Packer:
 
     def _tensor(self, value: torch.Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
         dtype = str(value.dtype).removeprefix("torch.")
-        stored = torch.empty(value.shape, dtype=value.dtype).copy_(
-            value.detach().as_subclass(torch.Tensor)
-        )
+        stored = torch.empty(value.shape, dtype=value.dtype)
+        stored.copy_(value.detach().as_subclass(torch.Tensor))
         if dtype not in _NATIVE and dtype != "bfloat16":
             stored = stored.view(-1).view(torch.uint8)
         data = self._store(stored, path)
@@ -130,24 +130,16 @@ def column_lists(node: Any, count: int, path: tuple[Any, ...] = ()) -> dict[Any,
 def _plain(node: dict[str, Any], tensor: Callable[[str], torch.Tensor]) -> Any:
     items = unpack(node.get("items"), tensor)
     match node["type"]:
-        case "list":
-            return list(items)
-        case "dict":
-            return dict(items)
-        case "OrderedDict":
-            return collections.OrderedDict(items)
-        case "tuple":
-            return tuple(items)
+        case "list" | "dict" | "OrderedDict" | "tuple":
+            return _BUILT[node["type"]](items)
         case "namedtuple":
             return _named_tuple(node["name"], tuple(node["fields"]))(*items)
         case "complex":
             return complex(*items)
         case "float":
             return struct.unpack(">d", bytes.fromhex(node["bits"]))[0]
-        case "bytes":
-            return tensor(node["data"]).numpy().tobytes()
-        case "bytearray":
-            return bytearray(tensor(node["data"]).numpy().tobytes())
+        case "bytes" | "bytearray":
+            return _BUILT[node["type"]](tensor(node["data"]).numpy().data)
         case "tensor":
             stored, dtype = tensor(node["data"]), getattr(torch, node["dtype"])
             if not stored.numel():

@@ -8,6 +8,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,9 @@ import safetensors.torch
 import torch
 
 from gensocket.kit import Samples, Splitter, UsageError, check_sendable
+from gensocket.producers._recording import folder as files
 from gensocket.producers._recording.codec import Packer
-from gensocket.producers._recording.folder import (
-    FORMAT,
-    MANIFEST,
-    VERSION,
-    read_manifest,
-    shard_name,
-    write_durably,
-)
+from gensocket.producers._recording.folder import MANIFEST, shard_name, write_durably
 from gensocket.producers._recording.reader import Reader
 
 _SHARD_SECONDS = 60  # A slow generator would take hours to fill a shard, and a kill would lose it.
@@ -31,19 +26,16 @@ _SHARD_TENSORS = 20_000  # Safetensors limits the size of a file's header.
 
 
 def is_own(folder: Path, recorder: str) -> bool:
-    """Whether that recorder began the folder's recording, in a process that has been replaced."""
-    try:
-        return read_manifest(folder).get("recorder") == recorder
-    except UsageError:
-        return False
+    """Whether that recorder began the folder's recording, in a process that has been replaced.
 
-
-def check_unused(folder: Path, recorder: str) -> None:
-    if is_own(folder, recorder):
-        return
+    Raises `UsageError` if the folder holds anything else.
+    """
+    with contextlib.suppress(UsageError):
+        if files.read_manifest(folder).get("recorder") == recorder:
+            return True
     try:
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return
+            return False
     except OSError as error:
         raise UsageError(f"Cannot record to {str(folder)!r}: {error.strerror}.") from None
     raise _taken(folder)
@@ -56,67 +48,63 @@ def _taken(folder: Path) -> UsageError:
     )
 
 
+@dataclass
+class _Shard:
+    began: float = field(default_factory=time.monotonic)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    counts: list[int] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+    size: int = 0
+    joinable: bool = True
+
+
 class Writer:
     """Owns a recording's folder, and the batches of the shard in hand."""
 
     def __init__(self, folder: Path, about: dict[str, Any], shard_bytes: float) -> None:
         self.samples = 0
         """Samples taken so far, in finished shards or not."""
-        self._folder, self._shard_bytes = folder, shard_bytes
-        self._manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION}
-        self._manifest.update(complete=False, shards=0, samples=0, **about)
         self.broken: UsageError | None = None
         """The failure that ended the recording, if one did."""
-        self._joinable: bool
+        self._folder, self._shard_bytes = folder, shard_bytes
+        self._manifest: dict[str, Any] = {"format": files.FORMAT, "version": files.VERSION}
+        self._manifest.update(complete=False, shards=0, samples=0, **about)
+        self._shard: _Shard | None = None
         self._example: Samples | None = None
-        self._start_shard()
         self.earlier: list[torch.Tensor] = []
         """The indices in the shards that this recorder finished before a restart."""
         self.is_complete = False
         if is_own(folder, about["recorder"]):
             self._take_up()
             return
-        check_unused(folder, about["recorder"])
-        try:
+        with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
             (folder / MANIFEST).touch(exist_ok=False)  # Of two recorders, one fails here.
-        except FileExistsError:
-            raise _taken(folder) from None
-        except OSError as error:
-            raise self._failed(error) from None
-        with self._writing():
             self._write_manifest()
 
-    def add(
-        self, batch: Any, count: int, indices: Sequence[int] = (), *, cuttable: bool = True
-    ) -> None:
+    def add(self, batch: Any, count: int, indices: Sequence[int], cuttable: bool) -> None:
         """Take a copy of `batch`, which holds `count` samples."""
         if self.broken:  # Going on would leave a hole in the recording.
             raise self.broken
         check_sendable(batch)
-        name = str(len(self._counts))
-        packer = Packer(name)
+        shard = self._shard or _Shard()
+        packer = Packer(name := str(len(shard.counts)))
         text = json.dumps(packer.pack(batch)).encode()
         packer.tensors[f"{name}.json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        if not self._counts:
-            self._began = time.monotonic()
-        self._tensors.update(packer.tensors)
-        self._bytes += sum(tensor.nbytes for tensor in packer.tensors.values())
-        self._joinable = self._joinable and cuttable and self._joins(batch, count)
-        self._counts.append(count)
-        self._indices += indices
-        self.samples += count
-        if (
-            self._bytes >= self._shard_bytes
-            or len(self._tensors) >= _SHARD_TENSORS
-            or time.monotonic() - self._began >= _SHARD_SECONDS
-        ):
-            self._finish_shard()
+        shard.tensors |= packer.tensors
+        shard.size += sum(tensor.nbytes for tensor in packer.tensors.values())
+        shard.joinable = shard.joinable and cuttable and self._joins(batch, count)
+        shard.counts.append(count)
+        shard.indices += indices
+        self._shard, self.samples = shard, self.samples + count
+        is_full = shard.size >= self._shard_bytes or len(shard.tensors) >= _SHARD_TENSORS
+        if is_full or time.monotonic() - shard.began >= _SHARD_SECONDS:
+            self._finish_shard(shard)
 
     def finish(self, complete: bool, info: dict[str, Any]) -> None:
         """Write the shard in hand and the totals. A recording of nothing is removed."""
-        if self.samples > self._manifest["samples"]:
-            self._finish_shard()
+        if self._shard:
+            self._finish_shard(self._shard)
         if not self._manifest["shards"]:
             return self._abandon()
         self._manifest.update(complete=complete, info=info)
@@ -142,21 +130,14 @@ class Writer:
             return False
         return samples.count == count
 
-    def _start_shard(self) -> None:
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._counts: list[int] = []
-        self._indices: list[int] = []
-        self._bytes = 0
-        self._joinable = True
-
-    def _finish_shard(self) -> None:
-        metadata = {"samples": json.dumps(self._counts), "joinable": json.dumps(self._joinable)}
-        self._tensors["indices"] = torch.tensor(self._indices, dtype=torch.int64, device="cpu")
-        data = safetensors.torch.save(self._tensors, metadata)
+    def _finish_shard(self, shard: _Shard) -> None:
+        metadata = {"samples": json.dumps(shard.counts), "joinable": json.dumps(shard.joinable)}
+        shard.tensors["indices"] = torch.tensor(shard.indices, dtype=torch.int64, device="cpu")
+        data = safetensors.torch.save(shard.tensors, metadata)
         with self._writing():
             write_durably(self._folder / shard_name(self._manifest["shards"]), data)
         self._manifest.update(shards=self._manifest["shards"] + 1, samples=self.samples)
-        self._start_shard()
+        self._shard = None
 
     def _write_manifest(self) -> None:
         text = json.dumps(self._manifest, indent=2, default=repr, skipkeys=True)
@@ -166,8 +147,15 @@ class Writer:
     def _writing(self) -> Iterator[None]:
         try:
             yield
+        except FileExistsError:
+            raise _taken(self._folder) from None
         except OSError as error:
-            self.broken = self._failed(error)
+            kept = self._manifest["samples"]
+            self.broken = UsageError(
+                f"Cannot record to {str(self._folder)!r}: {error.strerror}. "
+                + (f"Its {kept} samples in finished shards can be played back. " if kept else "")
+                + "Set path to a new folder on a writable disk with room."
+            )
             self._abandon()
             raise self.broken from None
 
@@ -176,11 +164,3 @@ class Writer:
         if not (self._folder / shard_name(0)).exists():
             with contextlib.suppress(OSError):
                 (self._folder / MANIFEST).unlink()
-
-    def _failed(self, error: OSError) -> UsageError:
-        kept = self._manifest["samples"]
-        return UsageError(
-            f"Cannot record to {str(self._folder)!r}: {error.strerror}. "
-            + (f"Its {kept} samples in finished shards can be played back. " if kept else "")
-            + "Set path to a new folder on a writable disk with room."
-        )
