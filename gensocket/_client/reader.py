@@ -21,6 +21,7 @@ from gensocket._wire import protocol
 
 _CHECK_INTERVAL = 0.05
 _BRISK_STEP = 0.001
+_SAVING = 0.0002
 _MAX_DROPS = 1000
 _STALE = (
     "Stream {!r} cannot keep to max_staleness={}. Its producer must call learner.latest() for each "
@@ -46,8 +47,8 @@ class PassReader:
         self._done = position.batch
         self._has_reconnected = False
         self._bound: Any = None
-        self._unsent = self._drops = 0
-        self._checked = self._stepped = 0.0
+        self._drops = 0
+        self._checked = self._stepped = self._saved_at = 0.0
         self._brisk = self._stopped = self._is_sequential = self._says_waits = False
 
     def start(self) -> None:
@@ -118,13 +119,13 @@ class PassReader:
     def release(self, batch: BatchId) -> None:
         """Let go of all before `batch`.
 
-        A trainer whose steps take under a millisecond would spend its time on messages, so it
-        saves releases up while it has more batches waiting than it has saved up.
+        A trainer whose steps take under a millisecond would spend its time on messages, and the
+        server's too, so it saves releases up for a moment while it has more batches to read.
         """
-        self._done = batch
-        self._unsent += 1
-        inbox = self._link.inbox
-        if not (self._brisk and inbox.is_alone) or self._unsent > len(inbox.records):
+        inbox, self._done = self._link.inbox, batch
+        self._saved_at = self._saved_at or self._stepped
+        is_recent = self._stepped - self._saved_at < _SAVING
+        if not (self._brisk and is_recent and inbox.records and inbox.is_alone):
             self._flush(waiting=False)
 
     def check(self) -> None:
@@ -164,7 +165,7 @@ class PassReader:
         exact = link.is_fixed() or (is_foreign and not (is_free or wants_fresh))
         self._has_reconnected |= link.is_new
         started = link.inbox.ask(position, exact, self._passes)
-        link.is_new, link.has_started, self._unsent = False, True, 0
+        link.is_new, link.has_started = False, True
         position = Position(started.moved_to) if started.moved_to else position
         self._expected = position.batch, position.offset, position.checksum
         self._done, self._is_sequential = position.batch, not spec.indexed
@@ -193,7 +194,7 @@ class PassReader:
         inbox = self._link.inbox
         if not inbox.records:
             said = self._pulls or self._says_waits
-            if self._unsent or said:
+            if said:
                 self._flush(waiting=said)
             while not inbox.records:
                 # Only a wait that lasts is reported, which keeps it off the fast path.
@@ -202,5 +203,5 @@ class PassReader:
                     self._flush(waiting=True)
 
     def _flush(self, waiting: bool) -> None:
-        inbox, self._unsent = self._link.inbox, 0
+        inbox, self._saved_at = self._link.inbox, 0.0
         inbox.connection.tell(protocol.Release(inbox.number, self._done, waiting, thread_id()))

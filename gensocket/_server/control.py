@@ -22,6 +22,7 @@ from gensocket._wire import protocol
 from gensocket._wire.listener import Client, Listener
 
 log = logging.getLogger("gensocket")
+_MOMENT = 0.001
 _TICK = 0.1
 _ADDRESS_CHECK = 2.0
 _LINGER = 10.0
@@ -76,7 +77,7 @@ class Control:
         """Handle what has come in. Returns whether the server's work is over."""
         stream, scheduler, listener = self._stream, self._scheduler, self._listener
         timed = listener.clients or self._failed or stream.options.idle_exit is not None
-        news = listener.poll(_TICK if timed else _ADDRESS_CHECK)
+        news = listener.poll(_MOMENT if stream.will_look else _TICK if timed else _ADDRESS_CHECK)
         now = time.monotonic()
         notices: list[Action] = []
         if ticks := now - self._ticked >= _TICK:
@@ -102,8 +103,10 @@ class Control:
                 scheduler.tick(elapsed)
                 notices += self._reporter.tick(elapsed)
             actions = scheduler.advance(now)
-            if scheduler.hungry():
+            if is_hungry := scheduler.hungry():
                 stream.nudge()
+            is_busy = (is_hungry or scheduler.task) and (news or actions)
+            stream.will_look = stream.is_quick and bool(is_busy)
             over = self._is_over(now)
         for action in actions + notices:
             self._act(action, now)

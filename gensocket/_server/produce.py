@@ -28,6 +28,7 @@ from gensocket._wire.protocol import Answer, Record, Remake, Renew, StreamInfo
 
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
+_QUICK = 0.00015
 _MAX_EMPTY = 1000
 _OUR_FOLDER = str(Path(__file__).parent)
 
@@ -39,7 +40,7 @@ class ProducerLoop:
         self._stream = stream
         self._source = source
         self._facts: dict[str, Any] = {}
-        self._described_at = 0.0
+        self._described_at = self._began = 0.0
         self._is_described = True
         """Whether `info` has been asked since the latest batch."""
         self._skipped = 0
@@ -126,7 +127,7 @@ class ProducerLoop:
         return oldest_versions(made.data, learner.max_staleness is not None and made.count > 0)
 
     def _make(self, task: Task) -> None:
-        stream, source = self._stream, self._source
+        stream, source, self._began = self._stream, self._source, time.monotonic()
         try:
             made = source.make(task)
         except NoCopy as error:
@@ -177,7 +178,9 @@ class ProducerLoop:
         with stream.lock:
             stream.made.add(made.count if made else 0, now)
             stream.scheduler.made(made.batch if made else None)
-            stream.ring()
+            stream.is_quick = now - self._began < _QUICK
+            if not (stream.is_quick and stream.will_look):
+                stream.ring()
 
     def _catch_up(self) -> None:
         if not self._is_described:

@@ -122,6 +122,9 @@ class Stream:
         """The replicas and machines, for the status of a stream on a cluster."""
         self.stopping = False
         self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+b", 0)  # noqa: SIM115
+        self.is_quick = self.will_look = False
+        """Whether the last batch took next to no time, and the control thread will look for more
+        in a moment. A run of such batches is then announced at once, for the cost of one."""
         self.is_rung = False
         """The control thread clears this, under `lock`, when it takes the news."""
 
@@ -149,6 +152,8 @@ class Stream:
                     return None
                 if (task := self.scheduler.take_task()) is not None:
                     return task
+                if self.will_look:
+                    self.ring()
             try:
                 waits.get(self._nudges) if has_rested else self._nudges.get(timeout=_REST)
             except queue.Empty:
