@@ -35,9 +35,11 @@ Target = int | Literal["as made"] | None
 class _Slot:
     blocks: dict[int, tuple[int, Block]]
     """By the server's block: the id of what was mapped for it, and that mapping."""
-    host: np.ndarray
-    skeleton: bytes
-    views: Any
+    regions: tuple[Region, ...]
+    """Unless some belong on a GPU, which takes work for each batch."""
+    host: memoryview
+    skeleton: bytes = b""
+    views: Any = None
 
 
 class Slots:
@@ -62,15 +64,12 @@ class Slots:
     def views(self, record: Record) -> Any:
         """The batch, as views of its slot. They are kept for next time, so change nothing."""
         slot = self._slots.get(record.slot)
-        known = slot.blocks if slot else {}
         self._uploads.clear()
-        blocks = {region.block: self._map(region, known) for region in record.regions}
-        if slot is None or blocks != known:
-            host = blocks[record.regions[0].block][1].data.numpy()
-            slot = self._slots[record.slot] = _Slot(blocks, host, b"", None)
+        if slot is None or slot.regions != record.regions:
+            slot = self._mapped(record, slot.blocks if slot else {})
         skeleton = slot.host[slice(*record.skeleton)].tobytes()
         if skeleton != slot.skeleton:
-            slot.views = unpack(skeleton, [block.data for _, block in blocks.values()])
+            slot.views = unpack(skeleton, [block.data for _, block in slot.blocks.values()])
             if self._fields is not None and record.count:
                 slot.views = select(slot.views, self._fields, self._connection.name)
             slot.skeleton = skeleton
@@ -122,6 +121,14 @@ class Slots:
             self._gpus.add(gpu)
             streams_in_use.add(runtime.current_stream(gpu))
         return leaf.detach()
+
+    def _mapped(self, record: Record, known: dict[int, tuple[int, Block]]) -> _Slot:
+        blocks = {region.block: self._map(region, known) for region in record.regions}
+        if blocks != known:
+            host = memoryview(blocks[record.regions[0].block][1].data.numpy())
+            regions = record.regions if len(blocks) == 1 else ()
+            self._slots[record.slot] = _Slot(blocks, regions, host)
+        return self._slots[record.slot]
 
     def _map(self, region: Region, known: dict[int, tuple[int, Block]]) -> tuple[int, Block]:
         mapped = known.get(region.block)
@@ -183,11 +190,17 @@ class Slots:
 
 def _converted(convert: Callable[[Any], Any], node: Any, build: Callable[..., Any]) -> Any:
     """`node` with its types, though `convert` is given and returns plain tensors."""
+    if (kind := type(node)) is torch.Tensor:  # The usual ones first, for speed.
+        return convert(node)
+    if kind is dict:
+        return {key: _converted(convert, item, build) for key, item in node.items()}
+    if kind is tuple or kind is list:
+        return kind([_converted(convert, item, build) for item in node])
     if isinstance(node, PackedSequence):  # Torch wants `batch_sizes` on the CPU.
         data, *order = (convert(part) for part in (node.data, *node[2:]))
         return PackedSequence._make([data, node.batch_sizes.clone(), *order])
     if isinstance(node, CONTAINERS):
         return build(node, [_converted(convert, item, build) for _, item in children(node)])
-    if isinstance(node, torch.Tensor) and type(node) is not torch.Tensor:
+    if isinstance(node, torch.Tensor):
         return restore(kind_of(node), convert(node.as_subclass(torch.Tensor)))
     return convert(node)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from gensocket._base.errors import StreamEnded, UsageError
 from gensocket._batch.layout import Packing, unpack
 from gensocket._memory import runtime
 from gensocket._memory.block import Block, Region, Transport
-from gensocket._memory.copy import Copier
+from gensocket._memory.copy import Copier, move_bytes
 from gensocket._memory.cuda import CudaIpc, CudaUnavailable
 from gensocket._memory.flat import write_packed
 from gensocket._memory.pinning import pin
@@ -32,6 +33,9 @@ class Stored:
     regions: tuple[Region, ...]
     skeleton: tuple[int, int]
     uncuttable: str
+    offsets: list[int]
+    form: Any = None
+    """If the next batch of that form may simply be written over it, at those offsets."""
     keepers: int = 0
     """While there are any, the slot's next batch gets new memory."""
     copied: set[int] = field(default_factory=set)
@@ -90,9 +94,22 @@ class Pool:
                 pin(block, gpu)
         write_packed(packing, memory, self._writer)
         regions = tuple(region for _, region in held)
-        stored = Stored(blocks, count, slot, regions, packing.skeleton_span, uncuttable)
+        offsets = [placed.offset for placed in packing.placed]
+        stored = Stored(blocks, count, slot, regions, packing.skeleton_span, uncuttable, offsets)
         with self.lock:
             self.intact[slot] = stored
+        return stored
+
+    def refill(self, slot: int, form: Any, tensors: list[torch.Tensor]) -> Stored | None:
+        """Put new values in a slot, if its batch has the same form."""
+        with self.lock:
+            stored = self.intact.get(slot)
+            if stored is None or stored.form != form or stored.keepers or len(stored.blocks) > 1:
+                return None
+            start = stored.blocks[0].data.data_ptr()
+            for offset, tensor in zip(stored.offsets, tensors, strict=True):
+                move_bytes(start + offset, tensor.data_ptr(), tensor.nbytes)
+            self.intact[slot] = self.intact.pop(slot)
         return stored
 
     def host_copy(self, stored: Stored, block: Block) -> Block:
@@ -138,7 +155,8 @@ class Pool:
     def close(self) -> None:
         self._closed = True
         self.drop_host_copies()
-        self.intact = {}
+        with self.lock:
+            self.intact = {}
         for slot in self._slots:
             while slot:
                 slot.popitem()[1][0].close()

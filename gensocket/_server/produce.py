@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
@@ -17,9 +16,9 @@ from gensocket._base.signals import Terminated
 from gensocket._batch import fields
 from gensocket._memory import runtime
 from gensocket._memory.recycle import keep_freed_batches
+from gensocket._schedule.slots import Batch
 from gensocket._schedule.supply import Task
-from gensocket._server.publishers import oldest_versions
-from gensocket._server.source import Made, Source
+from gensocket._server.source import Source
 from gensocket._server.stream import Stream
 from gensocket._source.learner import OUT_OF_TURN, Weights
 from gensocket._source.source_copies import NoCopy
@@ -29,7 +28,6 @@ from gensocket._wire.protocol import Answer, Record, Remake, Renew, StreamInfo
 log = logging.getLogger(__name__)
 _INFO_INTERVAL = 2.0
 _QUICK = 0.00015
-_MAX_EMPTY = 1000
 _OUR_FOLDER = str(Path(__file__).parent)
 
 
@@ -39,11 +37,9 @@ class ProducerLoop:
         self.set_up: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream = stream
         self._source = source
-        self._facts: dict[str, Any] = {}
-        self._described_at = self._began = 0.0
+        self._described_at = 0.0
         self._is_described = True
         """Whether `info` has been asked since the latest batch."""
-        self._skipped = 0
         self._own_slots: dict[Client, int] = {}
         """Where each publisher gets the batches that are made again for it."""
         self._callers_gpu = runtime.chosen_index()
@@ -113,72 +109,35 @@ class ProducerLoop:
             gone = next((other for other in slots if not other.is_open), None)
             with stream.lock:
                 slots[client] = slots.pop(gone) if gone else stream.scheduler.slots.take()[0]
-        samples = np.frombuffer(asked.samples, np.int64).tolist()
-        with self._source.aside(asked.batch, samples) as made:
-            if made is None:
-                return None
-            packing, slot = stream.pool.pack(made.data), slots[client]
-            stored = stream.pool.write(slot, packing, made.count, is_new, made.uncuttable)
-            return Record(asked.batch, False, 0, 0, 0, *stored.place, self._versions(made))
-
-    def _versions(self, made: Made) -> dict[int, int] | None:
-        if (learner := self._stream.learner) is None:
-            return None
-        return oldest_versions(made.data, learner.max_staleness is not None and made.count > 0)
+        return self._source.renew(asked, slots[client], is_new)
 
     def _make(self, task: Task) -> None:
-        stream, source, self._began = self._stream, self._source, time.monotonic()
+        stream, source, began = self._stream, self._source, time.monotonic()
+        knew_facts = bool(source.facts)
         try:
-            made = source.make(task)
+            batch = source.make(task)
         except NoCopy as error:
             with stream.lock:
                 stream.scheduler.give_up(str(error))
                 stream.ring()
             return
-        if made is None or made.batch.last:
-            self._publish(made)
-            return
-        batch, count = made.batch, made.count
-        packing = stream.pool.pack(made.data)
-        self._skipped = 0 if count else self._skipped + 1
-        if source.spec.indexed and self._skipped >= (source.batches or _MAX_EMPTY):
-            raise UsageError(
-                f"The producer skipped every sample of {self._skipped} batches in a row. "
-                "Its log says why."
-            )
-        stored = stream.pool.write(task.slot, packing, count, task.replace, made.uncuttable)
-        if not self._facts:
-            if stream.learner is not None:
-                stream.first, stored.keepers = stored, stored.keepers + 1
-            where = next((region for region in stored.regions if region.gpu), None)
-            self._facts = {
-                "fields": fields.plain(fields.fields(made.data, count)),
-                "device": f"cuda:{runtime.uuids().index(where.gpu or '')}" if where else "cpu",
-                "transport": "cuda-ipc" if where and where.on_gpu else "shm",
-            }
-            source.batch_size = source.batch_size or count
+        if source.facts and not knew_facts:
             self._describe()
-        batch.payload = made.start, *stored.place, self._versions(made)
-        made.data = None
-        del packing
         try:
-            batch.last = source.is_last(task, made)
+            if batch is not None and batch.last and batch.payload:
+                source.check_last(task, batch)
         finally:  # The batch is good, even if looking past it raises.
-            self._publish(made)
+            self._publish(batch, began)
 
-    def _publish(self, made: Made | None) -> None:
-        stream, now = self._stream, time.monotonic()
-        is_last = made is not None and made.batch.last
-        if made is not None and is_last and not self._source.spec.indexed:
-            stream.epoch_size = made.start + made.count
-        self._is_described = False
+    def _publish(self, batch: Batch | None, began: float) -> None:
+        stream, now, self._is_described = self._stream, time.monotonic(), False
         # First, so that what the epoch's end brought reaches a trainer with its last batch.
-        if is_last or now - self._described_at > _INFO_INTERVAL:
+        if (batch and batch.last) or now - self._described_at > _INFO_INTERVAL:
             self._describe()
         with stream.lock:
-            stream.made.add(made.count if made else 0, now)
-            stream.scheduler.made(made.batch if made else None)
-            stream.is_quick = now - self._began < _QUICK
+            stream.made.add(batch.payload[1] if batch and batch.payload else 0, now)
+            stream.scheduler.made(batch)
+            stream.is_quick = now - began < _QUICK
             if not (stream.is_quick and stream.will_look):
                 stream.ring()
 
@@ -207,7 +166,7 @@ class ProducerLoop:
             source.batch_size,
             source.identity,
             stream.run,
-            info | self._facts,
+            info | source.facts,
             source.first,
             bool(source.whole),
             stream.learner,

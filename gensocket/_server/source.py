@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,17 @@ from torch.utils.data import IterableDataset
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
+from gensocket._batch import fields
 from gensocket._batch.checksum import checksum
+from gensocket._batch.tree import leaves, map_leaves
+from gensocket._memory import runtime
+from gensocket._memory.forms import form_of
+from gensocket._memory.pool import Stored
 from gensocket._schedule.position import START, BatchId, Had, SourceSpec
 from gensocket._schedule.slots import Batch
 from gensocket._schedule.supply import Task
 from gensocket._server.iterators import Iterators, Request, SourceIterator
+from gensocket._server.publishers import oldest_versions
 from gensocket._server.stream import Stream
 from gensocket._source import source_copies, stage
 from gensocket._source.adapters import Adapter, OrderedLoader, as_producer
@@ -24,21 +29,10 @@ from gensocket._source.chain import chain, configure, declare_rows
 from gensocket._source.learner import follow
 from gensocket._source.order import Order, epoch_size
 from gensocket._source.tied_loaders import tie_inner_loaders
-from gensocket._wire.protocol import Uncut
+from gensocket._wire.protocol import Record, Renew, Uncut
 from gensocket.producer import Producer
 
-_TOO_MANY = "The producer's make_many gave more batches than it had requests."
-
-
-@dataclass(slots=True)
-class Made:
-    batch: Batch
-    """If it is `last` already, the iterator turned out to be over, and there is no data."""
-    data: Any
-    start: int
-    count: int = 0
-    uncuttable: str = ""
-    may_be_last: bool = False
+_MAX_EMPTY = 1000
 
 
 class Source:
@@ -57,7 +51,11 @@ class Source:
         """The checksum of the first batch, if the source seeks."""
         self.whole: bool | None = None
         """From the first batch: whether ranks take whole batches, as rows cannot be dealt out."""
+        self.facts: dict[str, Any] = {}
+        """From the first batch, for `info`."""
         self._stream = stream
+        self._skipped = 0
+        self._hides_values = False
         self._seed = stream.options.seed or 0
         self._copies = source_copies.SourceCopies(self.producer, self._set_up)
         self._iterators = Iterators(self._copies)
@@ -132,54 +130,75 @@ class Source:
             lead=learner.lead if learner else None,
         )
 
-    def make(self, task: Task) -> Made | None:
-        """The task's batch, or `None` if the source has only got nearer to it. Raises `NoCopy`."""
+    def make(self, task: Task) -> Batch | None:
+        """Put the task's batch in its slot. With `None`, the source has only got nearer to it.
+
+        Raises `NoCopy`.
+        """
         iterator = self._iterators.find(task, self.spec.seeks) or self._open(task)
         self._iterator, id = iterator, iterator.next
-        if not iterator.has_more():
+        if not self._has_more(iterator):
             return self._ended(task, iterator)
-        if self.spec.indexed and not iterator.asked:
-            raise UsageError(_TOO_MANY)
         samples, is_last = iterator.asked.popleft() if self.spec.indexed else ([], False)
         data, batch = iterator.take(), Batch(id, before=iterator.checksum)
         if not task.is_drawn:
             iterator.next, is_last = (id[0], id[1] + 1), id[1] + 1 == self.batches
             batch.samples = np.array(samples) if self.spec.draws else None
-        made = Made(batch, data, iterator.start)
-        made.count, made.uncuttable = self._examine(data, id[1], samples)
-        iterator.start += made.count
         if isinstance(loader := iterator.producer, OrderedLoader) and self.spec.seeks:
             batch.before = loader.order_checksum(*id)
             batch.checksum = iterator.checksum = loader.order_checksum(id[0], id[1] + 1)
         elif not self.spec.indexed:
-            batch.checksum = iterator.checksum = checksum(data, iterator.checksum)
+            batch.checksum = iterator.checksum = self._checksum(data, id[1], iterator.checksum)
         if self.first is None and self.spec.seeks and id[0] == 0 and not self._stream.learner:
             is_first = samples == self._first_samples if samples else id == START
             self.first = checksum(data) if is_first else None
-        is_short = self.batches is None and made.count < (self.batch_size or 0)
-        made.may_be_last = is_last or (is_short and not self.spec.endless)
-        return made if id == task.id else None
+        if id != task.id:
+            iterator.start += self._examine(data, self._hint(id[1], samples), samples)[0]
+            return None
+        stored = self._store(data, id[1], samples, task.slot, task.replace)
+        batch.payload = iterator.start, *stored.place, self._versions(data, stored)
+        iterator.start += stored.count
+        self._skipped = 0 if stored.count else self._skipped + 1
+        if self.spec.indexed and self._skipped >= (self.batches or _MAX_EMPTY):
+            raise UsageError(
+                f"The producer skipped every sample of {self._skipped} batches in a row. "
+                "Its log says why."
+            )
+        is_short = self.batches is None and stored.count < (self.batch_size or 0)
+        batch.last = is_last or (is_short and not self.spec.endless)
+        if not self.facts:
+            self._learn_from_first(data, stored)
+        return batch
 
-    def is_last(self, task: Task, made: Made) -> bool:
-        """Whether the batch just made ends its epoch. Call it once that batch has been copied."""
-        # A length can be wrong, so look. That also lets a generator run to its end.
-        if not made.may_be_last or (task.is_drawn and self._iterator.asked):
-            return False
-        if not self._iterator.has_more():
-            self._iterators.close(self._iterator)
-            return True
-        if self.spec.indexed and not self._iterator.asked:
-            raise UsageError(_TOO_MANY)
-        return False
+    def check_last(self, task: Task, batch: Batch) -> None:
+        """A length can be wrong, so look past a batch that seems `last`.
+
+        That also lets a generator run to its end.
+        """
+        iterator, batch.last = self._iterator, False
+        if not ((task.is_drawn and iterator.asked) or self._has_more(iterator)):
+            self._iterators.close(iterator)
+            batch.last = True
+            if not self.spec.indexed:
+                self._stream.epoch_size = iterator.start
 
     def remake_first(self) -> int | None:
         """The first batch's checksum when it is made once more, if it can be."""
-        with self.aside(START, self._first_samples) as made:
-            return checksum(made.data) if made else None
+        with self._aside(START, self._first_samples) as data:
+            return None if data is None else checksum(data)
+
+    def renew(self, asked: Renew, slot: int, replace: bool) -> Record | None:
+        samples = np.frombuffer(asked.samples, np.int64).tolist()
+        samples = samples or next(self._order.requests(*asked.batch))
+        with self._aside(asked.batch, samples) as data:
+            if data is None:
+                return None
+            stored = self._store(data, asked.batch[1], samples, slot, replace)
+            return Record(asked.batch, False, 0, 0, 0, *stored.place, self._versions(data, stored))
 
     @contextlib.contextmanager
-    def aside(self, id: BatchId, samples: list[int]) -> Iterator[Made | None]:
-        """A batch that is made out of turn, if it can be: of these `samples`, or else its own."""
+    def _aside(self, id: BatchId, samples: list[int]) -> Iterator[Any]:
+        """A batch that is made out of turn, or `None` if it cannot be."""
         try:
             iterator = self._iterators.new(None, id)
         except source_copies.NoCopy:
@@ -187,16 +206,10 @@ class Source:
             return
         try:
             if self.spec.indexed:
-                samples = samples or next(self._order.requests(*id))
                 iterator.open(iterator.producer.make_many([samples], id[0]))
             else:
                 self._begin(iterator, None)
-            data = iterator.take() if iterator.has_more() else None
-            yield (
-                None
-                if data is None
-                else Made(Batch(id), data, 0, *self._examine(data, id[1], samples))
-            )
+            yield iterator.take() if iterator.has_more() else None
         finally:
             self._iterators.close(iterator)
 
@@ -246,7 +259,12 @@ class Source:
                 return
             yield batch.samples.tolist(), batch.last
 
-    def _ended(self, task: Task, iterator: SourceIterator) -> Made | None:
+    def _has_more(self, iterator: SourceIterator) -> bool:
+        if (has_more := iterator.has_more()) and self.spec.indexed and not iterator.asked:
+            raise UsageError("The producer's make_many gave more batches than it had requests.")
+        return has_more
+
+    def _ended(self, task: Task, iterator: SourceIterator) -> Batch | None:
         self._iterators.close(iterator)
         epoch, number = iterator.next
         if task.is_drawn and iterator.has_read_all and not iterator.asked:
@@ -262,19 +280,67 @@ class Source:
         before = iterator.checksum if iterator.next == task.id else -1
         if isinstance(iterator.producer, OrderedLoader) and self.spec.seeks:
             before = iterator.producer.order_checksum(epoch, number)
-        return Made(Batch(task.id, True, before, before), None, iterator.start)
+        self._stream.epoch_size = iterator.start
+        return Batch(task.id, True, before, before)
 
-    def _examine(self, data: Any, number: int, samples: list[int]) -> tuple[int, str]:
-        """The batch's count, and why it cannot be cut if it cannot."""
+    def _checksum(self, data: Any, number: int, before: int) -> int:
+        """Reading values from a GPU stalls it, so that is done only where groups depend on it.
+
+        A source that cannot repeat is told from another by its first batch, as an indexed one is.
+        """
+        if number and self._hides_values:
+            data = map_leaves(lambda leaf: leaf.shape if _is_on_gpu(leaf) else leaf, data)
+        result = checksum(data, before)
+        if number == 0 and self.spec.no_fixed:
+            self._hides_values = any(_is_on_gpu(leaf) for _, leaf in leaves(data))
+        return result
+
+    def _store(self, data: Any, number: int, samples: list[int], slot: int, new: bool) -> Stored:
+        """In `new` memory, if someone may still read the slot."""
+        pool, hint, tensors = self._stream.pool, self._hint(number, samples), list[torch.Tensor]()
+        form = (form := form_of(data, tensors)) and (form, hint)
+        stored = pool.refill(slot, form, tensors) if form and not new else None
+        if stored is None:
+            count, uncuttable = self._examine(data, hint, samples)
+            stored = pool.write(slot, pool.pack(data), count, new, uncuttable)
+            stored.form = form
+        return stored
+
+    def _versions(self, data: Any, stored: Stored) -> dict[int, int] | None:
+        if (learner := self._stream.learner) is None:
+            return None
+        return oldest_versions(data, learner.max_staleness is not None and stored.count > 0)
+
+    def _learn_from_first(self, data: Any, stored: Stored) -> None:
+        if self._stream.learner is not None:
+            self._stream.first, stored.keepers = stored, 1
+        where = next((region for region in stored.regions if region.gpu), None)
+        self.facts = {
+            "fields": fields.plain(fields.fields(data, stored.count)),
+            "device": f"cuda:{runtime.uuids().index(where.gpu or '')}" if where else "cpu",
+            "transport": "cuda-ipc" if where and where.on_gpu else "shm",
+        }
+        self.batch_size = self.batch_size or stored.count
+
+    def _hint(self, number: int, samples: list[int]) -> int | None:
+        """How many samples the source says that it put in a batch."""
         loader, hint = self._loader, len(samples) or self._stated
         is_sampled = loader is not None and not isinstance(loader.dataset, IterableDataset)
         if is_sampled and hint and self.size is not None and self.size > number * hint:
-            hint = min(hint, self.size - number * hint)
-        at_most = self.spec.indexed or loader is not None
+            return min(hint, self.size - number * hint)
+        return hint
+
+    def _examine(self, data: Any, hint: int | None, samples: list[int]) -> tuple[int, str]:
+        """The batch's count, and why it cannot be cut if it cannot."""
+        at_most = self.spec.indexed or self._loader is not None
         count, uncuttable = self._splitter.examine(data, hint, at_most=at_most)
         if self.whole is None:
             is_packed = count < len(samples) and "skipped" not in self.producer.info()
             self.whole = bool(uncuttable) or is_packed
             if self.size is None and not hint and not self.spec.endless:
-                self.size = stage.size_if_full(loader, count)
+                self.size = stage.size_if_full(self._loader, count)
         return count, uncuttable
+
+
+def _is_on_gpu(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and runtime.index_of(leaf) is not None
