@@ -49,19 +49,8 @@ def serve(
     Raises:
         ProducerError: The source raised. Attached trainers have been told.
     """
-    options = Options(
-        name=name,
-        epochs=epochs,
-        min_consumers=min_consumers,
-        start_timeout=start_timeout,
-        device=device,
-        seed=seed,
-        slots=slots,
-        late_join=late_join,
-        max_stall=max_stall,
-        rows_are_samples=rows_are_samples,
-    )
-    Engine(source, options, background=False).run()
+    options = dict(locals())
+    Engine(options.pop("source"), Options(**options), background=False).run()
 
 
 class Server:
@@ -86,20 +75,9 @@ class Server:
         max_stall: float | None = None,
         rows_are_samples: bool | None = None,
     ) -> None:
-        options = Options(
-            name=name,
-            epochs=epochs,
-            min_consumers=min_consumers,
-            start_timeout=start_timeout,
-            device=device,
-            seed=seed,
-            slots=slots,
-            late_join=late_join,
-            max_stall=max_stall,
-            rows_are_samples=rows_are_samples,
-        )
+        options = {key: value for key, value in locals().items() if key not in ("self", "source")}
         self.name = name
-        self._engine = Engine(source, options, background=True)
+        self._engine = Engine(source, Options(**options), background=True)
         self._engine.wait_for_setup()
 
     def wait(self, timeout: float | None = None) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gensocket._base.errors import (
     GensocketError,
@@ -24,6 +24,7 @@ from gensocket._wire import protocol
 from gensocket._wire.connection import Connection
 
 log = logging.getLogger("gensocket")
+_T = TypeVar("_T")
 _ATTACH_TIMEOUT = 30.0
 _ATTEMPT = 0.25
 _SPEED_KEYS = ("num_workers", "workers", "prefetch", "prefetch_factor", "cache_gb", "compile")
@@ -83,15 +84,19 @@ class Link:
         is_loss = isinstance(error, (ProducerLost, StreamEnded)) and self.inbox.connection.is_lost
         return is_loss and self.patience is not None and self._failure is None
 
-    def describe(self, *, fields: bool = False) -> protocol.StreamInfo:
+    def persist(self, attempt: Callable[[], _T]) -> _T:
+        """Try again on the next server, each time that one is lost."""
         while self._failure is None:
             try:
-                return self.inbox.describe(fields=fields)
+                return attempt()
             except GensocketError as error:
                 if not self.can_recover(error):
                     raise
-            self.reconnect()
+            self._reconnect()
         raise self._failure
+
+    def describe(self, *, fields: bool = False) -> protocol.StreamInfo:
+        return self.persist(lambda: self.inbox.describe(fields=fields))
 
     def is_fixed(self) -> bool:
         """Whether this trainer's batches follow from the seed and its position alone."""
@@ -116,7 +121,7 @@ class Link:
             return False
         return self.inbox.question(protocol.Remake()) == ours
 
-    def reconnect(self) -> None:
+    def _reconnect(self) -> None:
         """Attach to the next server. Raises if none comes, or it has other data."""
         assert self.patience is not None
         self._known = self.inbox.description or self._known
@@ -210,7 +215,7 @@ def _facts(stream: protocol.StreamInfo) -> dict[str, Any]:
     if isinstance(config := info["config"], dict) and "producer" in config:
         facts |= _options(config["producer"], "producer")
     facts["source or order"] = stream.identity
-    return facts | {name: value for name, value in dataclasses.asdict(spec).items()}
+    return facts | dataclasses.asdict(spec)
 
 
 def _options(config: Any, path: str) -> dict[str, Any]:

@@ -169,7 +169,7 @@ class Reading:
         """Each record, its views, the batch after it, and whether it ends the pass."""
         final = False
         while not final:
-            record, views = self._reader.fresh(*self._reader.next())
+            record, views = self._reader.next()
             after, final = following(record.id, record.last), record.last and not self._flows
             if final and self._is_refused:
                 self._reader.release(after)

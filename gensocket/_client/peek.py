@@ -35,19 +35,7 @@ class _Drawn:
         return plain, (plain(self),)
 
 
-class _Dict(_Drawn, dict):
-    pass
-
-
-class _List(_Drawn, list):
-    pass
-
-
-class _Tuple(_Drawn, tuple):
-    pass
-
-
-_DRAWN: dict[type, type] = {dict: _Dict, list: _List, tuple: _Tuple}
+_DRAWN = {kind: type(kind.__name__, (_Drawn, kind), {}) for kind in (dict, list, tuple)}
 
 
 def peek(
@@ -82,7 +70,7 @@ def peek(
     return _draw(batch, about, kind)
 
 
-def _draw(batch: Any, about: dict[str, Any], kind: type = _Dict) -> Any:
+def _draw(batch: Any, about: dict[str, Any], kind: type = _DRAWN[dict]) -> Any:
     drawn = kind(batch)
     drawn._about = about
     return drawn

@@ -110,7 +110,7 @@ class Publisher:
             gpu = runtime.index_of(tensor)
             return gpu if gpu is not None and runtime.uuids()[gpu] == uuid else None
 
-        stored = self._pool.write(slot, Packing((np.zeros(1, np.uint8), tensors), home), 0, False)
+        stored = self._pool.write(slot, Packing((np.zeros(1, np.uint8), tensors), home), 0)
         self._slots[slot] = stored, stored.views()[1]
         return stored
 

@@ -21,6 +21,7 @@ from gensocket._wire import protocol
 
 _CHECK_INTERVAL = 0.05
 _BRISK_STEP = 0.001
+_BRISK_STEPS = 32
 _SAVING = 0.0002
 _MAX_DROPS = 1000
 _STALE = (
@@ -41,51 +42,29 @@ class PassReader:
         self._is_loaded = is_loaded
         self._pulls = link.options.on_lag == "skip"
         """The server then sends nothing until it is asked."""
-        self._position = position
         self._expected = position.batch, position.offset, position.checksum
         """Where the next record should be, with the checksum that a sequential source owes."""
         self._done = position.batch
         self._has_reconnected = False
         self._bound: Any = None
-        self._drops = 0
-        self._checked = self._stepped = self._saved_at = 0.0
-        self._brisk = self._stopped = self._is_sequential = self._says_waits = False
+        self._drops = self._brisk_steps = 0
+        self._checked = self._released = self._saved_at = 0.0
+        self._stopped = self._is_sequential = self._says_waits = False
 
-    def start(self) -> None:
+    def start(self, position: Position) -> None:
         """Wait until the pass has begun, and has a record."""
-        link, position = self._link, self._position
-        while True:
-            try:
-                # Otherwise the server, which knows this trainer, may move one in any order on.
-                started = self._ask(
-                    position, (self._is_loaded or link.is_new), position.begins_epoch
-                )
-                break
-            except GensocketError as error:
-                if not link.can_recover(error):
-                    raise
-            link.reconnect()
+        link, is_free = self._link, position.begins_epoch
+        # Otherwise the server, which knows this trainer, may move one in any order on.
+        started = link.persist(lambda: self._ask(position, self._is_loaded or link.is_new, is_free))
         self.tracker = Tracker(position, started, link.describe().spec.samples)
 
     def next(self) -> tuple[protocol.Record, Any]:
         """The next record, and views of its batch. All before it must have been released."""
-        link = self._link
-        while True:
-            try:
-                if link.is_new:
-                    self._ask(self.tracker.ahead(), True, False)
-                self._wait()
-                record = link.inbox.records.popleft()
-                views = None if record.slot is None else link.slots.views(record)
-                break
-            except GensocketError as error:
-                if not link.can_recover(error):
-                    raise
-            link.reconnect()
+        record, views = self._link.persist(self._next)
         if self._is_sequential:
             self._verify(record)
         self.tracker.read.append(record)
-        return record, views
+        return self.fresh(record, views) if record.versions else (record, views)
 
     def fresh(
         self, record: protocol.Record, views: Any, used: int = 0
@@ -98,18 +77,8 @@ class PassReader:
         if not (record.versions and publisher.is_stale(record.versions, self._bound)):
             self._drops = 0
             return record, views
-        while not self._is_sequential:
-            try:
-                new = link.inbox.question(protocol.Renew(record.id, publisher.id, record.samples))
-                if new is None or publisher.is_stale(new.versions or {}, self._bound):
-                    break
-                kept = {name: getattr(record, name) for name in ("last", "start", "samples")}
-                return msgspec.structs.replace(new, **kept), link.slots.views(new)
-            except GensocketError as error:
-                if not link.can_recover(error):
-                    raise
-            link.reconnect()
-            publisher.catch_up(link.inbox.connection, link.describe().learner)
+        if not self._is_sequential and (new := link.persist(lambda: self._renew(record))):
+            return new
         self._drops += 1
         if not self._is_sequential or self._drops == _MAX_DROPS or link.seat.world_size > 1:
             raise UsageError(_STALE.format(link.name, self._bound))
@@ -119,19 +88,19 @@ class PassReader:
     def release(self, batch: BatchId) -> None:
         """Let go of all before `batch`.
 
-        A trainer whose steps take under a millisecond would spend its time on messages, and the
+        A trainer whose steps all take under a millisecond would spend its time on messages, and the
         server's too, so it saves releases up for a moment while it has more batches to read.
         """
-        inbox, self._done = self._link.inbox, batch
-        self._saved_at = self._saved_at or self._stepped
-        is_recent = self._stepped - self._saved_at < _SAVING
-        if not (self._brisk and is_recent and inbox.records and inbox.is_alone):
+        inbox, self._done, self._released = self._link.inbox, batch, time.monotonic()
+        self._saved_at = self._saved_at or self._released
+        is_brisk = self._brisk_steps > _BRISK_STEPS and self._released - self._saved_at < _SAVING
+        if not (is_brisk and inbox.records and inbox.is_alone):
             self._flush(waiting=False)
 
     def check(self) -> None:
-        """Raise if the stream is over, even if batches are left. Called for every step."""
+        """Raise if the stream is over, even if batches are left. Called after every step."""
         now = time.monotonic()
-        self._brisk, self._stepped = now - self._stepped < _BRISK_STEP, now
+        self._brisk_steps = self._brisk_steps + 1 if now - self._released < _BRISK_STEP else 0
         if now - self._checked >= _CHECK_INTERVAL:
             self._checked = now
             try:
@@ -155,11 +124,28 @@ class PassReader:
             stop = protocol.Stop(inbox.number, reached, then or reached, finished, borrowed)
             inbox.connection.tell(stop)
 
+    def _next(self) -> tuple[protocol.Record, Any]:
+        link = self._link
+        if link.is_new:
+            self._ask(self.tracker.ahead(), True, False)
+        self._wait()
+        record = link.inbox.records.popleft()
+        return record, None if record.slot is None else link.slots.views(record)
+
+    def _renew(self, record: protocol.Record) -> tuple[protocol.Record, Any] | None:
+        link, publisher = self._link, self._link.publisher
+        publisher.catch_up(link.inbox.connection, link.describe().learner)
+        new = link.inbox.question(protocol.Renew(record.id, publisher.id, record.samples))
+        if new is None or publisher.is_stale(new.versions or {}, self._bound):
+            return None
+        kept = {name: getattr(record, name) for name in ("last", "start", "samples")}
+        return msgspec.structs.replace(new, **kept), link.slots.views(new)
+
     def _ask(self, position: Position, is_foreign: bool, is_free: bool) -> protocol.Started:
         link = self._link
         stream = link.describe()
         spec, self._bound = stream.spec, stream.learner and stream.learner.max_staleness
-        self._says_waits = spec.lead == 0
+        self._says_waits = self._pulls or spec.lead == 0
         link.publisher.catch_up(link.inbox.connection, stream.learner)
         wants_fresh = spec.endless and link.options.on_lag == "own_pace"
         exact = link.is_fixed() or (is_foreign and not (is_free or wants_fresh))
@@ -193,9 +179,8 @@ class PassReader:
     def _wait(self) -> None:
         inbox = self._link.inbox
         if not inbox.records:
-            said = self._pulls or self._says_waits
-            if said:
-                self._flush(waiting=said)
+            if said := self._says_waits:
+                self._flush(waiting=True)
             while not inbox.records:
                 # Only a wait that lasts is reported, which keeps it off the fast path.
                 if not inbox.read() and not said:

@@ -78,7 +78,7 @@ class Session:
         is_resumed = loaded is not None and not position.begins_epoch
         reader = self._reader = PassReader(self._link, position, self.passes, is_loaded=is_resumed)
         try:
-            reader.start()
+            reader.start(position)
             tracker, stream = reader.tracker, self.describe()  # By now it knows a batch's size.
             start = tracker.batch, tracker.offset
             is_short = stream.spec.one_shot and start != (START, 0) and not (flows or is_resumed)

@@ -1,6 +1,7 @@
 """The server's slots. Each has a host block, and a block on each GPU that its batch uses."""
 
 import logging
+import math
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Stored:
     offsets: list[int]
     form: Any = None
     """If the next batch of that form may simply be written over it, at those offsets."""
-    keepers: int = 0
+    keepers: float = 0
     """While there are any, the slot's next batch gets new memory."""
     copied: set[int] = field(default_factory=set)
     """The blocks whose host copy is up to date."""
@@ -71,15 +72,13 @@ class Pool:
         """Check `batch`, and plan where its parts go."""
         return Packing(batch, self._home)
 
-    def write(
-        self, slot: int, packing: Packing, count: int, replace: bool, uncuttable: str = ""
-    ) -> Stored:
+    def write(self, slot: int, packing: Packing, count: int, uncuttable: str = "") -> Stored:
         """Put a batch in a slot. It is all there, on every device, when this returns."""
         while slot >= len(self._slots):  # Further groups add slots as they fill.
             self._slots.append({})
         with self.lock:
             old = self.intact.pop(slot, None)
-        if replace or (old and old.keepers):
+        if old and old.keepers:
             self._slots[slot] = {}
         held = [self._fit(slot, *need) for need in zip(packing.homes, packing.sizes, strict=True)]
         blocks = [block for block, _ in held]
@@ -99,6 +98,12 @@ class Pool:
         with self.lock:
             self.intact[slot] = stored
         return stored
+
+    def retire(self, slot: int) -> None:
+        """Someone out of reach may read the slot at any time, so never write its memory again."""
+        with self.lock:
+            if slot in self.intact:
+                self.intact[slot].keepers = math.inf
 
     def refill(self, slot: int, form: Any, tensors: list[torch.Tensor]) -> Stored | None:
         """Put new values in a slot, if its batch has the same form."""

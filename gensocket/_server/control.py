@@ -215,7 +215,6 @@ class Control:
         for client, samples in list(self._peeks.items()):
             if "fields" in info and (kept := stream.pool.keep_newest(samples)):
                 if stream.first is not None:
-                    stream.first.keepers += 1
                     kept.append(stream.first)
                     info = info | {"publishers": publishers(self._trainers.values())}
                 records = [protocol.Record(START, False, 0, 0, 0, *one.place) for one in kept]

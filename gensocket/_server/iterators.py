@@ -16,8 +16,11 @@ Request = tuple[list[int], bool]
 
 
 class SourceIterator:
-    def __init__(self, producer: Producer, next: BatchId) -> None:
+    def __init__(self, producer: Producer, next: BatchId, task: Task | None) -> None:
         self.producer = producer
+        self.is_drawn = task is not None and task.is_drawn
+        self.group = task and task.group
+        """The last that it worked for."""
         self.next = next
         self.checksum = 0
         self.start = 0
@@ -64,52 +67,37 @@ def _generate(batches: Iterable[Any], producer: Producer) -> Generator[Any, None
 class Iterators:
     def __init__(self, copies: SourceCopies) -> None:
         self._copies = copies
-        self._open: dict[object, SourceIterator] = {}
-        """By group, and under `None` that of the draws."""
+        self.open: list[SourceIterator] = []
         self._latest: SourceIterator | None = None
 
     def find(self, task: Task, seeks: bool) -> SourceIterator | None:
         """An iterator that is at the task's batch, or unless the source `seeks`, before it."""
-        key = None if task.is_drawn else task.group
-        own = self._open.get(key)
-        if own is not None and _is_at(own, task) and len(self._open) == 1:
+        own = next((one for one in self.open if _is_at(one, task)), None)
+        if own is not None and len(self.open) == 1:
+            own.group = task.group
             return own
-        if key is not None and not (own and _is_at(own, task)):
-            # Another group's, whose batches this one has been taking, or which has gone.
-            for other in [k for k, one in self._open.items() if k and _is_at(one, task)][:1]:
-                self._open[key], spare = self._open.pop(other), own
-                self._open |= {other: spare} if spare else {}
-                own = self._open[key]
-        for other, iterator in list(self._open.items()):
-            if other is not key and not self._is_of_use(other, iterator, task):
-                self.close(iterator)
-        is_before = own and not seeks and (task.id[0], 0) <= own.next < task.id
-        if own is not None and not (_is_at(own, task, loosely=True) or is_before):
-            self.close(own)
-            own = None
+        first = task.id if seeks else (task.id[0], 0)
+        ours = [one for one in self.open if one.group is task.group and not one.is_drawn]
+        if own is None and not task.is_drawn:
+            own = next((one for one in ours if first <= one.next <= task.id), None)
+        for other in list(self.open):
+            if other is not own and not _is_of_use(other, task):
+                self.close(other)
+        if own is not None:
+            own.group = task.group
         self._turn_to(own)
         return own
 
     def new(self, task: Task | None, first: BatchId) -> SourceIterator:
         """Raises `NoCopy`. Without a task, the caller closes it before the next."""
-        iterator = SourceIterator(self._copies.borrow(), first)
-        self._open[iterator if task is None else None if task.is_drawn else task.group] = iterator
+        self.open.append(iterator := SourceIterator(self._copies.borrow(), first, task))
         self._turn_to(iterator)
         return iterator
 
     def close(self, iterator: SourceIterator) -> None:
-        self._open = {key: one for key, one in self._open.items() if one is not iterator}
+        self.open.remove(iterator)
         self._copies.give_back(iterator.producer)
         iterator.close()
-
-    def all(self) -> list[SourceIterator]:
-        return list(self._open.values())
-
-    def _is_of_use(self, key: Any, iterator: SourceIterator, task: Task) -> bool:
-        if key is None:
-            return task.has_draws
-        head = task.heads.get(key)
-        return iterator.next in task.heads.values() or bool(head and iterator.next[0] == head[0])
 
     def _turn_to(self, iterator: SourceIterator | None) -> None:
         if self._latest is not None and self._latest is not iterator:
@@ -117,6 +105,15 @@ class Iterators:
         self._latest = iterator
 
 
-def _is_at(iterator: SourceIterator, task: Task, loosely: bool = False) -> bool:
-    is_same = loosely or not task.id[1] or task.checksum in (None, iterator.checksum)
-    return iterator.next == task.id and is_same
+def _is_at(iterator: SourceIterator, task: Task) -> bool:
+    is_same = not task.id[1] or task.checksum in (None, iterator.checksum)
+    return iterator.next == task.id and iterator.is_drawn == task.is_drawn and is_same
+
+
+def _is_of_use(iterator: SourceIterator, task: Task) -> bool:
+    """To another group than the task's."""
+    if iterator.is_drawn:
+        return task.has_draws and not task.is_drawn
+    heads = {group: head for group, head in task.heads.items() if group is not task.group}
+    head = heads.get(iterator.group) if iterator.group else None
+    return iterator.next in heads.values() or bool(head and iterator.next[0] == head[0])

@@ -105,15 +105,18 @@ class ProducerLoop:
 
     def _renew(self, client: Client, asked: Renew) -> Record | None:
         stream, slots = self._stream, self._own_slots
-        if is_new := client not in slots:
+        if client not in slots:
             gone = next((other for other in slots if not other.is_open), None)
             with stream.lock:
                 slots[client] = slots.pop(gone) if gone else stream.scheduler.slots.take()[0]
-        return self._source.renew(asked, slots[client], is_new)
+            stream.pool.retire(slots[client])
+        return self._source.renew(asked, slots[client])
 
     def _make(self, task: Task) -> None:
         stream, source, began = self._stream, self._source, time.monotonic()
         knew_facts = bool(source.facts)
+        if task.replace:
+            stream.pool.retire(task.slot)
         try:
             batch = source.make(task)
         except NoCopy as error:

@@ -155,7 +155,7 @@ class Source:
         if id != task.id:
             iterator.start += self._examine(data, self._hint(id[1], samples), samples)[0]
             return None
-        stored = self._store(data, id[1], samples, task.slot, task.replace)
+        stored = self._store(data, id[1], samples, task.slot)
         batch.payload = iterator.start, *stored.place, self._versions(data, stored)
         iterator.start += stored.count
         self._skipped = 0 if stored.count else self._skipped + 1
@@ -187,13 +187,13 @@ class Source:
         with self._aside(START, self._first_samples) as data:
             return None if data is None else checksum(data)
 
-    def renew(self, asked: Renew, slot: int, replace: bool) -> Record | None:
+    def renew(self, asked: Renew, slot: int) -> Record | None:
         samples = np.frombuffer(asked.samples, np.int64).tolist()
         samples = samples or next(self._order.requests(*asked.batch))
         with self._aside(asked.batch, samples) as data:
             if data is None:
                 return None
-            stored = self._store(data, asked.batch[1], samples, slot, replace)
+            stored = self._store(data, asked.batch[1], samples, slot)
             return Record(asked.batch, False, 0, 0, 0, *stored.place, self._versions(data, stored))
 
     @contextlib.contextmanager
@@ -225,7 +225,7 @@ class Source:
         with contextlib.ExitStack() as stack:
             stack.callback(self.producer.close)
             stack.callback(self._copies.close)
-            for iterator in self._iterators.all():
+            for iterator in self._iterators.open:
                 stack.callback(self._iterators.close, iterator)
 
     def _open(self, task: Task) -> SourceIterator:
@@ -295,14 +295,13 @@ class Source:
             self._hides_values = any(_is_on_gpu(leaf) for _, leaf in leaves(data))
         return result
 
-    def _store(self, data: Any, number: int, samples: list[int], slot: int, new: bool) -> Stored:
-        """In `new` memory, if someone may still read the slot."""
+    def _store(self, data: Any, number: int, samples: list[int], slot: int) -> Stored:
         pool, hint, tensors = self._stream.pool, self._hint(number, samples), list[torch.Tensor]()
         form = (form := form_of(data, tensors)) and (form, hint)
-        stored = pool.refill(slot, form, tensors) if form and not new else None
+        stored = pool.refill(slot, form, tensors) if form else None
         if stored is None:
             count, uncuttable = self._examine(data, hint, samples)
-            stored = pool.write(slot, pool.pack(data), count, new, uncuttable)
+            stored = pool.write(slot, pool.pack(data), count, uncuttable)
             stored.form = form
         return stored
 
@@ -313,7 +312,8 @@ class Source:
 
     def _learn_from_first(self, data: Any, stored: Stored) -> None:
         if self._stream.learner is not None:
-            self._stream.first, stored.keepers = stored, 1
+            self._stream.first = stored
+            self._stream.pool.retire(stored.slot)
         where = next((region for region in stored.regions if region.gpu), None)
         self.facts = {
             "fields": fields.plain(fields.fields(data, stored.count)),

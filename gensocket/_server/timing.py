@@ -1,15 +1,10 @@
 """Where a producer's time goes, from clocks that are read around each stage's `next`."""
 
-import gc
-import inspect
 import math
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from functools import partial
-from types import FrameType
 from typing import Any
 
 from gensocket._source.adapters import Adapter
@@ -21,7 +16,6 @@ _MEMORY = 5.0
 """Seconds after which a moment weighs 1/e."""
 _SERVER = -1
 """In place of a stage's number, while a thread is in none."""
-_WAITS = {"threading", "queue", "selectors", "gensocket._base.waits"}
 
 
 class Timing:
@@ -39,13 +33,8 @@ class Timing:
 
     @property
     def in_background(self) -> bool:
-        """Whether another thread is in a stage's `next`, or at work in one of its methods."""
-        if len(self._inside) > 1:
-            return True
-        parts = list(self._followed)
-        return any(
-            _works_for(parts, top) for thread, top in _tops().items() if thread not in self._inside
-        )
+        """Whether another thread is in a stage's `next`."""
+        return len(self._inside) > 1
 
     def follow(self, producer: Producer) -> None:
         """Time a producer that is set up. Any after the first are copies of it."""
@@ -112,30 +101,6 @@ class Timing:
         if number == _SERVER and not is_ours:
             del self._inside[thread]
         return before
-
-
-def _tops() -> dict[int, FrameType]:
-    """Each other thread's innermost frame."""
-    # Before Python 3.12, a collection inside `_current_frames` can deadlock the process.
-    if collects := sys.version_info < (3, 12) and gc.isenabled():
-        gc.disable()
-    tops = sys._current_frames()
-    if collects:
-        gc.enable()
-    del tops[threading.get_ident()]
-    return tops
-
-
-def _works_for(parts: list[Producer], top: FrameType) -> bool:
-    if top.f_globals.get("__name__") in _WAITS:
-        return False
-    # By name first: before Python 3.13, reading a frame's locals keeps them alive.
-    return any(
-        inspect.isfunction(getattr(type(part), frame.f_code.co_name, None))
-        and frame.f_locals.get("self") is part
-        for frame, _ in traceback.walk_stack(top)
-        for part in parts
-    )
 
 
 def _walk(producer: Producer, key: str, depth: int) -> Iterator[tuple[Producer, str, int]]:

@@ -15,6 +15,7 @@ import gensocket
 from gensocket import Consumer, Server
 from gensocket import status as command
 from gensocket._cli.terminal import Terminal
+from gensocket._source.iterators import opened, timers
 
 STREAM_KEYS = {
     *("name", "pid", "state", "uptime", "device", "transport", "size", "batch_size", "epoch"),
@@ -98,7 +99,9 @@ def test_a_stream_is_not_idle_while_its_producer_works_in_another_thread():
             threading.Thread(target=self.work, daemon=True).start()
 
         def work(self):
-            held.acquire()
+            with opened(iter(held.acquire, None), self) as batches:
+                eventually(lambda: id(self) in timers)
+                next(batches)
 
     held.acquire()
     with Server(ReadsAhead(), slots=2):

@@ -9,6 +9,7 @@ from machines import BATCHES, WHOLE, OnDevice, serve, train
 from sources import indices, read_passes, take
 
 from gensocket import Consumer, Server
+from gensocket._batch import checksum
 from gensocket._client.reader import PassReader
 from gensocket._memory import flat, pinning, runtime
 from gensocket._memory.copy import Copier
@@ -33,6 +34,24 @@ def test_a_server_waits_once_a_batch(processes, gpu_machine, on_device, device):
     assert counts["transfers"] == (1 if on_device else 2) * BATCHES
     if gpu_machine.kind == "simulated":  # A real driver may refuse to pin a slot.
         assert counts["staged"] == (0 if on_device else 2 * BATCHES)
+
+
+def values_read(machine):
+    """Whether each leaf that went into a checksum was on the GPU."""
+    machine.enter()
+    read, some_bytes = [], checksum._some_bytes
+
+    def noted(leaf):
+        read.append(torch.is_tensor(leaf) and runtime.index_of(leaf) is not None)
+        return some_bytes(leaf)
+
+    checksum._some_bytes = noted
+    with Server(OnDevice(machine).make([n], 0) for n in range(10)), Consumer() as loader:
+        return len(list(loader)), sum(read)
+
+
+def test_only_a_generators_first_batch_is_read_for_its_checksum(processes, gpu_machine):
+    assert processes.call(values_read, gpu_machine).receive() == (10, 1)
 
 
 def read(machine):

@@ -44,6 +44,22 @@ def assorted():
     ]
 
 
+def test_batches_that_follow_each_other_in_a_slot_keep_their_own_forms():
+    def forms(n):
+        x, z = torch.arange(4.0).reshape(2, 2) + n, torch.tensor([1j + n, 2j])
+        tensors = [x, x.T, x.int(), x.view(4, 1), x[:1], x[:, :1], z, z.conj(), z.conj().imag]
+        return [
+            *([one] for one in tensors),
+            *({"a": x, "b": -x}, {"b": x, "a": -x}, {1: x}, {True: x}, {0: x}, (x,), [x], [[x]]),
+            *([x, n], [x, -n]),
+        ]
+
+    made = [one for pair in zip(forms(1), forms(2), strict=True) for one in pair]
+    with Server(made, slots=1), Consumer() as loader:
+        got = list(loader)
+    assert repr(got) == repr(made)
+
+
 def assert_same(got, made):
     assert type(got).__name__ == type(made).__name__
     if isinstance(made, torch.Tensor):
