@@ -15,7 +15,7 @@ from sources import (
     until_waiting,
 )
 
-from gensocket import Consumer, ConsumerDropped, Server
+from gensocket import Consumer, ConsumerDropped, Producer, Server
 
 
 def test_min_consumers_starts_everyone_on_the_same_sample():
@@ -70,6 +70,17 @@ def test_within_grace_a_trainer_keeps_its_place():
         first = indices(loader)
         until_waiting()
         assert [first, indices(loader)] == other()
+
+
+def test_a_dropped_trainers_borrowed_batch_stays_though_an_epochs_end_takes_its_slot():
+    class Single(Producer):
+        def batches(self, epoch):
+            yield Numbers().make([epoch], 0)
+
+    with Server(Single(), slots=1, max_stall=0.2), Consumer(copy=False) as stalled:
+        borrowed = next(_held := iter(stalled))
+        assert read_passes(4, join="epoch")[-1] > [2]
+        assert indices([borrowed]) == [0]
 
 
 def test_max_stall_drops_only_a_trainer_that_makes_others_wait(processes):
