@@ -1,5 +1,6 @@
 """What the producers that take a `learner` share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,17 @@ def learner_of(module: Any, max_staleness: int | None) -> Learner | None:
     return None if module is None else Learner(module, max_staleness)
 
 
-def with_latest(learner: Learner | None, make: Callable[[], Any]) -> Any:
-    """The batch of `make`, made with the learner's newest weights and stamped with them."""
-    if learner is None:
-        return make()
-    learner.latest()
-    return learner.stamp(make())
+def steered(make: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that makes a batch: it uses any learner's newest weights, and says which."""
+
+    @functools.wraps(make)
+    def with_latest(self: Any, indices: list[int], epoch: int) -> Any:
+        if self.learner is None:
+            return make(self, indices, epoch)
+        self.learner.latest()
+        return self.learner.stamp(make(self, indices, epoch))
+
+    return with_latest
 
 
 def logits_of(module: torch.nn.Module, inputs: Tensor, **more: Tensor) -> Tensor:

@@ -10,15 +10,14 @@ import numpy as np
 import torch
 
 from gensocket.kit import UsageError, checks, derive_seed, opened, read_ahead, wait
-from gensocket.producers._diffusion.prompts import check_file, read_prompts
-from gensocket.producers._files.text import check_encoding
+from gensocket.producers._diffusion.prompts import read_prompts
 from gensocket.producers._language.answer import Answer
 from gensocket.producers._language.base import LanguageBase
 from gensocket.producers._language.chats import messages_of, tokens_of
 from gensocket.producers._language.client import Client, check_url
-from gensocket.producers._language.decoder import FREE, Sampling
+from gensocket.producers._language.decoder import FREE
 from gensocket.producers._language.remote import Remote
-from gensocket.producers._learner import with_latest
+from gensocket.producers._learner import steered
 from gensocket.producers._models.checkpoint import Checkpoint
 from gensocket.producers._tensors import upload
 
@@ -29,7 +28,7 @@ class Chat(LanguageBase):
     """Sample i answers prompt i // `answers`, by the seed, the epoch and i alone.
 
     `input_ids`, `attention_mask`, `labels` and `logprobs` are padded on the right, to one length
-    in all batches. `conf/producer/chat.yaml` describes the arguments.
+    in all batches. `conf/producer/chat.yaml` has the arguments. `common` are `LanguageBase`'s.
     """
 
     shuffle = True
@@ -38,34 +37,23 @@ class Chat(LanguageBase):
         self,
         *,
         model: str | os.PathLike[str] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-        revision: str | None = None,
         batch_size: int = 32,
         prompts: Sequence[Any] | None = None,
-        prompt_file: str | os.PathLike[str] | None = None,
-        prompt_field: str | None = None,
-        encoding: str = "utf-8",
         system: str | None = None,
         answers: int = 1,
         max_new_tokens: int = 256,
         length: int | None = None,
         stop: str | Sequence[str] | None = None,
-        temperature: float = 1.0,
-        top_k: int | None = 50,
-        top_p: float = 1.0,
-        dtype: str = "auto",
         url: str | None = None,
         parallel: int = 32,
-        follow: bool = False,
-        learner: Any = None,
-        max_staleness: int | None = None,
+        **common: Any,
     ) -> None:
-        super().__init__(model, revision, dtype, follow, learner, max_staleness)
-        if url is not None and (follow or self.learner):
+        super().__init__(model, prompts, **common)
+        if url is not None and (self._follows or self.learner):
             raise UsageError(
                 "A server at url cannot be sent the trainers' weights. Leave url null to use "
                 "follow or learner."
             )
-        self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
         self._prompts = [prompts] if isinstance(prompts, str) else prompts or []
         if bool(prompts) == (self._file is not None) or not isinstance(self._prompts, Sequence):
             raise UsageError("Give one source of prompts: prompts=[...] or prompt_file=FILE.")
@@ -74,12 +62,11 @@ class Chat(LanguageBase):
         stop = [stop] if isinstance(stop, str) else [] if stop is None else stop
         if not isinstance(stop, Sequence) or not all(one and isinstance(one, str) for one in stop):
             raise UsageError(f"stop must be a list of strings, none empty, not {stop!r}.")
-        self._encoding, self._system, self._stop = check_encoding(encoding), system, list(stop)
+        self._system, self._stop = system, list(stop)
         self.batch_size = checks.whole("batch_size", batch_size)
         self._answers = checks.whole("answers", answers)
         self._most = checks.whole("max_new_tokens", max_new_tokens)
         self._length = None if length is None else checks.whole("length", length)
-        self._sampling = Sampling(temperature, top_k, top_p).checked()
         self._url = None if url is None else check_url(url)
         self._parallel = checks.whole("parallel", parallel)
         self._client: Any = None
@@ -101,7 +88,7 @@ class Chat(LanguageBase):
         self._width = self._check_room(list(chats))
         self.size, self._device, self._seed = len(chats) * self._answers, device, seed
         if self._url is None:
-            self._load(checkpoint, device, self._sampling)
+            self._load(checkpoint, device)
             ends = self._ends(checkpoint)
         else:
             self._client, ends = Client(self._url, self._parallel), config.eos_token_id
@@ -133,8 +120,7 @@ class Chat(LanguageBase):
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[dict[str, Any]]:
         if self._url is None:
-            for indices in requests:
-                yield with_latest(self.learner, partial(self._decode, indices, epoch))
+            yield from (self._decode(indices, epoch) for indices in requests)
             return
 
         def ask(indices: list[int]) -> tuple[list[int], list[Future[Answer]]]:
@@ -153,6 +139,7 @@ class Chat(LanguageBase):
         seed = derive_seed(self._seed, "answer", epoch, index)
         return self._starts[index // self._answers].tolist(), seed
 
+    @steered
     def _decode(self, indices: list[int], epoch: int) -> dict[str, Any]:
         prompts, seeds = zip(*(self._task(index, epoch) for index in indices), strict=True)
         given, shared = self._decoder.lay_out(prompts, self._most)

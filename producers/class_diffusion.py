@@ -18,7 +18,7 @@ from gensocket.producers._diffusion.classes import (
 from gensocket.producers._diffusion.hardness import Steerable
 from gensocket.producers._diffusion.noise import uniforms
 from gensocket.producers._diffusion.parts import decoder_of, denoiser_of
-from gensocket.producers._learner import with_latest
+from gensocket.producers._learner import steered
 
 __all__ = ["ClassDiffusion"]
 
@@ -69,10 +69,8 @@ class ClassDiffusion(Steerable):
             pipeline, labelled=True, guidance=guidance, null_label=null_label or 0
         )
 
+    @steered
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        return with_latest(self.learner, lambda: self._batch(indices))
-
-    def _batch(self, indices: list[int]) -> dict[str, Any]:
         labels = self._draw(indices)
         return {
             **self._sampled(indices, self._latents),

@@ -9,11 +9,10 @@ import torch
 
 from gensocket.kit import UsageError, checks, derive_seed
 from gensocket.producers._diffusion.prompt_order import PromptOrder
-from gensocket.producers._diffusion.prompts import Prompts, check_file, read_prompts
-from gensocket.producers._files.text import check_encoding
+from gensocket.producers._diffusion.prompts import Prompts, read_prompts
 from gensocket.producers._language.base import LanguageBase
-from gensocket.producers._language.decoder import FREE, Sampling
-from gensocket.producers._learner import with_latest
+from gensocket.producers._language.decoder import FREE
+from gensocket.producers._learner import steered
 from gensocket.producers._models.words import start_ids, started
 from gensocket.producers._tensors import upload
 
@@ -24,34 +23,22 @@ class LanguageModel(LanguageBase):
     """Batches of `input_ids` (int64, `length` to a sample, never padded) and `index`.
 
     A sample's prompt and random numbers depend only on the seed, `split` and its index.
-    `conf/producer/language_model.yaml` describes the arguments.
+    `conf/producer/language_model.yaml` describes the arguments. `common` are `LanguageBase`'s.
     """
 
     def __init__(
         self,
         *,
         model: str | os.PathLike[str] = "distilbert/distilgpt2",
-        revision: str | None = None,
         batch_size: int = 16,
         length: int = 64,
         prompts: Sequence[str] | None = None,
-        prompt_file: str | os.PathLike[str] | None = None,
-        prompt_field: str | None = None,
-        encoding: str = "utf-8",
-        temperature: float = 1.0,
-        top_k: int | None = 50,
-        top_p: float = 1.0,
         text: bool = False,
-        dtype: str = "auto",
         size: int | None = None,
         split: str = "train",
-        follow: bool = False,
-        learner: Any = None,
-        max_staleness: int | None = None,
+        **common: Any,
     ) -> None:
-        super().__init__(model, revision, dtype, follow, learner, max_staleness)
-        self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
-        self._encoding = check_encoding(encoding)
+        super().__init__(model, prompts, **common)
         if prompts and self._file is not None:
             raise UsageError("Give one source of prompts: prompts=[...] or prompt_file=FILE.")
         prompts = [prompts] if isinstance(prompts, str) else prompts or [""]
@@ -62,8 +49,6 @@ class LanguageModel(LanguageBase):
         self.shuffle = size is not None
         self._length = checks.whole("length", length)
         self._prompts, self._split = list(prompts), split
-        # One by one, since an older cache file is recognised by these names.
-        self._temperature, self._top_k, self._top_p = Sampling(temperature, top_k, top_p).checked()
         self._text = checks.flag("text", text)
 
     def setup(self, device: torch.device, seed: int) -> None:
@@ -73,7 +58,7 @@ class LanguageModel(LanguageBase):
         checkpoint = self._open()
         if 0 < self._limit < self._length:
             raise UsageError(f"{self._name!r} reads at most {self._limit} tokens. Lower length.")
-        self._load(checkpoint, device, Sampling(self._temperature, self._top_k, self._top_p))
+        self._load(checkpoint, device)
         start = start_ids(self._tokenizer)
         self._starts = [self._tokenize(prompt, start) for prompt in self._prompts]
         self._order = PromptOrder(Prompts(self._prompts, [], []), None, seed, self._split)
@@ -103,10 +88,8 @@ class LanguageModel(LanguageBase):
                 f"{fix}"
             )
 
+    @steered
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        return with_latest(self.learner, lambda: self._write(indices))
-
-    def _write(self, indices: list[int]) -> dict[str, Any]:
         given = np.full((len(indices), self._length), FREE, np.int64)
         draws = np.empty(given.shape)
         starts = [self._starts[number] for number in self._order.choose(indices)]

@@ -64,12 +64,10 @@ class Select(Producer):
         elif (model, capacity) != (None, None):
             raise UsageError("A learner scores one batch at a time. Leave model and capacity null.")
         else:
-            if not callable(score):
-                score = checks.one_of(
-                    "With a learner, score", score or "entropy", "loss", "entropy"
-                )
+            if score is not None and not callable(score):
+                checks.one_of("With a learner, score", score, "loss", "entropy")
             self.source = kit.as_producer(source, "source")
-            self._score = partial(learner_score, score, field)
+            self._score = partial(learner_score, score or "entropy", field)
         self._keep = Fraction(0)
         if keep is not None:
             self._keep = Fraction(str(checks.number("keep", keep, above=0, most=1)))

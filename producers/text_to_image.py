@@ -28,7 +28,7 @@ from gensocket.producers._diffusion.prompts import (
     from_templates,
 )
 from gensocket.producers._files.text import check_encoding
-from gensocket.producers._learner import with_latest
+from gensocket.producers._learner import steered
 from gensocket.producers._tensors import upload
 
 __all__ = ["TextToImage"]
@@ -148,10 +148,8 @@ class TextToImage(Steerable):
             self._options = options | {"strength": self._strength}
         self._pipeline = pipeline
 
+    @steered
     def make(self, indices: list[int], epoch: int) -> dict[str, Any]:
-        return with_latest(self.learner, lambda: self._batch(indices))
-
-    def _batch(self, indices: list[int]) -> dict[str, Any]:
         chosen, views = self._order.choose(indices), self._views or 1
         prompts = [self._prompts.texts[number] for number in chosen]
         each = [prompt for prompt in prompts for _ in range(views)]

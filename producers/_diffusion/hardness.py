@@ -15,7 +15,7 @@ _USUAL = 0.15
 
 
 class Steerable(DiffusionBase):
-    """A diffusion producer that may have a learner. Its `make` calls `with_latest`."""
+    """A diffusion producer that may have a learner. Its `make` is `steered`."""
 
     def __init__(
         self,

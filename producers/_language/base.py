@@ -1,4 +1,4 @@
-"""Which model writes, for `chat` and `language_model`."""
+"""The options and the model of `chat` and `language_model`."""
 
 import os
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 
 from gensocket.kit import Learner, UsageError, checks
 from gensocket.producer import Producer
+from gensocket.producers._diffusion.prompts import check_file
+from gensocket.producers._files.text import check_encoding
 from gensocket.producers._language.decoder import Decoder, Sampling, load_model
 from gensocket.producers._learner import learner_of, logits_of
 from gensocket.producers._models.checkpoint import DTYPES, Checkpoint, check_dtype, dtype_for
@@ -17,12 +19,32 @@ class LanguageBase(Producer):
     """`model` gives the tokenizer. It also writes, unless there is a `learner` to do that."""
 
     def __init__(
-        self, model: Any, revision: Any, dtype: str, follow: bool, learner: Any, staleness: Any
+        self,
+        model: str | os.PathLike[str],
+        prompts: Any,
+        *,
+        revision: str | None = None,
+        prompt_file: str | os.PathLike[str] | None = None,
+        prompt_field: str | None = None,
+        encoding: str = "utf-8",
+        temperature: float = 1.0,
+        top_k: int | None = 50,
+        top_p: float = 1.0,
+        dtype: str = "auto",
+        follow: bool = False,
+        learner: Any = None,
+        max_staleness: int | None = None,
     ) -> None:
+        self._file, self._field = check_file(prompts, prompt_file, prompt_field), prompt_field
+        self._encoding = check_encoding(encoding)
         self._name, self._revision, self._dtype = model, revision, check_dtype(dtype)
+        # One by one, since an older cache file is recognised by these names.
+        self._temperature = checks.number("temperature", temperature, least=0)
+        self._top_k = None if top_k is None else checks.whole("top_k", top_k)
+        self._top_p = checks.number("top_p", top_p, above=0, most=1)
         self._follows = checks.flag("follow", follow) and learner is None
-        self._staleness = staleness
-        self.learner = None if self._follows else learner_of(learner, staleness)
+        self._staleness = max_staleness
+        self.learner = None if self._follows else learner_of(learner, max_staleness)
         self._decoder: Any = None
         self._info: dict[str, Any] = {}
 
@@ -39,6 +61,7 @@ class LanguageBase(Producer):
         self._tokenizer = checkpoint.tokenizer()
         writer = getattr(self.learner and self.learner.module, "config", self._config)
         self._limit = max(getattr(writer, "max_position_embeddings", None) or 0, 0)
+        self._sampling = Sampling(self._temperature, self._top_k, self._top_p)
         name = self._name
         self._info = {
             "revision": checkpoint.commit,
@@ -48,7 +71,7 @@ class LanguageBase(Producer):
         }
         return checkpoint
 
-    def _load(self, checkpoint: Checkpoint, device: torch.device, sampling: Sampling) -> None:
+    def _load(self, checkpoint: Checkpoint, device: torch.device) -> None:
         if self.learner is None or self._follows:
             model = load_model(checkpoint, dtype_for(self._dtype, device), device, self._follows)
             if self._follows:
@@ -56,7 +79,7 @@ class LanguageBase(Producer):
                 self.learner.setup(device)
         else:
             model = self._student(self.learner, device)
-        self._decoder = Decoder(model, device, sampling)
+        self._decoder = Decoder(model, device, self._sampling)
 
     def _student(self, learner: Learner, device: torch.device) -> Any:
         model: Any = learner.module

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gensocket.kit import UsageError, checks
+from gensocket.kit import UsageError
 from gensocket.producers._learner import logits_of
 from gensocket.producers._models.checkpoint import (
     Checkpoint,
@@ -26,13 +26,6 @@ class Sampling(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float
-
-    def checked(self) -> "Sampling":
-        return Sampling(
-            checks.number("temperature", self.temperature, least=0),
-            None if self.top_k is None else checks.whole("top_k", self.top_k),
-            checks.number("top_p", self.top_p, above=0, most=1),
-        )
 
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         """For each row, the token at which the running probability passes its draw."""

@@ -84,13 +84,15 @@ def learner_score(score: Any, field: Any, learner: Any, device: torch.device, ba
     inputs = field_of(batch, field)
     masks = {key: batch[key] for key in ["attention_mask"] if key in batch and field == "input_ids"}
     logits = logits_of(learner, inputs, **masks)
-    if logits.ndim == 2:
+
+    def measure(logits: Tensor, targets: Any) -> Tensor:
         if score == "entropy":
             return entropy(logits.float())
-        labels = upload(
-            labels_of({"label": batch.get("labels"), **batch}, logits.shape[1]), device, torch.int64
-        )
-        return cross_entropy(logits.float(), labels, reduction="none")
+        return cross_entropy(logits.float(), upload(targets, device), reduction="none")
+
+    if logits.ndim == 2:
+        labelled = {"label": batch.get("labels"), **batch}
+        return measure(logits, score == "loss" and labels_of(labelled, logits.shape[1]))
     if logits.shape[:-1] != inputs.shape or not getattr(learner, "can_generate", lambda: True)():
         raise UsageError(
             f"score={score} is for a classifier or a causal language model. For this learner, set "
@@ -99,12 +101,8 @@ def learner_score(score: Any, field: Any, learner: Any, device: torch.device, ba
     real = masks.get("attention_mask", torch.ones_like(inputs)).bool()
     targets = batch.get("labels", inputs)[:, 1:].long()
     counted = real[:, :-1] & real[:, 1:] & (targets >= 0)
-    each = [  # Row by row, since a batch's logits in float32 can take gigabytes.
-        entropy(row.float())
-        if score == "entropy"
-        else cross_entropy(row.float(), ids, reduction="none")
-        for row, ids in zip(logits[:, :-1], targets.clamp(min=0), strict=True)
-    ]
+    # Row by row, since a batch's logits in float32 can take gigabytes.
+    each = list(map(measure, logits[:, :-1], targets.clamp(min=0)))
     return torch.stack(each).where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)
 
 
