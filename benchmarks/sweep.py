@@ -26,8 +26,9 @@ from benchmarks import processes
 from benchmarks.harness import Row, alternate
 from benchmarks.jpegs import write_jpegs
 from gensocket._cli import hydra_app
+from gensocket._train.images import ImageTask
 from gensocket._train.job import choose_device
-from gensocket._train.loop import Learner
+from gensocket._train.loop import Trainer
 from gensocket._train.settings import Settings
 from gensocket._train.task import Task
 from gensocket.kit import epoch_batches
@@ -52,10 +53,10 @@ class Sweep:
 
     def settings(self, model: list[str]) -> Settings:
         with initialize_config_module("gensocket.conf", version_base="1.3"):
-            return Settings.read(hydra_app.resolve(compose("train", self.overrides + model)))
+            return Settings(hydra_app.resolve(compose("train", self.overrides + model)))
 
 
-class Dimming(Task):
+class Dimming(ImageTask):
     """Tell which colour was halved. Unlike rotation, it is learnt from what a CPU can generate."""
 
     def pose(self, batch: Any, device: torch.device, first: int) -> tuple[torch.Tensor, ...]:
@@ -65,7 +66,14 @@ class Dimming(Task):
         return images * (1 - dimmed / 2), colours.to(device)
 
 
-DIMMING = Dimming("dimmed colour", "image", "label", 3, 3, 32)
+def _task(kind: type[ImageTask], classes: int) -> ImageTask:
+    image, label = {"shape": [1, 3, 32, 32], "dtype": "float32"}, {"shape": [1], "dtype": "int64"}
+    info = {"name": "", "fields": {"image": image, "label": label}, "classes": range(classes)}
+    return kind(info, Settings({}))
+
+
+DIMMING = _task(Dimming, 3)
+DIMMING.name = "dimmed colour"
 
 
 @contextlib.contextmanager
@@ -100,16 +108,15 @@ def own(config: Any, device: torch.device, start: Any, step: _Step) -> Iterator[
 def job(sweep: Sweep, model: list[str], device: str, source: Any, start: Any) -> dict[str, Any]:
     torch.set_num_threads(THREADS)
     settings, where = sweep.settings(model), choose_device(device, 0)
-    learner = Learner(settings, sweep.task, where)
+    trainer = Trainer(settings, sweep.task, where)
 
     def warm_up(batch: Any) -> None:
         """A process's first step loads kernels, which on a GPU can take seconds."""
-        spare = Learner(dataclasses.replace(settings, max_steps=1), sweep.task, where)
-        spare.fit([batch], lambda progress: None)
+        list(Trainer(settings, sweep.task, where).fit([batch]))
 
     with source(settings.producer, where, start, warm_up) as (batches, began):
-        result = learner.fit(batches, lambda progress: None)
-        return result | {"began": began, "ended": time.monotonic()}
+        list(trainer.fit(batches))
+        return trainer.progress() | {"began": began, "ended": time.monotonic()}
 
 
 def compare(work: str, sweep: Sweep, device: str, target: float, repeats: int) -> list[Row]:
@@ -139,7 +146,7 @@ def image_rows(repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as root:
         write_jpegs(Path(root), 640)
         keys = ["producer=image_folder", f"producer.root='{root}'", "producer.resolution=32"]
-        sweep = Sweep([*keys, "max_steps=50"], Task("classify", "image", "label", 10, 3, 32))
+        sweep = Sweep([*keys, "max_steps=50"], _task(ImageTask, 10))
         return compare("A four-model sweep on 500x375 JPEGs", sweep, "cpu", 2, repeats)
 
 

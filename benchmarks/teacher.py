@@ -35,7 +35,7 @@ from benchmarks import processes
 from benchmarks.harness import Row
 from gensocket._cli import hydra_app
 from gensocket._train.distill import Distill
-from gensocket._train.loop import Learner
+from gensocket._train.loop import Trainer
 from gensocket._train.sae import Autoencode
 from gensocket._train.settings import Settings
 from gensocket.kit import as_producer
@@ -49,11 +49,20 @@ STUDENT_BATCHES, AUTOENCODER_BATCHES, KL_BATCHES, HELD_OUT_BATCHES = 8, 24, 48, 
 RATES = (3e-3, 1e-2, 1e-3, 3e-4)
 BLOCKS = 3
 LAYER = f"transformer.h.{BLOCKS - 1}"
-SPARSE = Distill(("input_ids", "top_ids", "top_logprobs"), 50257)
-FULL = Distill(("input_ids", "logits"), 50257)
 CPU = torch.device("cpu")
 _PATIENCE = 600
 _Batch = dict[str, torch.Tensor]
+
+
+def _task(kind: Any, **widths: int) -> Any:
+    """For a stream of tokens, with so many values for each in these fields."""
+    shapes = {name: [SEQUENCES, LENGTH, width] for name, width in widths.items()}
+    fields = {name: {"shape": shape, "dtype": "float32"} for name, shape in shapes.items()}
+    fields["input_ids"] = {"shape": [SEQUENCES, LENGTH], "dtype": "int64"}
+    return kind({"fields": fields, "vocab_size": 50257}, Settings({}))
+
+
+SPARSE, FULL = _task(Distill, top_ids=TOP_K, top_logprobs=TOP_K), _task(Distill, logits=50257)
 
 
 @dataclasses.dataclass
@@ -109,7 +118,11 @@ def run(repeats: int) -> list[Row]:
     with ProcessPoolExecutor(len(RATES) + 1, processes.CONTEXT, _one_core) as pool:
         for kind, task, count in (
             ("students, 128 wide", SPARSE, STUDENT_BATCHES),
-            ("autoencoders, 4× their input", Autoencode(LAYER, 768), AUTOENCODER_BATCHES),
+            (
+                "autoencoders, 4× their input",
+                _task(Autoencode, **{LAYER: 768}),
+                AUTOENCODER_BATCHES,
+            ),
         ):
             work = Work(task, text[:count], [])
             work.held_out = list(map(work.directly(), held_out))
@@ -156,12 +169,12 @@ def divergence(text: list[_Batch], held_out: list[_Batch], repeats: int) -> Row:
     for stage in stages.values():
         stage.setup(CPU, 0)
     for seed in range(repeats):
-        students = {n: _learner(SPARSE if n in stages else FULL, f"seed={seed}") for n in figures}
+        students = {n: _trainer(SPARSE if n in stages else FULL, f"seed={seed}") for n in figures}
         for batch in map(taught, text):
             for name, student in students.items():
-                student.fit([stages[name].transform(batch) if name in stages else batch], _quiet)
+                list(student.fit([stages[name].transform(batch) if name in stages else batch]))
         for name, student in students.items():
-            judge = _learner(FULL)
+            judge = _trainer(FULL)
             judge.model = student.model
             figures[name].append(judge.evaluate(tests)["loss"] - entropy)
     note = f"{len(text)} steps of {SEQUENCES}×{LENGTH} tokens; top_k={TOP_K}"
@@ -193,8 +206,8 @@ def _serve(work: Work, trainers: int, start: Any, done: Any) -> None:
 
 
 def _job(work: Work, rate: float, shared: bool, start: Any, stopped: Any) -> dict[str, Any]:
-    _learner(work.task).fit(work.held_out[:1], _quiet)
-    learner, stepping = _learner(work.task, f"optimizer.lr={rate}"), 0.0
+    list(_trainer(work.task).fit(work.held_out[:1]))
+    trainer, stepping = _trainer(work.task, f"optimizer.lr={rate}"), 0.0
 
     def timed(batches: Iterable[_Batch]) -> Iterator[_Batch]:
         nonlocal stepping
@@ -215,11 +228,11 @@ def _job(work: Work, rate: float, shared: bool, start: Any, stopped: Any) -> dic
             batches = producer.batches(0)
         start.wait(_PATIENCE)
         began, cpu = time.monotonic(), time.process_time()
-        learner.fit(timed(batches), _quiet)
+        list(trainer.fit(timed(batches)))
         result = {"began": began, "ended": time.monotonic(), "S": stepping}
         result["T"] = time.process_time() - cpu - stepping
         stopped.wait(_PATIENCE)  # Evaluating would take time from those that still train.
-    return result | {"loss": learner.evaluate(work.held_out)["loss"]}
+    return result | {"loss": trainer.evaluate(work.held_out)["loss"]}
 
 
 def _seconds(jobs: list[dict[str, Any]]) -> float:
@@ -232,14 +245,10 @@ def _one_core() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
-def _learner(task: Distill | Autoencode, *overrides: str) -> Learner:
+def _trainer(task: Distill | Autoencode, *overrides: str) -> Trainer:
     with initialize_config_module("gensocket.conf", version_base="1.3"):
         config = compose("train", [f"task={task.name}", "epochs=1", *overrides])
-    return Learner(Settings.read(hydra_app.resolve(config)), task, CPU)
-
-
-def _quiet(progress: dict[str, Any]) -> None:
-    pass
+    return Trainer(Settings(hydra_app.resolve(config)), task, CPU)
 
 
 def _model() -> Any:

@@ -15,4 +15,6 @@ def _main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
-    hydra_app.run(_main, interrupted="Interrupted. Jobs that had not finished saved no checkpoint.")
+    hydra_app.run(
+        _main, interrupted="Interrupted. Jobs with a checkpoint go on with resume=FOLDER."
+    )

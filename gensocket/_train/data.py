@@ -1,115 +1,175 @@
 """A job's two streams: the one that it trains on, and the held-out one."""
 
-import dataclasses
+import contextlib
+import copy
 import itertools
 import logging
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from gensocket._base.errors import ProducerError, UsageError
+from gensocket._share import hydra_job
 from gensocket._share.api import attach
 from gensocket._share.launch import StreamConfig
 from gensocket._train.distill import Distill
-from gensocket._train.held_out import NoHeldOut, held_out_config
+from gensocket._train.held_out import NoHeldOut, held_out_config, parts, plain
+from gensocket._train.images import ImageTask
+from gensocket._train.models import SIZES
 from gensocket._train.sae import Autoencode
-from gensocket._train.settings import Settings
+from gensocket._train.settings import Config, Settings
 from gensocket._train.task import Task
 from gensocket._wire.address import is_live
 from gensocket.consumer import Consumer
 
 log = logging.getLogger(__name__)
-_ON_OUTPUTS = ("distill", "sae")
+_ON_OUTPUTS: dict[str, Any] = {"distill": Distill, "sae": Autoencode}
 """The tasks that learn from a frozen model's outputs."""
-_Task = Task | Distill | Autoencode
+
+
+def choose_task(info: dict[str, Any], settings: Settings) -> Task:
+    return _ON_OUTPUTS.get(settings.task, ImageTask)(info, settings)
 
 
 def training_stream(settings: Settings, device: torch.device) -> Consumer:
-    stream: StreamConfig | str = settings.name
-    if settings.producer is not None:
-        seed, late_join = settings.data_seed or 0, settings.late_join
-        stream = StreamConfig(settings.producer, seed, settings.data_device, late_join=late_join)
-    elif not is_live(settings.name):
+    if settings.producer is None and not is_live(str(settings.name)):
         log.warning(
-            "Waiting for a stream named %r. Start it with `python -m gensocket name=%s`, or give "
-            "this command a producer of its own, such as producer=dataset.",
-            settings.name,
-            settings.name,
+            "Waiting for a stream named %(name)r. Start it with `python -m gensocket name=%(name)s`"
+            ", or give this command a producer of its own, such as producer=dataset.",
+            vars(settings),
         )
-    options = {"batch_size": settings.batch_size, "device": device}
-    if settings.task not in _ON_OUTPUTS:
-        return _attach(stream, settings, **options)
+    producer = settings.producer and _steered(settings)
+    options: dict[str, Any] = {"batch_size": settings.batch_size, "device": device}
     # One model may feed many kinds of job, so look first, and copy only this one's fields.
-    uncounted = dataclasses.replace(settings, min_consumers=settings.min_consumers and 1)
-    with _attach(stream, uncounted, device="cpu") as look:
-        return _attach(
-            stream, settings, fields=_fields(choose_task(settings, look.info)), **options
-        )
+    with _attach(producer, settings, alone=True, device="cpu") as look:
+        info, name = look.info, look.info["name"]
+        wanted = [*choose_task(info, settings).fields, "version"]
+        if settings.task in _ON_OUTPUTS:
+            options["fields"] = [one for one in wanted if one and one in info["fields"]] or None
+        if settings.data_seed not in (None, info["seed"]):
+            raise UsageError(
+                f"Stream {name!r} is running with seed {info['seed']}, which data_seed cannot "
+                "change. Leave data_seed out, or add producer=... to start a stream for each seed."
+            )
+        if info["endless"] and settings.max_steps is None:
+            raise UsageError(f"Stream {name!r} is endless and has no epochs. Set max_steps.")
+        return _attach(producer, settings, **options)
 
 
-def choose_task(settings: Settings, info: dict[str, Any]) -> _Task:
-    if settings.task == "distill":
-        return Distill.choose(info, settings.model.get("vocab_size"))
-    if settings.task == "sae":
-        return Autoencode.choose(info, settings.layer)
-    return Task.choose(settings.task, info, settings.model.get("num_classes"))
-
-
-def _fields(task: _Task) -> tuple[str, ...] | None:
-    return None if isinstance(task, Task) else task.fields or None
-
-
-def check_stream(settings: Settings, info: dict[str, Any]) -> None:
-    if settings.data_seed not in (None, info["seed"]):
+def _steered(settings: Settings) -> Config:
+    """The producer with the job's model as its learner, so that only jobs with that share it."""
+    producer = copy.deepcopy(settings.producer)
+    takers = [part for _, part in parts(producer) if _takes_weights(part)]
+    if not settings.publish_every:
+        if any(part.get("follow") for part in takers):
+            raise UsageError("follow=true writes with published weights. Set publish_every=1.")
+        return producer
+    if not takers:
         raise UsageError(
-            f"Stream {info['name']!r} is running with seed {info['seed']}, which data_seed cannot "
-            "change. Leave data_seed out, or add producer=... to start a stream for each seed."
+            "publish_every is set, but the producer takes no learner. Use class_diffusion, select "
+            "with score=loss or entropy, or chat or language_model with follow=true. A producer of "
+            "your own needs `learner: null` in its config."
         )
-    if info["endless"] and settings.max_steps is None:
-        raise UsageError(f"Stream {info['name']!r} is endless and has no epochs. Set max_steps.")
+    if not (takers := [part for part in takers if part["learner"] is None]):
+        return producer
+    facts = {}
+    if settings.task != "distill" or not all(settings.model.get(key, 1) for key in SIZES):
+        # The stream cannot start without the model, whose sizes come from a stream.
+        unsteered = plain(producer, {}, settings.task in _ON_OUTPUTS)
+        with _attach(unsteered, settings, alone=True, slots=1, device="cpu") as look:
+            facts = choose_task(look.info, settings).facts
+    wave = getattr(hydra_job.current(), "wave", None)
+    run = wave.name if wave and wave.size > 1 else secrets.token_hex(8)
+    for part in takers:
+        part["learner"] = {"_target_": "gensocket._train.models.learner", "_recursive_": False}
+        part["learner"] |= {"config": settings.model, "facts": facts, "run": run}
+    return producer
 
 
-def held_out(
-    settings: Settings, info: dict[str, Any], task: _Task, say: Callable[[str], None]
-) -> list[Any]:
+def _takes_weights(part: Config) -> bool:
+    score = part.get("score")
+    is_scored = isinstance(score, dict) or score in (None, "loss", "entropy")
+    is_asked = is_scored and not part.get("model") if "score" in part else part.get("follow", True)
+    return "learner" in part and bool(part["learner"] or is_asked)
+
+
+def seek(loader: Consumer, state: Config) -> None:
+    """A stream that cannot repeat goes on from the same place, with other data."""
+    repeats = not loader._session.describe().spec.no_fixed
+    loader.load_state_dict(state if repeats else state | {"checksums": None})
+
+
+def batches(loader: Consumer, settings: Settings) -> Iterator[Any]:
+    """Those that are left of the job's epochs."""
+    # On resuming, what a new producer has made ahead is from an untrained model: version 0.
+    skips = settings.publish_every and loader.state_dict()["stream"]
+    while settings.epochs is None or loader.state_dict()["passes"] < settings.epochs:
+        for batch in loader:
+            if not (skips := skips and "version" in batch and not batch["version"].any()):
+                yield batch
+
+
+def total_steps(loader: Consumer, settings: Settings) -> int | None:
+    with contextlib.suppress(TypeError):  # With no epochs, or none of known length.
+        return min(filter(None, (settings.max_steps, len(loader) * settings.epochs)))
+    return settings.max_steps
+
+
+def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], None]) -> list[Any]:
     """Batches that the training stream never gives.
 
     They are read before training, while a sweep's jobs are together, so they are made once.
     """
+    keys = ("eval_every", "validation", "held_out") if settings.eval_steps else ("eval_every",)
+    asked, on_outputs = [key for key in keys if vars(settings)[key]], settings.task in _ON_OUTPUTS
     try:
         if not settings.eval_steps:
             raise NoHeldOut("eval_steps is 0")
-        producer = (info["config"] or {}).get("producer")
-        config = held_out_config(producer, settings.held_out, settings.task in _ON_OUTPUTS)
-    except NoHeldOut as reason:
-        if settings.held_out and settings.eval_steps:
-            raise UsageError(f"held_out gives no data that is held out: {reason}") from None
-        raise
-    recipe = StreamConfig(
-        config, info["seed"], settings.data_device, slots=2, late_join=settings.late_join
-    )
-    say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
-    try:
-        with _attach(recipe, settings, device="cpu", fields=_fields(task)) as loader:
-            ours, theirs = loader.info["classes"], info["classes"]
-            if ours != (theirs[: len(ours)] if ours and theirs else theirs):
-                raise UsageError(
-                    "The held-out data has other classes than the training data, so its labels "
-                    "mean something else. Give both the same classes, or set eval_steps=0."
-                )
+        producer = settings.producer or (info["config"] or {}).get("producer")
+        config = held_out_config(producer, settings.held_out, on_outputs, settings.validation)
+        say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
+        fields = task.fields if all(task.fields) else None
+        with _attach(
+            config, settings, info["seed"], slots=2, device="cpu", fields=fields
+        ) as loader:
+            for key in ("classes", "vocabulary"):
+                ours, theirs = loader.info.get(key), info.get(key)
+                if ours != (theirs[: len(ours)] if ours and theirs else theirs):
+                    raise UsageError(
+                        f"The held-out data has other {key} than the training data, so its labels "
+                        f"mean something else. Give both the same {key}, or set eval_steps=0."
+                    )
             return list(itertools.islice(loader, settings.eval_steps))
     except ProducerError as error:
-        if settings.held_out:
+        if asked:
             raise
-        raise NoHeldOut(f"split=test failed: {str(error).splitlines()[-1]}") from None
+        reason = f"split=test failed: {str(error).splitlines()[-1]}"
+    except NoHeldOut as error:
+        if asked:
+            raise UsageError(f"{asked[0]} is set, but there is no held-out data: {error}") from None
+        reason = str(error)
+    say(f"No held-out data, so the results are training figures: {reason}")
+    return []
 
 
-def _attach(stream: StreamConfig | str, settings: Settings, **options: Any) -> Consumer:
+def _attach(
+    producer: Any,
+    settings: Settings,
+    seed: int = 0,
+    slots: int = 4,
+    alone: bool = False,
+    **rest: Any,
+) -> Consumer:
+    """To that config's stream, or else the running one. `alone`, it is not in `min_consumers`."""
+    where = seed or settings.data_seed or 0, settings.data_device
     return attach(
-        stream,
-        min_consumers=settings.min_consumers,
+        StreamConfig(producer, *where, slots, settings.late_join)
+        if producer
+        else str(settings.name),
+        min_consumers=settings.min_consumers and (1 if alone else settings.min_consumers),
         start_timeout=settings.start_timeout,
         connect_timeout=settings.connect_timeout,
-        **options,
+        **rest,
     )

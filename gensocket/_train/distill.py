@@ -1,30 +1,27 @@
 """`task=distill`: a small language model learns a teacher's next-token distributions."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._train.objective import Score, Sums, listed
+from gensocket._train.settings import Settings
+from gensocket._train.task import Score, Sums, listed
 from gensocket.producers._tensors import upload
 
 _LOGITS = ("top_logits", "sampled_logits", "logits")
 _SPARSE = ("top_ids", "top_logprobs")
-_MASK = "attention_mask"
+_MASK, _IGNORED = "attention_mask", -100
+_LEAST_REST = 1e-6
+"""What float32 can tell of the probability that a sum leaves over."""
 
 
-@dataclass(frozen=True)
 class Distill:
-    name: ClassVar[str] = "distill"
-    fields: tuple[str, ...]
-    vocab_size: int
-    temperature: float = 1.0
+    name = "distill"
 
-    @classmethod
-    def choose(cls, info: dict[str, Any], vocab_size: int | None) -> "Distill":
+    def __init__(self, info: dict[str, Any], settings: Settings) -> None:
         shapes = {name: field["shape"] for name, field in info["fields"].items()}
         taught = _SPARSE if _SPARSE[0] in shapes else ("logits",)
         tokens = shapes.get("input_ids", [])
@@ -33,24 +30,26 @@ class Distill:
                 "task=distill needs input_ids (N x L), with top_ids and top_logprobs or with "
                 f"logits for each token, and {listed(info)}. Use producer=teacher."
             )
+        encoders = list(info.get("encoders", {}).values())
+        teacher = next((one for one in reversed(encoders) if one.get("output") in _LOGITS), {})
+        if settings.kl == "reverse" and teacher.get("output") == "sampled_logits":
+            raise UsageError(
+                "kl=reverse needs the teacher's own probabilities, and sampled_logits are weights "
+                "that are right only on average. Set producer.output=top_logits or logits."
+            )
         # A teacher may have more outputs than its tokenizer has tokens.
-        stated = [about.get("vocab_size") for about in (info, *info.get("encoders", {}).values())]
+        stated = [about.get("vocab_size") for about in (info, *encoders)]
         needed = max(filter(None, stated), default=0) if taught == _SPARSE else shapes["logits"][2]
-        if not (vocab_size := vocab_size or needed):
+        if not (vocab_size := settings.model.get("vocab_size") or needed):
             raise UsageError(
                 f"Stream {info['name']!r} does not say how large its vocabulary is. "
                 "Set model.vocab_size."
             )
         checks.whole("model.vocab_size", vocab_size, least=max(needed, 1))
-        fields = ("input_ids", *taught, *([_MASK] if _MASK in shapes else []))
-        teachers = [
-            one for one in info.get("encoders", {}).values() if one.get("output") in _LOGITS
-        ]
-        return cls(fields, vocab_size, teachers[-1].get("temperature", 1.0) if teachers else 1.0)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"vocab_size": self.vocab_size}
+        marks = [name for name in (_MASK, "labels") if shapes.get(name) == tokens]
+        self.fields = ["input_ids", *taught, *marks]
+        self.facts = {"vocab_size": vocab_size, "vocabulary": info.get("vocabulary")}
+        self.temperature, self.kl = teacher.get("temperature", 1.0), settings.kl
 
     def score(self, model: nn.Module, batch: Any, device: torch.device, first: int) -> Score | None:
         given = {name: upload(batch[name], device) for name in self.fields}
@@ -59,28 +58,36 @@ class Distill:
             return None
         for name in ("input_ids", "top_ids"):
             # On a GPU the model checks this, and looking would make the host wait at every step.
-            if name in given and ids.is_cpu and given[name].max() >= self.vocab_size:
+            if name in given and ids.is_cpu and given[name].max() >= self.facts["vocab_size"]:
                 raise UsageError(f"{name} has token {given[name].max()}. Raise model.vocab_size.")
         output = model(ids) if mask is None else model(ids, attention_mask=mask)
-        logits = getattr(output, "logits", output)
+        logits = getattr(output, "logits", output).float()
         softened = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
         if "logits" in given:
-            teacher = (given["logits"].float() / self.temperature).softmax(-1)
-            losses = -(teacher * softened[..., : teacher.shape[-1]]).sum(-1)
+            teacher = (given["logits"].float() / self.temperature).log_softmax(-1)
+            teacher, student = teacher[..., : logits.shape[-1]], softened[..., : teacher.shape[-1]]
         else:
+            teacher = given["top_logprobs"].float()
             student = softened.gather(-1, given["top_ids"].long())
-            losses = -(given["top_logprobs"].float().exp() * student).sum(-1)
+        if self.kl == "forward":
+            losses = -(teacher.exp() * student).sum(-1)
+        else:
+            student, teacher = _with_rest(student), _with_rest(teacher)
+            losses = (student.exp() * (student - teacher)).sum(-1)
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        pairs = real[:, :-1] & real[:, 1:]
+        if "labels" in given:  # A place teaches the token after it.
+            pairs = pairs & (given["labels"][:, 1:] != _IGNORED)
+            real = nn.functional.pad(pairs, (0, 1))
         total, tokens = losses.where(real, 0).sum(), real.sum()
         with torch.no_grad():
             logprobs = (softened if self.temperature == 1 else logits.log_softmax(-1))[:, :-1]
-            following, pairs = ids[:, 1:], real[:, :-1] & real[:, 1:]
-            of_text = logprobs.gather(-1, following[..., None])[..., 0]
+            of_text = logprobs.gather(-1, ids[:, 1:, None])[..., 0]
             sums = {
                 "loss": total.detach(),
                 "tokens": tokens,
                 "text_loss": -of_text.where(pairs, 0).sum(),
-                "right": ((logprobs.max(-1).indices == following) & pairs).sum(),
+                "right": ((logprobs.max(-1).indices == ids[:, 1:]) & pairs).sum(),
                 "pairs": pairs.sum(),
             }
         return Score(total / tokens.clamp(min=1), len(ids), sums)
@@ -91,6 +98,12 @@ class Distill:
             "text_loss": sums["text_loss"] / sums["pairs"],
             "accuracy": sums["right"] / sums["pairs"],
         }
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:
+    """With all other tokens as one more. Without it, a student gains by fleeing the known ones."""
+    rest = 1 - logprobs.exp().sum(-1, keepdim=True)
+    return torch.cat([logprobs, rest.clamp(min=_LEAST_REST).log()], -1)
 
 
 class Student(nn.Module):

@@ -1,84 +1,93 @@
 """The training loop. It takes any iterable of batches, and knows nothing of streams."""
 
-import itertools
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gensocket._base.errors import UsageError
-from gensocket._cli import hydra_app
+from gensocket._base.seeds import derive_seed
+from gensocket._cli.hydra_app import build
 from gensocket._train import models
-from gensocket._train.objective import Objective, Sums
 from gensocket._train.settings import Settings
+from gensocket._train.task import Sums, Task
 
-_RECENT_STEPS = 10
-_REPORT_INTERVAL = 5.0
+RECENT_STEPS = 10
 
 
-class Learner:
-    def __init__(self, settings: Settings, task: Objective, device: torch.device) -> None:
+class Trainer:
+    """The global generators are seeded afresh for each step, from the seed and the step's number.
+
+    So they have no state to save, and nothing that draws between steps can change the weights.
+    """
+
+    def __init__(self, settings: Settings, task: Task, device: torch.device) -> None:
         self._settings, self._task, self._device = settings, task, device
-        random.seed(settings.seed)
-        np.random.seed(settings.seed % 2**32)
-        torch.manual_seed(settings.seed)
-        self.model = models.build(settings.model, task).to(device)
-        optimizer = hydra_app.build(settings.optimizer, "optimizer", _partial_=True)
-        try:
-            self.optimizer = optimizer(self.model.parameters())
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"Cannot build the optimizer from its config: {error}") from None
-        self.steps = self.samples = 0
+        self._seed(settings.seed)
+        self.model = models.build(settings.model, task.facts).to(device)
+        self.optimizer = build(settings.optimizer, "optimizer", _args_=[self.model.parameters()])
+        self._parts = {"model": self.model, "optimizer": self.optimizer}
+        if settings.schedule:
+            self._parts["schedule"] = build(settings.schedule, "schedule", _args_=[self.optimizer])
+        self.steps, self._samples, self._seconds = 0, 0, 0.0
+        self._recent: deque[Sums] = deque(maxlen=RECENT_STEPS)
 
-    def fit(
-        self, loader: Iterable[Any], report: Callable[[dict[str, Any]], None]
-    ) -> dict[str, Any]:
-        """Train, with a report now and then. Returns the last: the mean of the latest steps."""
-        settings = self._settings
-        epochs = itertools.count() if settings.epochs is None else range(settings.epochs)
-        batches = (batch for _ in epochs for batch in loader)
-        recent: deque[Sums] = deque(maxlen=_RECENT_STEPS)
-        began = reported = time.monotonic()
-
-        def progress() -> dict[str, Any]:
-            figures = self._figures(recent) | {"steps": self.steps, "samples": self.samples}
-            return figures | {"samples_per_second": self.samples / (time.monotonic() - began)}
-
-        self.model.train()
-        for batch in batches:
-            score = self._task.score(self.model, batch, self._device, self.samples)
+    def fit(self, batches: Iterable[Any]) -> Iterator[int]:
+        """Train until the batches end, or to `max_steps`. Yields each step's number after it."""
+        batches, last = iter(batches), self._settings.max_steps
+        began = time.monotonic() - self._seconds
+        while not (last and self.steps >= last) and (batch := next(batches, None)) is not None:
+            self._seed(derive_seed(self._settings.seed, self.steps))
+            score = self._task.score(self.model.train(), batch, self._device, self._samples)
             if score is None:  # The producer skipped them all.
                 continue
             self.optimizer.zero_grad()
             score.loss.backward()
             self.optimizer.step()
-            recent.append(score.sums)
-            self.steps, self.samples = self.steps + 1, self.samples + score.samples
-            if self.steps == settings.max_steps:
-                break
-            if self.steps == 1 or time.monotonic() - reported > _REPORT_INTERVAL:
-                reported = time.monotonic()
-                report(progress())
-        report(last := progress())
-        return last
+            if "schedule" in self._parts:
+                self._parts["schedule"].step()
+            self._recent.append(score.sums)
+            self.steps, self._samples = self.steps + 1, self._samples + score.samples
+            self._seconds = time.monotonic() - began
+            yield self.steps
+
+    def progress(self) -> dict[str, Any]:
+        """The mean of the latest steps. It waits for the device."""
+        figures = self._figures(self._recent) | {"steps": self.steps, "samples": self._samples}
+        return figures | {"samples_per_second": self._samples / self._seconds}
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:
-        self.model.eval()
         scores, samples = [], 0
         for batch in batches:
-            if score := self._task.score(self.model, batch, self._device, samples):
+            if score := self._task.score(self.model.eval(), batch, self._device, samples):
                 scores.append(score.sums)
                 samples += score.samples
         return self._figures(scores) | {"samples": samples}
 
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: part.state_dict() for name, part in self._parts.items()}
+        return state | {"steps": self.steps, "tally": (self._samples, self._seconds, *self._recent)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts.items():
+            part.load_state_dict(state[name])
+        self.steps, (self._samples, self._seconds, *recent) = state["steps"], state["tally"]
+        self._recent.extend(recent)
+
+    def _seed(self, seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def _figures(self, scores: Sequence[Sums]) -> dict[str, Any]:
         if not scores:
             raise UsageError("The stream gave no samples. Check its data.")
-        stacks = {key: torch.stack([sums[key] for sums in scores]) for key in scores[0]}
-        totals = {key: stack.cpu().double().sum(0) for key, stack in stacks.items()}
+        totals = {key: sum(sums[key].cpu().double() for sums in scores) for key in scores[0]}
         return {name: float(value) for name, value in self._task.figures(totals).items()}

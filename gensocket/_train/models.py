@@ -1,16 +1,18 @@
-"""Two small image models that need no other library, and fitting any model's config to a stream."""
+"""The models of conf/model that no task has to itself, and fitting any model to a stream."""
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError, require
 from gensocket._cli import hydra_app
-from gensocket._train.objective import Objective
+from gensocket.producers._models import words
+from gensocket.producers._models.checkpoint import Checkpoint
 
 _MLP_SIDE = 16
-_SIZES = ("num_classes", "vocab_size", "in_features")
+SIZES = ("num_classes", "vocab_size", "in_features")
 
 
 def cnn(*, in_channels: int, num_classes: int, width: int) -> nn.Module:
@@ -36,17 +38,31 @@ def mlp(*, in_channels: int, image_size: int, num_classes: int, width: int) -> n
     )
 
 
-def build(config: dict[str, Any], task: Objective) -> nn.Module:
+def causal_lm(*, name: str, revision: str | None, vocabulary: str | None) -> nn.Module:
+    checkpoint = Checkpoint(name, revision, "text")
+    if vocabulary and not words.reads(checkpoint.tokenizer(), vocabulary):
+        raise UsageError(f"{name!r} reads other tokens. Choose one with the teacher's tokenizer.")
+    return checkpoint.model("AutoModelForCausalLM", torch.float32)[0]
+
+
+def learner(config: dict[str, Any], facts: dict[str, Any], run: str) -> nn.Module:
+    """A job's model in its producer. `run` is in the stream's name, so that no other steers it."""
+    model = build(config, facts)
+    if white := facts.get("white"):  # It is given pixels as they are served.
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0] / white)
+    return model
+
+
+def build(config: dict[str, Any], known: dict[str, Any]) -> nn.Module:
     """The model of `config`, with its null keys filled in from the stream."""
     library = str(config.get("_target_")).partition(".")[0]
     if library in ("torchvision", "timm"):
         require(library, "models")
-    known = task.sizes
-    lacking = [key for key in _SIZES if config.get(key, 0) is None and key not in known]
+    lacking = [key for key in SIZES if config.get(key, 0) is None and key not in known]
     if lacking and library in ("gensocket", "torchvision", "timm"):
         raise UsageError(
-            f"The model wants {lacking[0]}, which task={task.name} does not have. Leave model out, "
-            "or choose the task that it is for."
+            f"The model wants {lacking[0]}, which this task does not have. Leave model out, or "
+            "choose the task that it is for."
         )
     filled = {key: known.get(key) if value is None else value for key, value in config.items()}
     model = hydra_app.build(filled, "model")

@@ -3,13 +3,17 @@
 import filecmp
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from hydra.utils import to_absolute_path
 
+from gensocket._train.settings import Config
 from gensocket.producers._cache.key import files_named
+from gensocket.producers._diffusion.prompts import read_prompts
+from gensocket.producers._language.chats import messages_of
 
-Config = dict[str, Any]
+PROMPTS = ("prompts", "prompt_file")
 _Files = dict[str, os.stat_result]
 
 _PLACE = re.compile(r"(root|dir|directory|folder|path|file)s?$")
@@ -29,6 +33,9 @@ def is_ours(config: Config) -> bool:
 
 def shared(one: Config, other: Config, by_place: bool = False) -> str | None:
     """What both would serve, in words. With `by_place`, only paths and splits set them apart."""
+    if all(config.get("_target_", "").endswith(".chat.Chat") for config in (one, other)):
+        both = sorted(_prompts(one) & _prompts(other))
+        return f"{len(both):,} of the held-out prompts, such as {both[0]!r:.80}" if both else None
     ours, theirs = _choices(one, by_place), _choices(other, by_place)
     split = ours.pop("split")
     if not _splits_meet(split, theirs.pop("split")) or ours.keys() != theirs.keys():
@@ -42,6 +49,20 @@ def shared(one: Config, other: Config, by_place: bool = False) -> str | None:
                 return None
             found = f"at least {len(both):,} of the held-out files, such as {both[0]!r}"
     return found
+
+
+def _prompts(chat: Config) -> set[str]:
+    """What users ask, whatever its case and spacing, and whatever system message comes first."""
+    given = [chat["prompts"]] if isinstance(chat.get("prompts"), str) else chat.get("prompts") or []
+    if (file := chat.get("prompt_file")) is not None:
+        path = Path(to_absolute_path(os.path.expanduser(str(file))))
+        rows = read_prompts(
+            path, chat.get("prompt_field"), chat.get("encoding", "utf-8"), chats=True
+        )
+        given = [prompt for _, prompt, _ in rows]
+    chats = (messages_of(prompt, None, "A prompt") for prompt in given)
+    asked = (" ".join(one["content"] for one in said if one["role"] == "user") for said in chats)
+    return {" ".join(text.casefold().split()) for text in asked}
 
 
 def _choices(config: Config, by_place: bool) -> Config:

@@ -1,37 +1,29 @@
 """`task=sae`: a sparse autoencoder learns to rebuild a layer's activations."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
-from gensocket._train.objective import Score, Sums, field_at, listed
+from gensocket._train.settings import Settings
+from gensocket._train.task import Score, Sums, field_at, listed
 from gensocket.producers._tensors import upload
 
 _MASK = "attention_mask"
 
 
-@dataclass(frozen=True)
 class Autoencode:
     """Rows are scaled to length 1, or a language model's few huge ones would be all that counts."""
 
-    name: ClassVar[str] = "sae"
-    layer: str
-    width: int
-    masked: bool = False
+    name = "sae"
 
-    @classmethod
-    def choose(cls, info: dict[str, Any], layer: str | None) -> "Autoencode":
-        fields = info["fields"]
-        fit = [
-            name
-            for name, field in fields.items()
-            if "float" in field["dtype"] and len(field["shape"]) in (2, 3)
-        ]
-        found = [name for name in fit if name == layer or (not layer and name != "top_logprobs")]
+    def __init__(self, info: dict[str, Any], settings: Settings) -> None:
+        fields, layer = info["fields"], "" if settings.layer is None else str(settings.layer)
+        floats = (name for name in fields if "float" in fields[name]["dtype"])
+        fit = [name for name in floats if len(fields[name]["shape"]) in (2, 3)]
+        found = [name for name in fit if (name == layer if layer else name != "top_logprobs")]
         if len(found) != 1:
             fix = f"Set layer to one of {fit}" if fit else "Use producer=activations"
             raise UsageError(
@@ -45,20 +37,11 @@ class Autoencode:
                 f"task=sae cannot tell whether {masks[0]} marks the padding of {found[0]}: "
                 f"{listed(info)}. Put producer=shuffle around it, with flatten and mask."
             )
-        return cls(found[0], shape[-1], bool(masks))
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """None to choose if the batch is the tensor itself."""
-        return (self.layer, _MASK) if self.masked else (self.layer,) if self.layer else ()
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"in_features": self.width}
+        self.fields, self.facts = [*found, _MASK] if masks else found, {"in_features": shape[-1]}
 
     def score(self, model: nn.Module, batch: Any, device: torch.device, first: int) -> Score | None:
-        values = upload(field_at(batch, self.layer), device)
-        rows = values[upload(batch[_MASK], device).bool()] if self.masked else values.flatten(0, -2)
+        values, *mask = (upload(field_at(batch, name), device) for name in self.fields)
+        rows = values[mask[0].bool()] if mask else values.flatten(0, -2)
         if not len(rows):
             return None
         rows = nn.functional.normalize(rows.float(), dim=1)

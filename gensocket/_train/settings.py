@@ -1,13 +1,17 @@
 """The keys of conf/train.yaml, checked."""
 
-import dataclasses
 import logging
+from importlib import resources
+from types import SimpleNamespace
 from typing import Any
+
+import yaml
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
 
 log = logging.getLogger(__name__)
+Config = dict[str, Any]
 _DEFAULT_STEPS = 200
 _METRICS = {
     **dict.fromkeys(("auto", "classify", "rotation"), ("loss", "accuracy")),
@@ -17,59 +21,36 @@ _METRICS = {
 """By task."""
 
 
-@dataclasses.dataclass(kw_only=True)
-class Settings:
-    producer: dict[str, Any] | None = None
-    model: dict[str, Any]
-    optimizer: dict[str, Any]
-    name: str
-    task: str
-    layer: str | None = None
-    max_steps: int | None
-    epochs: int | None
-    batch_size: int | None
-    seed: int
-    data_seed: int | None
-    late_join: bool = True
-    device: Any
-    data_device: Any
-    held_out: dict[str, Any]
-    eval_steps: int
-    metric: str
-    min_consumers: int | None
-    start_timeout: float
-    connect_timeout: float
+class Settings(SimpleNamespace):
+    """Keys that a user has added, to interpolate or to tell jobs apart, are only logged."""
 
-    @classmethod
-    def read(cls, config: dict[str, Any]) -> "Settings":
-        """Keys that a user has added, to interpolate or to tell jobs apart, are only logged."""
-        keys = {field.name for field in dataclasses.fields(cls)}
-        if missing := sorted(keys - {"producer", "late_join", "layer"} - set(config)):
-            raise UsageError(f"The config lacks {', '.join(missing)}. See --help for the keys.")
-        if unread := sorted(map(str, set(config) - keys)):
+    def __init__(self, config: Config) -> None:
+        keys = yaml.safe_load((resources.files("gensocket.conf") / "train.yaml").read_bytes())
+        keys |= {"producer": None, "schedule": None, "model": {}, "optimizer": {}, "task": "auto"}
+        if unread := sorted(map(str, config.keys() - keys)):
             log.warning("The trainer does not read %s. See --help for its keys.", ", ".join(unread))
-        return cls(**{key: value for key, value in config.items() if key in keys})
-
-    def __post_init__(self) -> None:
-        self.name = str(self.name)  # Hydra reads name=2 as a number.
+        vars(self).update(keys | config)
         checks.one_of("task", self.task, *_METRICS)
         checks.one_of("metric", self.metric, *_METRICS[self.task])
-        if self.layer is not None:
-            self.layer = str(self.layer)
-            if self.task != "sae":
-                raise UsageError("layer is for task=sae. Add that, or leave layer out.")
+        checks.one_of("kl", self.kl, "forward", "reverse")
         checks.whole("seed", self.seed, least=0, most=2**63 - 1)
         checks.whole("eval_steps", self.eval_steps, least=0)
-        for key, least in (("max_steps", 1), ("epochs", 1), ("data_seed", None)):
+        for key in ("max_steps", "epochs", "publish_every", "checkpoint_every", "eval_every"):
             if getattr(self, key) is not None:
-                checks.whole(key, getattr(self, key), least)
-        if self.max_steps is None and self.epochs is None:
-            self.max_steps = _DEFAULT_STEPS
+                checks.whole(key, getattr(self, key))
+        for key, task in (("layer", "sae"), ("kl", "distill")):
+            if getattr(self, key) != keys[key] and self.task != task:
+                raise UsageError(f"{key} is for task={task}. Add that, or leave {key} out.")
+        if self.schedule and not self.max_steps:
+            raise UsageError("A schedule needs to know the run's length. Set max_steps.")
+        self.max_steps: Any = self.max_steps or (None if self.epochs else _DEFAULT_STEPS)
         if not isinstance(self.held_out, dict):
             raise UsageError(
                 "held_out holds the producer's keys that differ, as in +held_out.root=data/val. "
                 "For no evaluation, set eval_steps=0."
             )
+        if not isinstance(self.validation, dict | None):
+            raise UsageError(f"Choose that producer with producer@validation={self.validation}.")
         if not checks.flag("late_join", self.late_join) and self.producer is None:
             raise UsageError(
                 "late_join cannot change a running stream. Give it to the command that serves the "

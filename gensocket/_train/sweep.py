@@ -1,9 +1,14 @@
 """The trainer's edge with Hydra: sizing a sweep, running each job, and the table at the end."""
 
+import ctypes
 import logging
 import math
+import os
+import signal
 import sys
+import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +23,11 @@ from gensocket._base.checks import printable
 from gensocket._base.errors import GensocketError
 from gensocket._cli import hydra_app
 from gensocket._share import hydra_job
-from gensocket._train import isolate, results
+from gensocket._train import checkpoint, report
 from gensocket._train.job import train
 
 log = logging.getLogger(__name__)
-MAX_WORKERS = 8
-_RESULTS = "results.jsonl"
+_PR_SET_PDEATHSIG = 1
 
 
 class Sweep(Callback):
@@ -37,7 +41,7 @@ class Sweep(Callback):
         if jobs is None:
             return
         # Jobs mostly wait for the same batch, so there may be more workers than cores.
-        cap = MAX_WORKERS if hydra.launcher.n_jobs < 0 else hydra.launcher.n_jobs
+        cap = report.MAX_WORKERS if hydra.launcher.n_jobs < 0 else hydra.launcher.n_jobs
         with read_write(hydra):
             hydra.launcher.n_jobs = workers = min(jobs, cap)
             hydra.launcher.batch_size = "1"
@@ -48,7 +52,7 @@ class Sweep(Callback):
         path = _results_file(config.hydra)
         jobs = [msgspec.json.decode(line) for line in path.read_bytes().splitlines()]
         jobs.sort(key=lambda job: job["job"])
-        print(f"\n{results.render(jobs)}\nSaved in {printable(path.parent)}", flush=True)
+        print(f"\n{report.results(jobs)}\nSaved in {printable(path.parent)}", flush=True)
         if failed := sum("error" in job for job in jobs):
             sys.exit(f"error: {failed} of {len(jobs)} jobs failed.")
 
@@ -56,35 +60,69 @@ class Sweep(Callback):
 def run_job(config: DictConfig) -> float:
     """Train, and return the metric. A job of a sweep that fails returns NaN."""
     hydra = HydraConfig.get()
-    folder = Path(hydra.runtime.output_dir)
-    if hydra.mode != RunMode.MULTIRUN:
+    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    number = hydra.job.num if hydra.mode == RunMode.MULTIRUN else None
+
+    def run() -> dict[str, Any]:
+        folder = Path(hydra.runtime.output_dir)
+        return train(hydra_app.resolve(config), folder, number, checkpoint.keys_of(typed))
+
+    if number is None:
         with hydra_app.short_errors():
-            return train(hydra_app.resolve(config), folder, None)["metric"]
-    number = hydra.job.num
+            return run()["metric"]
     # Hydra's own list of jobs starts again from #0 in each wave.
     log.info("#%d is %s", number, printable(" ".join(hydra.overrides.task)))
-
-    def attempt() -> dict[str, Any]:
-        try:
-            return train(hydra_app.resolve(config), folder, number)
-        except GensocketError as error:
-            text = str(error).strip()
-            gist = text.rpartition("\n")[2]  # A producer's traceback ends with its cause.
-        except (Exception, SystemExit) as error:
-            text = traceback.format_exc().strip()
-            gist = f"{type(error).__name__}: {error}".partition("\n")[0]
-        log.error("#%d failed: %s", number, printable(text))
-        return {"error": gist}
-
-    if hydra_job.launcher_pid():
-        isolate.die_with_parent()
-    result = isolate.isolated(attempt)
-    typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
-    record = {"job": number, "overrides": typed, **result}
+    result = _isolated(run, number)
     with _results_file(hydra).open("ab") as file:
-        file.write(msgspec.json.encode(record) + b"\n")
-    return result.get("metric", math.nan)
+        file.write(msgspec.json.encode({"job": number, "overrides": typed, **result}) + b"\n")
+    return math.nan if result.get("metric") is None else result["metric"]
+
+
+def _isolated(job: Callable[[], dict[str, Any]], number: int) -> dict[str, Any]:
+    """What `job` returns in a forked child, or `{"error": ...}` if that child fails or dies.
+
+    When a worker dies, joblib kills the others. A job that is forked from its worker can run out of
+    memory or crash in native code at no cost to them, and it frees its GPU as it ends.
+    """
+    if hydra_job.launcher_pid():
+        _die_with_parent()
+    sys.stdout.flush()
+    with tempfile.TemporaryFile(buffering=0) as answer:
+        if (pid := os.fork()) == 0:
+            try:
+                _die_with_parent()
+                answer.write(msgspec.json.encode(_attempt(job, number)))
+                sys.stdout.flush()
+            finally:
+                os._exit(1)
+        try:
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        except BaseException:
+            os.kill(pid, signal.SIGKILL)
+            raise
+        answer.seek(0)
+        if text := answer.read():
+            return msgspec.json.decode(text)
+    how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+    return {"error": f"Its process {how}."}
+
+
+def _attempt(job: Callable[[], dict[str, Any]], number: int) -> dict[str, Any]:
+    try:
+        return job()
+    except GensocketError as error:
+        text = str(error).strip()
+        gist = text.rpartition("\n")[2]  # A producer's traceback ends with its cause.
+    except (Exception, SystemExit) as error:
+        text = traceback.format_exc().strip()
+        gist = f"{type(error).__name__}: {error}".partition("\n")[0]
+    log.error("#%d failed: %s", number, printable(text))
+    return {"error": gist}
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _results_file(hydra: Any) -> Path:
-    return Path(hydra.runtime.cwd, hydra.sweep.dir, _RESULTS)
+    return Path(hydra.runtime.cwd, hydra.sweep.dir, "results.jsonl")

@@ -1,5 +1,7 @@
 """What makes a held-out score a true one."""
 
+import contextlib
+import json
 import shutil
 
 import pytest
@@ -7,7 +9,8 @@ from test_train import FOLDER, held_out
 
 from gensocket._base.errors import UsageError
 from gensocket._train.held_out import NoHeldOut
-from gensocket._train.task import Task
+from gensocket._train.images import ImageTask
+from gensocket._train.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,37 @@ def test_copies_of_training_files_are_not_held_out(tmp_path, monkeypatch):
         held_out(*overrides)
 
 
+CHAT = ["producer=teacher", "producer@producer.source=chat", "producer.source.follow=true"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"),
+    [
+        ([], r"2 of the held-out prompts.*\+held_out\.prompt_file=val\.txt"),
+        (["+held_out.answers=2", "+held_out.system=Hello"], "2 of the held-out prompts"),
+        (["+held_out.prompt_file=leaks.jsonl"], "1 of the held-out prompts, such as 'why not'"),
+        (["producer@validation=chat", "validation.prompts=[Who]"], r"validation\.prompt_file"),
+        (["+held_out.prompts=[When]"], None),
+    ],
+)
+def test_held_out_prompts_are_never_trained_on(changes, refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.txt").write_text("Who\r\nWhy not\r\n", "utf-8-sig")
+    chats = ([{"role": "user", "content": text}] for text in ("why  NOT", "When"))
+    (tmp_path / "leaks.jsonl").write_text("\n".join(json.dumps({"messages": c}) for c in chats))
+    with pytest.raises(NoHeldOut, match=refusal) if refusal else contextlib.nullcontext():
+        found = held_out(*CHAT, "producer.source.prompt_file=train.txt", *changes)
+        assert (found["prompts"], found["prompt_file"], found["follow"]) == (["When"], None, False)
+
+
+def test_a_validation_producer_keeps_its_stages_and_may_not_overlap():
+    keys = ["producer=shapes", "producer@validation=select", "validation.keep=0.5"]
+    assert held_out(*keys, "validation.source.split=val")["keep"] == 0.5
+    with pytest.raises(NoHeldOut, match=r"validation\.source\.split=val"):
+        held_out(*keys)
+
+
 def test_one_class_is_nothing_to_classify():
     fields = {"image": {"shape": [2, 3, 8, 8]}, "label": {"shape": [2], "dtype": "int64"}}
     with pytest.raises(UsageError, match="one class"):
-        Task.choose("auto", {"name": "a", "fields": fields, "classes": ["faces"]}, None)
+        ImageTask({"name": "a", "fields": fields, "classes": ["faces"]}, Settings({}))

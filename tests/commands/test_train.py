@@ -22,9 +22,9 @@ from gensocket._cli import hydra_app
 from gensocket._memory import runtime
 from gensocket._train import job
 from gensocket._train.held_out import NoHeldOut, held_out_config
-from gensocket._train.loop import Learner
+from gensocket._train.images import ImageTask
+from gensocket._train.loop import Trainer
 from gensocket._train.settings import Settings
-from gensocket._train.task import Task
 from gensocket.producers.shapes import Shapes
 from gensocket.status import streams
 
@@ -55,6 +55,14 @@ def read(path):
 def config(*overrides):
     with initialize_config_module("gensocket.conf", version_base="1.3"):
         return hydra_app.resolve(compose("train", list(overrides)))
+
+
+def trainer(shape, *overrides):
+    fields = {"image": {"shape": [2, *shape], "dtype": "float32"}}
+    fields["label"] = {"shape": [2], "dtype": "int64"}
+    settings = Settings(config(*overrides))
+    task = ImageTask({"name": "a", "fields": fields, "classes": list("abcde")}, settings)
+    return Trainer(settings, task, CPU)
 
 
 def working_in(folder):
@@ -152,7 +160,17 @@ def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
         ("task=sae", "Use producer=activations"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("model._target_=no.such", "Cannot import no.such"),
-        ("+held_out.root=val", "no data that is held out"),
+        ("+held_out.root=val", "held_out is set, but there is no held-out data"),
+        ("kl=reverse", "kl is for task=distill"),
+        ("schedule=cosine", "Set max_steps"),
+        ("checkpoint_every=0", "checkpoint_every must"),
+        ("eval_every=5", "eval_every is set.*producer@validation"),
+        ("eval_every=5 eval_steps=0", "eval_steps is 0"),
+        ("validation=dataset", "producer@validation=dataset"),
+        ("resume=nowhere", "no checkpoint.pt in .*nowhere"),
+        ("producer=shapes publish_every=1", "takes no learner"),
+        ("producer=chat publish_every=1", "follow=true"),
+        ("producer=chat producer.follow=true", "Set publish_every"),
         ("device=tpu", "device must"),
         ("producer=shapes name=other", "only one"),
     ],
@@ -170,7 +188,7 @@ def test_an_interrupted_run_is_no_success_and_an_unread_key_is_named(processes):
         run.wait_for("Training on stream")
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130
-    assert "does not read lr" in run.output and "saved no checkpoint" in run.output
+    assert "does not read lr" in run.output and "resume=FOLDER" in run.output
 
 
 def test_a_stream_without_images_is_refused(tmp_path):
@@ -184,25 +202,24 @@ def test_a_stream_without_images_is_refused(tmp_path):
 @pytest.mark.parametrize("model", IMAGE_MODELS)
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (3, 224, 224)], ids=str)
 def test_every_model_takes_a_step_at_every_size(model, shape):
-    settings = Settings.read(config(f"model={model}", "optimizer=sgd", "epochs=1"))
-    learner = Learner(settings, Task("classify", "image", "label", 5, *shape[:2]), CPU)
+    learner = trainer(shape, f"model={model}", "optimizer=sgd")
     before = next(learner.model.parameters()).clone()
-    learner.fit([{"image": torch.rand(2, *shape), "label": torch.tensor([0, 4])}], print)
+    list(learner.fit([{"image": torch.rand(2, *shape), "label": torch.tensor([0, 4])}]))
     assert not torch.equal(before, next(learner.model.parameters()))
 
 
 def test_rotation_is_learned_from_images_alone():
     def skies():
-        return torch.linspace(1, 0, 12)[:, None] + torch.rand(16, 3, 12, 20)
+        return {"image": torch.linspace(1, 0, 12)[:, None] + torch.rand(16, 3, 12, 20)}
 
-    learner = Learner(Settings.read(config("epochs=1")), Task("rotation", "", "", 4, 3, 12), CPU)
-    learner.fit([skies() for _ in range(30)], print)
+    learner = trainer((3, 12, 20), "task=rotation")
+    list(learner.fit([skies() for _ in range(30)]))
     assert learner.evaluate([skies() for _ in range(4)])["accuracy"] > 0.9
 
 
 def held_out(*overrides):
     given = config(*overrides)
-    return held_out_config(given["producer"], given["held_out"], on_outputs=False)
+    return held_out_config(given["producer"], given["held_out"], False, given["validation"])
 
 
 def test_every_source_is_held_out_with_no_replay_or_augmentation():
@@ -263,7 +280,7 @@ def test_held_out_data_never_overlaps_what_is_trained_on(overrides, split, refus
 
 def test_the_seed_fixes_every_generator():
     def draws(seed):
-        Learner(Settings.read(config(f"seed={seed}")), Task("rotation", "", "", 4, 3, 8), CPU)
+        trainer((3, 8, 8), f"seed={seed}")
         return {random.random(), np.random.rand(), torch.rand(()).item()}
 
     assert draws(2**40) == draws(2**40) and not draws(1) & draws(2)

@@ -11,13 +11,14 @@ import tiny_transformers
 import torch
 from host_syncs import DEVICE, host_syncs
 from sweep_producers import stop_shared_streams
+from torch.distributions import Categorical, kl_divergence
 
 import gensocket
 from gensocket._cli import hydra_app
-from gensocket._train import data, job, results
+from gensocket._train import data, job, report
 from gensocket._train.distill import Distill, Student
 from gensocket._train.held_out import held_out_config
-from gensocket._train.loop import Learner
+from gensocket._train.loop import Trainer
 from gensocket._train.sae import Autoencode, TopK
 from gensocket._train.settings import Settings
 from gensocket.producers.encode import Encode
@@ -39,6 +40,20 @@ def config(task, *overrides):
     with hydra.initialize_config_module("gensocket.conf", version_base="1.3"):
         words = [f"task={task}", *SMALL[task], *overrides]
         return hydra_app.resolve(hydra.compose("train", words))
+
+
+def task_for(kind, batch, *overrides, **teacher):
+    fields = {name: {"shape": list(x.shape), "dtype": str(x.dtype)} for name, x in batch.items()}
+    info = {"name": "a", "fields": fields, "vocab_size": 8, "encoders": {"teacher": teacher}}
+    return kind(info, Settings(config(kind.name, *overrides)))
+
+
+def taught_by(logits, top_k=None, **fields):
+    batch = {"input_ids": IDS, "attention_mask": MASK, **fields}
+    if top_k is None:
+        return batch | {"logits": logits}
+    top = logits.log_softmax(-1).topk(top_k)
+    return batch | {"top_ids": top.indices, "top_logprobs": top.values}
 
 
 def student():
@@ -74,7 +89,7 @@ def test_one_forward_pass_feeds_a_student_and_an_autoencoder(tmp_path):
     source = [{"input_ids": IDS, "attention_mask": MASK}]
     keys = {"field": "input_ids", "output": "top_logits", "layers": ["transformer.h.0"]}
     with gensocket.Server(Encode(source=source, model=teacher, **keys)):
-        with data.training_stream(Settings.read(config("sae")), CPU) as loader:
+        with data.training_stream(Settings(config("sae")), CPU) as loader:
             assert list(next(iter(loader))) == ["transformer.h.0", "attention_mask"]
         with pytest.raises(gensocket.GensocketError, match=r"named 'h'.*transformer\.h\.0"):
             job.train(config("sae", "layer=h"), tmp_path, None)
@@ -85,7 +100,7 @@ def test_one_forward_pass_feeds_a_student_and_an_autoencoder(tmp_path):
     entropy = teachers.entropy()[MASK.bool()].mean().item()
     assert entropy - 0.1 < ran[0]["metric"] < entropy + 0.15 < math.log(8)
     assert ran[1]["train"]["explained"] > 0.8 and ran[1]["train"]["active"] <= 4
-    table = results.render([one | {"job": n, "overrides": []} for n, one in enumerate(ran)])
+    table = report.results([one | {"job": n, "overrides": []} for n, one in enumerate(ran)])
     assert re.search(r"loss +text_loss +accuracy +explained", table)
 
 
@@ -97,17 +112,15 @@ def test_held_out_text_goes_through_the_teacher_at_its_temperature():
     fields = {"input_ids": {"shape": [4, 6]}, "logits": {"shape": [4, 6, 8]}}
     teacher = Encode(source=[torch.zeros(4, 6)], model=torch.relu, output="logits", temperature=2)
     teacher.setup(torch.device("cpu"), 0)
-    assert Distill.choose({"fields": fields, **teacher.info()}, None).temperature == 2
+    assert Distill({"fields": fields, **teacher.info()}, Settings({})).temperature == 2
 
 
 @pytest.mark.parametrize("temperature", [1, 2])
-@pytest.mark.parametrize("taught", [("logits",), ("top_ids", "top_logprobs")])
-def test_a_students_figures_are_those_of_its_sequences_without_padding(taught, temperature):
+@pytest.mark.parametrize("top_k", [None, 8])
+def test_a_students_figures_are_those_of_its_sequences_without_padding(top_k, temperature):
     model, logits = student(), torch.randn(4, 6, 8)
-    top = (logits / temperature).log_softmax(-1).topk(8)
-    batch = {"input_ids": IDS, "attention_mask": MASK, "logits": logits}
-    batch |= {"top_ids": top.indices, "top_logprobs": top.values}
-    task = Distill(("input_ids", "attention_mask", *taught), 8, temperature)
+    batch = taught_by(logits / temperature if top_k else logits, top_k)
+    task = task_for(Distill, batch, output="logits", temperature=temperature)
     score = task.score(model, batch, CPU, 0)
     sequences = [ids[real] for ids, real in zip(IDS, MASK.bool(), strict=True)]
     alone = [model(ids[None])[0] for ids in sequences]
@@ -122,6 +135,35 @@ def test_a_students_figures_are_those_of_its_sequences_without_padding(taught, t
     torch.testing.assert_close(score.loss, expected["loss"])
 
 
+@pytest.mark.parametrize("top_k", [None, 8])
+@pytest.mark.parametrize("kl", ["forward", "reverse"])
+def test_only_the_places_that_predict_an_answer_are_taught(kl, top_k):
+    model, logits, labels = student(), torch.randn(4, 6, 8), torch.full((4, 6), -100)
+    labels[0, 4:], labels[1, 2:4] = IDS[0, 4:], IDS[1, 2:4]
+    batch = taught_by(logits, top_k, labels=labels)
+    score = (task := task_for(Distill, batch, f"kl={kl}")).score(model, batch, CPU, 0)
+    rows, places = [0, 0, 1, 1], [3, 4, 1, 2]
+    ours, theirs = (Categorical(logits=x[rows, places]) for x in (model(IDS, MASK), logits))
+    forward = kl_divergence(theirs, ours) + theirs.entropy()
+    expected = forward if kl == "forward" else kl_divergence(ours, theirs)
+    torch.testing.assert_close(score.loss, expected.mean(), atol=1e-4, rtol=0)
+    text_loss = -ours.log_prob(labels[labels >= 0]).mean()
+    torch.testing.assert_close(task.figures(score.sums)["text_loss"], text_loss)
+
+
+def test_reverse_kl_from_a_teachers_top_logits_leads_to_the_teacher():
+    teacher = torch.tensor([0.5, 0.25, 0.1, 0.05, 0.04, 0.03, 0.02, 0.01])
+    batch = taught_by(teacher.log().expand(4, 6, 8), 3)
+    task = task_for(Distill, batch, "kl=reverse", output="top_logits")
+    logits = torch.zeros(8, requires_grad=True)
+    for _ in range(200):
+        loss = task.score(lambda *_, **__: logits.expand(4, 6, 8), batch, CPU, 0).loss
+        logits.data -= torch.autograd.grad(loss, logits)[0]
+    torch.testing.assert_close(logits.softmax(0)[:3], teacher[:3], atol=1e-3, rtol=0)
+    with pytest.raises(gensocket.GensocketError, match="output=top_logits"):
+        task_for(Distill, batch, "kl=reverse", output="sampled_logits")
+
+
 def test_a_student_does_not_see_ahead():
     model = student()
     torch.testing.assert_close(model(IDS)[:, :3], model(IDS[:, :3]))
@@ -129,7 +171,8 @@ def test_a_student_does_not_see_ahead():
 
 def test_an_autoencoders_figures_leave_out_padding_and_span_batches():
     hidden = torch.randn(4, 6, 8).where(MASK.bool()[..., None], torch.nan)
-    learner = Learner(Settings.read(config("sae")), Autoencode("x", 8, masked=True), CPU)
+    task = task_for(Autoencode, {"x": hidden, "attention_mask": MASK})
+    learner = Trainer(Settings(config("sae")), task, CPU)
     found = learner.evaluate({"x": hidden[[n]], "attention_mask": MASK[[n]]} for n in range(4))
     rows = torch.nn.functional.normalize(hidden[MASK.bool()], dim=1)
     with torch.no_grad():
@@ -143,14 +186,15 @@ def test_an_autoencoders_figures_leave_out_padding_and_span_batches():
 def test_a_mask_of_another_name_is_not_guessed_at():
     batches = [{"x": torch.rand(4, 6, 8), "keep_mask": MASK}]
     with gensocket.Server(batches), pytest.raises(gensocket.GensocketError, match="keep_mask"):
-        data.training_stream(Settings.read(config("sae")), CPU)
+        data.training_stream(Settings(config("sae")), CPU)
 
 
 def test_no_step_waits_for_the_gpu():
     batch = {"input_ids": IDS, "attention_mask": MASK, "x": torch.rand(4, 8)}
     batch |= {"top_ids": IDS[..., None], "top_logprobs": torch.zeros(4, 6, 1)}
     models = student().to(DEVICE), TopK(in_features=8, expansion=2, k=2).to(DEVICE)
-    tasks = Distill(tuple(batch), 8), Autoencode("x", 8)
+    tasks = task_for(Distill, batch | {"labels": IDS}, "kl=reverse"), task_for(Autoencode, batch)
+    batch["labels"] = IDS
     with host_syncs() as waits:
         for task, model in zip(tasks, models, strict=True):
             assert task.score(model, batch, DEVICE, 0).loss.device == DEVICE

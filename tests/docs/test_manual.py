@@ -64,11 +64,15 @@ def files(tmp_path, monkeypatch):
         Path(folder).mkdir(parents=True)
     for colour in ("black", "white"):
         Image.new("RGB", (50, 40), colour).save(f"photos/{colour}/a.jpg")
+        Path(f"val/{colour}").mkdir(parents=True)
+        Image.new("RGB", (40, 30), colour).save(f"val/{colour}/b.jpg")
         Path(f"photos/{colour}/a.caption").write_text(colour)
     texts = {
         "corpus/a.txt": "a b c d " * 300,
         "train.txt": "a b c d " * 300,
+        "val.txt": "d c b a " * 100,
         "prompts.txt": "\n".join(PROMPTS),
+        "unseen.txt": "g f\ne d",
         "prompts.csv": "prompt,label\na tabby,cat\na collie,dog\n",
         "reviews.csv": "text,stars\ngood,5\nbad,1\n",
         "a.cls": "0",

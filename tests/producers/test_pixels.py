@@ -9,7 +9,8 @@ from toy_producers import Numbers, first
 import gensocket
 from gensocket._base.errors import UsageError
 from gensocket._batch.html import as_images
-from gensocket._train.task import Task
+from gensocket._train.images import ImageTask
+from gensocket._train.settings import Settings
 from gensocket.producers.dataset import DatasetProducer
 from gensocket.producers.digits import Digits
 from gensocket.producers.encode import Encode
@@ -102,7 +103,9 @@ def test_the_trainer_and_the_notebook_see_the_same_pictures(task):
             batch = next(iter(loader))
             assert loader.info["fields"]["image"]["dtype"] == pixels
             assert "<img" in gensocket.peek(pixels, n=2)._repr_html_()
-            posed = Task.choose(task, loader.info, None).pose(batch, torch.device("cpu"), 0)
+            posed = ImageTask(loader.info, Settings({"task": task})).pose(
+                batch, torch.device("cpu"), 0
+            )
             return posed, np.stack(as_images(batch["image"]))
 
     (floats, shown), (whole, shown_whole) = seen("float32"), seen("uint8")

@@ -1,14 +1,15 @@
 """Follows a page of the manual as a reader would, block by block.
 
 A block whose first line is `# PATH` is saved there. Python runs, and what a comment after a `print`
-says must be printed. A served stream stays up until another takes its name. Of a command that needs
-a cluster, or that other tests run, the names and arguments are checked, and its producer is served.
+says must be printed. A served stream stays up until another takes its name. Of a command that
+other tests run, the names and arguments are checked.
 """
 
 import contextlib
 import importlib.util
 import inspect
 import io
+import math
 import os
 import pickle
 import re
@@ -19,12 +20,15 @@ from pathlib import Path
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from processes import ROOT
+from sweep_producers import producers_in_threads
 
 import gensocket
 from gensocket._cli import hydra_app
 from gensocket._cli.tune import tune_config
+from gensocket._train import job
+from gensocket._train.checkpoint import keys_of
 
-SMALL = {"resolution": 32, "max_new_tokens": 6, "capacity": 1024}
+SMALL = {"resolution": 32, "max_new_tokens": 6, "capacity": 1024, "eval_every": 1}
 STEPS = 4
 QUICK_FIT = {"tables": [STEPS], "samples": 2, "test_samples": 2, "rounds": 0, "fine_steps": 6}
 OTHER_PROGRAMS = {"export", "ray", "vllm"}
@@ -66,6 +70,9 @@ class Reader(contextlib.ExitStack):
 
     def command(self, words):
         match words:
+            case ["python", "-m", "gensocket", *overrides] if "cluster=ray" in overrides:
+                if "cluster.address=auto" not in overrides:  # See test_cluster_machines.py.
+                    self.serve_on_ray(overrides)
             case ["python", "-m", "gensocket", *overrides]:
                 self.serve(self.compose("config", overrides))
             case ["python", "-m", "gensocket.train", *overrides]:
@@ -82,6 +89,8 @@ class Reader(contextlib.ExitStack):
                 takes(ROOT / script, arguments)
             case ["torchrun", "--nproc-per-node", count, script]:
                 self.ranks(int(count), Path(script).read_text())
+            case ["tensorboard", "--logdir", folder]:
+                assert list(Path(folder).rglob("events.out.tfevents.*"))
             case ["pip", "install", extra]:
                 assert f"\n{extra.strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text()
             case _:
@@ -91,7 +100,7 @@ class Reader(contextlib.ExitStack):
         if words[0] == "--config-dir":
             words = [f"hydra.searchpath=[file://{Path(words[1]).resolve()}]", *words[2:]]
         with hydra.initialize_config_module("gensocket.conf", version_base="1.3"):
-            return self.shrunk(hydra_app.resolve(hydra.compose(name, words)))
+            return self.shrunk(hydra_app.resolve(hydra.compose(name, list(words))))
 
     def shrunk(self, value, key=None):
         if isinstance(value, dict):
@@ -112,23 +121,36 @@ class Reader(contextlib.ExitStack):
         self.servers[name] = self.enter_context(gensocket.Server(producer, **options))
         assert gensocket.peek(name, n=1)
 
+    def serve_on_ray(self, words):
+        importlib.import_module("ray")
+        producer = self.compose("config", words)["producer"]
+        small = [f"producer.{key}={producer[key]}" for key in ("model", "steps")]
+        small += ["cluster.replicas=2", "name=ray"]
+        store = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(2**28)}
+        command = self.processes.serve(*words, *small, env=store, warm=False)
+        assert gensocket.peek("ray", n=1)
+        command.process.terminate()
+        command.succeeds()
+
     def train(self, words):
-        """Composes a sweep's first and last jobs."""
-        for end in (0, -1):
-            config = self.compose("train", [one_value(word, end) for word in words])
-        source = config["producer"]
-        while "source" in source:
-            source = source["source"]
-        assert set(config["held_out"]) <= set(source)
-        assert callable(hydra.utils.get_object(config["model"]["_target_"]))
-        self.serve({"name": "default", "producer": config["producer"]})
+        """Runs a sweep's first and last jobs, for two steps each."""
+        given = dict(word.split("=", 1) for word in words if "=" in word)
+        folder = Path(given.get("hydra.run.dir", "outputs"))
+        folder.mkdir(parents=True, exist_ok=True)
+        for typed in {tuple(one_value(word, end) for word in words) for end in (0, -1)}:
+            config = self.compose("train", typed)
+            config |= {"max_steps": 2, "eval_steps": 1}
+            with producers_in_threads():
+                result = job.train(config, folder, None, keys_of(typed))
+            assert result["train"]["steps"] == 2 and math.isfinite(result["metric"])
+            assert result["held_out"]
 
     def ranks(self, count, script):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        job = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        world = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         ranks = [
-            self.processes.call(run_rank, script, Path.cwd(), job | {"RANK": n, "LOCAL_RANK": n})
+            self.processes.call(run_rank, script, Path.cwd(), world | {"RANK": n, "LOCAL_RANK": n})
             for n in range(count)
         ]
         for rank in ranks:

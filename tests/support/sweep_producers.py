@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import random
 import signal
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 
-from gensocket import Producer
+from gensocket import Producer, Server
+from gensocket.kit import Learner
 
 
 def starts(folder):
@@ -63,6 +67,73 @@ class Fragile(torch.nn.Module):
         if self.steps == 3 and self.fate == "kill":
             os.kill(os.getpid(), 9)
         return self.linear(images.flatten(1))
+
+
+class Mortal(torch.nn.Module):
+    """Draws from every generator. `DIE` in the environment names a step or a save that kills it."""
+
+    def __init__(self, in_channels, num_classes, width=8):
+        super().__init__()
+        self.register_buffer("steps", torch.tensor(0))
+        self.layers = torch.nn.Sequential(
+            *(torch.nn.Conv2d(in_channels, width, 3), torch.nn.BatchNorm2d(width)),
+            *(torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten(), torch.nn.Dropout()),
+            torch.nn.Linear(width, num_classes),
+        )
+
+    def forward(self, images):
+        self.steps += self.training
+        if os.environ.get("DIE") == f"step {self.steps}":
+            os.kill(os.getpid(), 9)
+        return self.layers(images + random.random() * np.random.rand() * torch.rand(()))
+
+    def get_extra_state(self):
+        return Fatal() if os.environ.get("DIE") == f"save {self.steps}" else 0
+
+    def set_extra_state(self, state):
+        pass
+
+
+class Fatal:
+    def __reduce__(self):
+        os.kill(os.getpid(), 9)
+
+
+class Steered(Traced):
+    """Notes in `steered` each batch's process, publisher and version, and its learner's size."""
+
+    def __init__(self, learner, max_staleness=None):
+        super().__init__()
+        self.learner = Learner(learner, max_staleness) if learner else None
+
+    def make(self, indices, epoch):
+        batch = super().make(indices, epoch)
+        if not self.learner:
+            return batch
+        size = sum(weight.numel() for weight in self.learner.latest().parameters())
+        batch = self.learner.stamp(batch)
+        with open("steered", "a") as trace:
+            print(
+                os.getpid(), *(int(batch[k][0]) for k in ("publisher", "version")), size, file=trace
+            )
+        return batch
+
+
+@contextlib.contextmanager
+def producers_in_threads():
+    """For `gensocket.train`'s jobs in this process. One of their own would import torch again."""
+    servers = {}
+
+    def serve(config, seed, device, slots, late_join):
+        if (key := repr((config, seed))) not in servers:
+            producer, servers[key] = build(config, "producer"), f"job-{len(servers)}"
+            stack.enter_context(Server(producer, servers[key], seed=seed, slots=slots))
+        return servers[key]
+
+    from gensocket._cli.hydra_app import build
+
+    with contextlib.ExitStack() as stack, mock.patch("gensocket._train.data.StreamConfig", serve):
+        yield
 
 
 def stop_shared_streams():

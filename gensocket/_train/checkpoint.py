@@ -1,0 +1,95 @@
+"""Saving a job, and finding the state and the config with which it goes on."""
+
+import fcntl
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import yaml
+from hydra.utils import to_absolute_path
+
+from gensocket._base.errors import UsageError
+from gensocket._train.settings import Config
+
+_FILE = "checkpoint.pt"
+_MAY_CHANGE = re.compile(
+    r"(resume|name|max_steps|epochs|\w*device|checkpoint_every|eval_\w+|held_out|validation|metric"
+    r"|min_consumers|\w+_timeout)\b|producer\..*(workers|prefetch|cache_gb|compile)"
+)
+"""Keys that say how long, where and how fast a job runs, and how it is scored."""
+
+
+def lock(folder: Path) -> IO[str]:
+    """A file that keeps other jobs out of the folder until it is closed."""
+    file = (folder / ".lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"Another job is running in {folder}. Let it end first.") from None
+    return file
+
+
+def save(folder: Path, state: dict[str, Any]) -> None:
+    """However the process or the machine ends, the file is the last checkpoint or this one."""
+    with (partial := folder / f"{_FILE}.partial").open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(folder / _FILE)
+
+
+def find(resume: Any, typed: Collection[str], number: int | None) -> Path:
+    """The job's folder. In a sweep's, one that has no checkpoint yet starts afresh."""
+    folder = Path(to_absolute_path(os.path.expanduser(str(resume).removesuffix(_FILE))))
+    if (folder / _FILE).is_file():
+        return folder
+    if not ((folder / "multirun.yaml").is_file() and any(folder.glob(f"*/{_FILE}"))):
+        raise UsageError(
+            f"There is no {_FILE} in {folder}. Give resume the folder of a job or a sweep. One "
+            "that did not finish has a checkpoint only if it had checkpoint_every."
+        )
+    words = yaml.safe_load((folder / "multirun.yaml").read_bytes())["hydra"]["overrides"]["task"]
+    if number is None or not keys_of(words) <= set(typed):
+        raise UsageError(
+            f"{folder} is a sweep's. Resume one job from its own folder, or all with the sweep's "
+            f"arguments: {shlex.join(['-m', *words, f'resume={resume}'])}"
+        )
+    (folder / str(number)).mkdir(exist_ok=True)
+    return folder / str(number)
+
+
+def keys_of(overrides: list[str]) -> set[str]:
+    """The top-level keys that they set."""
+    return {re.sub(r"^[+~]*([\w/]+@)?(\w*).*", r"\2", word, flags=re.S) for word in overrides}
+
+
+def load(folder: Path, config: Config, typed: Collection[str]) -> tuple[Config, dict[str, Any]]:
+    """The config to run, and the state to go on from, which is empty for a new run."""
+    if not (config.get("resume") and (folder / _FILE).exists()):
+        return config, {}
+    try:
+        state = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file may raise anything.
+        raise UsageError(f"{folder / _FILE} is damaged, or holds more than plain data.") from error
+    if not isinstance(state, dict) or "loader" not in state:
+        raise UsageError(f"{folder / _FILE} has no place in a stream, so its run cannot go on.")
+    config = state["config"] | {key: config[key] for key in typed if key in config}
+    for key, old, new in _differences(state["config"], config, ""):
+        if not _MAY_CHANGE.match(key) or (key == "max_steps" and config.get("schedule")):
+            raise UsageError(
+                f"Cannot resume: {key} was {old!r:.200}, and is now {new!r:.200}. Give resume "
+                "alone to go on with the run's own settings, or leave it out to start a new run."
+            )
+    return config, state
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield path, old, new

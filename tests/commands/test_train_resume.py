@@ -1,0 +1,141 @@
+"""`gensocket.train`'s checkpoints, evaluations and logs."""
+
+import json
+import os
+import pty
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_train import config, in_own_folder  # noqa: F401
+
+import gensocket
+from gensocket._train import checkpoint, job
+from gensocket.producers.replay import Replay
+from gensocket.producers.shapes import Shapes
+
+MORTAL = ("model._target_=sweep_producers.Mortal", "checkpoint_every=4", "batch_size=6")
+
+
+def train(processes, *overrides, die=""):
+    env = {"PYTHONPATH": str(ROOT / "tests/support"), "DIE": die}
+    return processes.command("-m", "gensocket.train", *overrides, env=env, warm=True)
+
+
+def shapes():
+    """An epoch is 8 steps of 6, which end inside the producer's batches."""
+    return Shapes(size=44, batch_size=8, resolution=8)
+
+
+def saved(folder):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+
+
+def assert_same(folder, other):
+    ours, theirs = saved(folder), saved(other)
+    assert ours["steps"] == theirs["steps"]
+    torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
+
+
+def logged(folder, tag):
+    return [event.step for event in EventAccumulator(folder).Reload().Scalars(tag)]
+
+
+def test_a_killed_run_resumes_to_the_same_bits_and_evaluating_changes_none(processes):
+    keys = [*MORTAL, "schedule=cosine", "max_steps=100", "epochs=3"]
+    scored = ["producer@validation=shapes", "validation.resolution=8", "eval_every=5"]
+    with gensocket.Server(shapes(), seed=3):
+        train(processes, *keys, "hydra.run.dir=whole").succeeds()
+        killed = train(processes, *keys, "hydra.run.dir=out", die="step 7")
+        assert (killed.wait(), saved("out")["steps"]) == (-signal.SIGKILL, 4)
+        killed = train(processes, "resume=out", *scored, die="save 12")
+        assert (killed.wait(), saved("out")["steps"]) == (-signal.SIGKILL, 8)  # An epoch's end.
+        assert Path("out/checkpoint.pt.partial").exists()
+        assert "from step 8" in train(processes, *keys, "resume=out/checkpoint.pt").succeeds()
+    assert_same("out", "whole")
+    assert (
+        saved("out")["steps"] == 24 and saved("out")["optimizer"]["param_groups"][0]["lr"] < 0.003
+    )
+    results = [json.loads(Path(name, "result.json").read_text()) for name in ("out", "whole")]
+    assert results[0]["train"]["loss"] == results[1]["train"]["loss"]
+    lines = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    scores = [line["steps"] for line in lines if "held_out" in line]
+    assert scores == logged("out", "held_out/accuracy") == [5, 10, 15, 20, 24]
+    assert [line["steps"] for line in lines if "loss" in line] == logged("out", "train/loss")
+
+
+def test_a_sweep_resumes_each_job_where_it_was(processes):
+    keys = ["-m", "hydra/launcher=basic", *MORTAL, "max_steps=10", "checkpoint_every=4,8"]
+    keys.remove("checkpoint_every=4")
+    with gensocket.Server(shapes(), seed=3):
+        assert train(processes, *keys, "hydra.sweep.dir=out", die="step 6").wait() == 1
+        assert [path.parent.name for path in Path("out").glob("*/checkpoint.pt")] == ["0"]
+        refused = train(processes, "resume=out")
+        assert refused.wait() == 1
+        advice = re.search("arguments: (.*)", refused.output)[1].split()
+        assert "#0 Training on" in (output := train(processes, *advice).succeeds())
+    assert re.findall(r"(#\d) .* from step (\d+)", output) == [("#0", "4")]
+    assert saved("out/0")["steps"] == 10
+    assert_same("out/0", "out/1")
+
+
+def run(*overrides, folder="out"):
+    Path(folder).mkdir(exist_ok=True)
+    return job.train(config(*overrides), Path(folder), None, checkpoint.keys_of(overrides))
+
+
+def test_a_finished_run_stays_as_it_is_or_goes_further():
+    with gensocket.Server(shapes(), seed=3):
+        run(*MORTAL, "max_steps=9", folder="whole")
+        first = run(*MORTAL, "max_steps=3")
+        assert run("resume=out")["train"] == first["train"]
+        run("resume=out", "max_steps=9", "device=cpu")
+    assert_same("out", "whole")
+
+
+def test_a_stream_that_cannot_repeat_is_resumed_all_the_same():
+    for keys in (["max_steps=3"], ["resume=out", "max_steps=6"]):
+        noisy = Replay(source=Shapes(resolution=8), reuse="auto", transform=torch.rand_like)
+        with gensocket.Server(noisy):
+            run(*keys)
+    assert saved("out")["steps"] == 6
+
+
+def test_a_resume_that_would_be_another_run_names_the_cause():
+    def refused(words, *overrides):
+        with pytest.raises(gensocket.GensocketError, match=words):
+            run("resume=out", *overrides)
+
+    with gensocket.Server(shapes(), seed=3):
+        run("max_steps=2", "seed=1", "schedule=cosine")
+        before = Path("out/checkpoint.pt").read_bytes()
+        refused("optimizer.lr was 0.003, and is now 0.1", "optimizer.lr=0.1")
+        refused("seed was 1, and is now 0", "seed=0")
+        refused("max_steps was 2", "max_steps=4")  # Its schedule has run out.
+        with checkpoint.lock(Path("out")):
+            refused("Another job is running")
+        assert Path("out/checkpoint.pt").read_bytes() == before
+        run("max_steps=2")
+    with gensocket.Server(shapes(), seed=4):
+        refused("another source, size, order or seed", "max_steps=4")
+    torch.save({"model": {}, "steps": 2}, "out/checkpoint.pt")
+    refused("has no place in a stream")
+    torch.save({"loader": Path("code")}, "out/checkpoint.pt")
+    refused("more than plain data")
+    Path("out/checkpoint.pt").write_bytes(before[:999])
+    refused("damaged")
+
+
+def test_a_terminal_gets_a_bar_on_each_jobs_own_line(monkeypatch):
+    ours, theirs = pty.openpty()
+    with open(theirs, "w") as terminal, gensocket.Server(shapes()), monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        job.train(config("epochs=2"), Path.cwd(), 1)
+        shown = os.read(ours, 4096).decode()
+    os.close(ours)
+    assert re.search(r"\n\r#1: +8%\|.*\| 1/12 .*loss .*\x1b\[A", shown), shown
