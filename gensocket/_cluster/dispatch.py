@@ -41,7 +41,6 @@ class Dispatcher:
         self._timeout = settings.timeout
         self._started = False
         self._moved = asyncio.Event()
-        self._info: tuple[int, Any] = (0, None)
 
     async def serve(self, machine: Machine) -> None:
         """Answer a machine's server for as long as it answers."""
@@ -158,7 +157,8 @@ class Dispatcher:
             if (failure := made.failure) is not None:
                 break
             try:
-                news = self._news(machine)
+                news = None if machine.info is self._pool.info else self._pool.info
+                machine.info = self._pool.info
                 await unless(made.lost, machine.call("give", ticket, made.flat, news))
                 return
             except ray.exceptions.RayActorError:
@@ -171,12 +171,3 @@ class Dispatcher:
                     failure = f"A batch was lost {tries} times on its way from a replica: {error}"
         self.failures.add(failure)
         await machine.call("give", ticket, failure, None)
-
-    def _news(self, machine: Machine) -> tuple[int, Any] | None:
-        """The producer's `info`, unless the machine has it."""
-        if self._info[1] is not self._pool.info:
-            self._info = self._info[0] + 1, self._pool.info
-        if machine.info is self._info:
-            return None
-        machine.info = self._info
-        return self._info

@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gensocket._cluster.relay import MachineServer, Relay, Report
+from gensocket._cluster.replica import Info
 
 _Actor = ray.remote(Relay)
 
@@ -33,8 +34,8 @@ class Machine:
     """When its server last reported. Infinite while it has none."""
     held_up: bool = False
     """It is waiting for a slower machine."""
-    info: tuple[int, Any] | None = None
-    """The version of the producer's `info` that it has, and that `info`."""
+    info: Info | None = None
+    """The last that it was sent."""
 
     def start_relay(self) -> None:
         self.relay = _Actor.options(

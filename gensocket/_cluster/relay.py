@@ -9,8 +9,8 @@ from typing import Any
 
 from gensocket._base.errors import GensocketError
 from gensocket._cluster.remote_source import Kind, RemoteSource, Want
-from gensocket._cluster.replica import Outline
-from gensocket._memory.flat import Flat, flatten
+from gensocket._cluster.replica import Info, Outline
+from gensocket._memory.flat import flatten
 from gensocket._schedule.group import Group
 from gensocket._schedule.jobs import Job
 from gensocket._schedule.position import START, BatchId
@@ -65,10 +65,10 @@ class MachineServer:
         self._stored: dict[int, Weights] = {}
         self._scheduler = self._stream.scheduler
         self._last_read: dict[Job, float] = {}
-        self._info_version = -1
+        self.give = self._source.give
         self._scheduler.kept_open = True
 
-    def open(self, outline: Outline, ahead: int, info: dict[str, Any], at: BatchId | None) -> None:
+    def open(self, outline: Outline, ahead: int, info: Info, at: BatchId | None) -> None:
         """Start asking for batches: from `at`, if the stream has left its start behind."""
         if at is not None:
             # A server reads no further ahead than its last epoch, and `info` needs a batch.
@@ -78,13 +78,7 @@ class MachineServer:
         self._stream.learner = learner = outline.learner
         if learner is not None and learner.max_staleness is not None:
             ahead = min(ahead, max(1, learner.max_staleness))
-        self._source.latest_info = info
-        self._source.open(outline, ahead)
-
-    def give(self, ticket: int, answer: Flat | str, info: tuple[int, Any] | None) -> None:
-        if info is not None and info[0] > self._info_version:
-            self._info_version, self._source.latest_info = info
-        self._source.give(ticket, answer)
+        self._source.open(outline, ahead, info)
 
     def exchange(self, orders: Orders) -> Report:
         """Obey, wait up to a pulse for the server to want a batch, and report."""

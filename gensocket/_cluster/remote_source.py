@@ -1,14 +1,16 @@
 """The producer of a machine's server: it makes nothing, and asks the dispatcher."""
 
+import contextlib
 import itertools
-import threading
+import queue
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from typing import Any, Literal
 
 import torch
 
 from gensocket._base.errors import UsageError
-from gensocket._cluster.replica import Outline
+from gensocket._cluster.replica import Info, Outline
 from gensocket._memory.flat import Flat, unflatten
 from gensocket._source.iterators import opened, read_ahead
 from gensocket.producer import Producer
@@ -24,74 +26,56 @@ class RemoteSource(Producer):
 
     def __init__(self) -> None:
         self.kind: Callable[[], Kind] = lambda: "in step"
-        self._changed = threading.Condition()
-        self._outline: Outline | None = None
-        self._ahead = 0
-        self.latest_info: dict[str, Any] = {}
+        self.latest_info: Info = 0, {}
+        self._outline: Future[Outline] = Future()
+        self._failure: Future[str] = Future()
         self._tickets = itertools.count()
-        self._unsent: list[Want] = []
-        self._answers: dict[int, Flat | str | None] = {}
-        self._failure: str | None = None
+        self._unsent: queue.SimpleQueue[Want] = queue.SimpleQueue()
+        self._awaited: dict[int, Future[Flat | str]] = {}
 
-    def open(self, outline: Outline, ahead: int) -> None:
+    def open(self, outline: Outline, ahead: int, info: Info) -> None:
         """Let `setup` return. Up to `ahead` batches are then on their way at a time."""
-        with self._changed:
-            self._outline, self._ahead = outline, ahead
-            self._changed.notify_all()
+        self._ahead, self.latest_info = ahead, info
+        self._outline.set_result(outline)
 
     def wants(self, timeout: float) -> list[Want]:
         """What has been asked for since the last call. Waits a while if nothing has."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._unsent, timeout)
-            wants, self._unsent = self._unsent, []
-        return wants
+        wants: list[Want] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                wants.append(self._unsent.get(not wants, timeout))
+        return [want for want in wants if want[0] in self._awaited]
 
-    def give(self, ticket: int, answer: Flat | str) -> None:
+    def give(self, ticket: int, answer: Flat | str, info: Info | None) -> None:
         """A batch, or why it could not be made."""
-        with self._changed:
-            if ticket in self._answers:
-                self._answers[ticket] = answer
-                self._changed.notify_all()
+        if info is not None and info[0] > self.latest_info[0]:
+            self.latest_info = info
+        if (awaited := self._awaited.pop(ticket, None)) is not None:
+            awaited.set_result(answer)
 
     def fail(self, text: str) -> None:
         """Nothing more will come."""
-        with self._changed:
-            self._failure = text
-            self._changed.notify_all()
+        with contextlib.suppress(InvalidStateError):
+            self._failure.set_result(text)
 
     def setup(self, device: torch.device, seed: int) -> None:
-        vars(self).update(vars(self._wait_for(lambda: self._outline)))
+        vars(self).update(vars(self._result(self._outline)))
 
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
-        def forget(ticket: int) -> None:
-            with self._changed:
-                del self._answers[ticket]
-                self._unsent = [want for want in self._unsent if want[0] != ticket]
+        def ask(indices: list[int]) -> tuple[int, Future[Flat | str]]:
+            answer = self._awaited.setdefault(ticket := next(self._tickets), Future())
+            self._unsent.put((ticket, epoch, indices, self.kind()))
+            return ticket, answer
 
-        def ask(indices: list[int]) -> int:
-            with self._changed:
-                self._answers[ticket := next(self._tickets)] = None
-                self._unsent.append((ticket, epoch, indices, self.kind()))
-                self._changed.notify_all()
-            return ticket
-
-        with opened(read_ahead(ask, requests, self._ahead, forget)) as tickets:
-            yield from map(self._take, tickets)
+        asked = read_ahead(ask, requests, self._ahead, lambda one: self._awaited.pop(one[0], None))
+        with opened(asked):
+            yield from (unflatten(self._result(answer)) for _, answer in asked)
 
     def info(self) -> dict[str, Any]:
-        return self.latest_info
+        return self.latest_info[1]
 
-    def _take(self, ticket: int) -> Any:
-        self._wait_for(lambda: self._answers[ticket])
-        with self._changed:
-            answer = self._answers.pop(ticket)
-        if not isinstance(answer, tuple):
-            raise UsageError(answer)  # Passed on as it is: it has the replica's traceback.
-        return unflatten(answer)
-
-    def _wait_for(self, look: Callable[[], Any]) -> Any:
-        with self._changed:
-            self._changed.wait_for(lambda: look() or self._failure)
-            if not (found := look()):
-                raise UsageError(self._failure)
-        return found
+    def _result(self, future: Future[Any]) -> Any:
+        wait([future, self._failure], return_when=FIRST_COMPLETED)
+        if isinstance(result := (future if future.done() else self._failure).result(), str):
+            raise UsageError(result)  # Passed on as it is: it has the replica's traceback.
+        return result

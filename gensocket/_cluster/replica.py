@@ -4,10 +4,9 @@ import contextlib
 import os
 import pickle
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +21,9 @@ from gensocket._source.chain import configure, may_cut
 from gensocket._source.iterators import opened
 from gensocket._source.learner import OUT_OF_TURN, LearnerSpec, Weights, follow
 from gensocket.producer import Producer
+
+Info = tuple[int, dict[str, Any]]
+"""The `info` of all the replicas together, after a count of its changes."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,11 @@ class Replica:
 
     def __init__(self) -> None:
         self._jobs: deque[_Job] = deque()
-        self._changed = threading.Condition()
+        self._thread = ThreadPoolExecutor(1)
+        self._to_close = contextlib.ExitStack()
         self._closing = False
+        self._failure: str | None = None
         self._info: dict[str, Any] | None = None
-        self._thread: threading.Thread | None = None
         self._timing = Timing()
         self._weights: dict[int, Weights] = {}
         """Only those of the latest job, since the pool takes the turns."""
@@ -94,11 +97,9 @@ class Replica:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def setup(self, recipe: Recipe, on_gpu: bool) -> Receipt:
-        ready: Future[Receipt] = Future()
         device = torch.device("cuda" if on_gpu else "cpu")
-        self._thread = threading.Thread(target=self._run, args=(recipe, device, ready), daemon=True)
-        self._thread.start()
-        return ready.result()
+        ready = self._thread.submit(self._set_up, recipe, device)
+        return Receipt(explain(error)) if (error := ready.exception()) else ready.result()
 
     def make(
         self, indices: list[int], epoch: int, publisher: int, version: int, tensors: Flat | None
@@ -106,49 +107,35 @@ class Replica:
         job = _Job(
             indices, epoch, Weights(publisher, version, unflatten(tensors) if tensors else {})
         )
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
+        self._jobs.append(job)
+        self._thread.submit(self._take_turn)
         return job.answer.result()
 
     def time(self) -> dict[str, Any] | None:
         return self._timing.shares()
 
     def close(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
-        if self._thread is not None:
-            self._thread.join()
+        self._closing = True
+        self._thread.submit(self._to_close.close).result()
 
-    def _run(self, recipe: Recipe, device: torch.device, ready: Future[Receipt]) -> None:
-        with contextlib.ExitStack() as stack:
-            try:
-                producer = stack.enter_context(contextlib.closing(_load(recipe)))
-                configure(producer, recipe.config)
-                producer.setup(device, recipe.seed)
-                check_indexed(producer)
-                stack.callback(self._timing.close)
-                self._timing.follow(producer)
-                outline = Outline(
-                    producer.batch_size,
-                    producer.size,
-                    producer.shuffle,
-                    producer.drop_last,
-                    may_cut(producer),
-                    _from_afar(follow(producer, self._weights)),
-                )
-                ready.set_result(Receipt(info=self._new_info(producer), outline=outline))
-            except BaseException as error:
-                ready.set_result(Receipt(explain(error)))
-                return
-            while self._wait():
-                self._make_queued(producer)
+    def _set_up(self, recipe: Recipe, device: torch.device) -> Receipt:
+        self._producer = producer = self._to_close.enter_context(contextlib.closing(_load(recipe)))
+        configure(producer, recipe.config)
+        producer.setup(device, recipe.seed)
+        check_indexed(producer)
+        self._to_close.callback(self._timing.close)
+        self._timing.follow(producer)
+        order = producer.batch_size, producer.size, producer.shuffle, producer.drop_last
+        outline = Outline(*order, may_cut(producer), _from_afar(follow(producer, self._weights)))
+        return Receipt(info=self._new_info(producer), outline=outline)
 
-    def _wait(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closing)
-        return not self._closing
+    def _take_turn(self) -> None:
+        """Answer at least one job, if any is left. An error belongs to the one that is due."""
+        if self._jobs and not (self._failure or self._closing):
+            self._make_queued(self._producer)
+        if self._jobs and self._failure:
+            self._jobs.popleft().answer.set_result((None, Receipt(self._failure)))
+            self._failure = None
 
     def _make_queued(self, producer: Producer) -> None:
         """One `make_many` for as long as jobs keep coming, so that the producer can read ahead.
@@ -170,19 +157,15 @@ class Replica:
             with opened(producer.make_many(requests(), epoch), producer) as batches:
                 for batch in batches:
                     if not taken:
-                        raise UsageError(
-                            "The producer's make_many gave more batches than requests."
-                        )
+                        raise UsageError("The producer gave more batches than it had requests.")
                     answer = flatten(batch), Receipt(info=self._new_info(producer))
                     taken.popleft().answer.set_result(answer)
                     answered += 1
             if taken or not (answered or self._closing):
                 raise UsageError("The producer's make_many gave fewer batches than requests.")
         except BaseException as error:
-            # The error belongs to the batch that was due. Later ones get another try.
-            self._jobs.extendleft(reversed(taken))
-            if self._wait():
-                self._jobs.popleft().answer.set_result((None, Receipt(explain(error))))
+            self._jobs.extendleft(reversed(taken))  # Those after the first get another try.
+            self._failure = explain(error)
 
     def _new_info(self, producer: Producer) -> dict[str, Any] | None:
         info = fields.plain(producer.info())

@@ -13,7 +13,7 @@ import ray
 from gensocket._base.waits import Wait
 from gensocket._cluster.machine import MAX_TRIES, Lost, unless
 from gensocket._cluster.ray_setup import Shares
-from gensocket._cluster.replica import Outline, Receipt, Recipe, Replica
+from gensocket._cluster.replica import Info, Outline, Receipt, Recipe, Replica
 from gensocket._cluster.totals import summed
 from gensocket._source.learner import Weights, in_turn
 
@@ -65,7 +65,7 @@ class ReplicaPool:
     def __init__(self, recipe: Recipe, shares: Shares, prefetch: int) -> None:
         self.seats = [Seat(number) for number in range(shares.count)]
         self.outline: Outline | None = None
-        self.info: dict[str, Any] = {}
+        self.info: Info = 0, {}
         self.failure: str | None = None
         self.silent: set[str] = set()
         """The machines whose replicas get no work for now."""
@@ -213,7 +213,7 @@ class ReplicaPool:
             return
         seat.info = receipt.info
         others = [other.info for other in self.seats if other is not seat]
-        self.info = summed(seat.info, [self._dead, *others])
+        self.info = self.info[0] + 1, summed(seat.info, [self._dead, *others])
 
 
 _Actor = ray.remote(Replica)
