@@ -133,7 +133,7 @@ def _seeded(sampler: Any, seed: int) -> Any:
 def _copied(loader: DataLoader) -> Any:
     """With samplers and generators of its own, and the same data."""
     data = loader.dataset, getattr(loader.sampler, "data_source", None)
-    drawing = {name: vars(loader)[name] for name in ("generator", "sampler", "batch_sampler")}
+    drawing = {name: getattr(loader, name) for name in ("generator", "sampler", "batch_sampler")}
     return _with(loader, **copy.deepcopy(drawing, {id(one): one for one in data}))
 
 

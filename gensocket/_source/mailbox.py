@@ -9,31 +9,66 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import numpy as np
 import torch
 
 from gensocket._base.forks import close_in_children
+from gensocket._base.linux import memory_file
 from gensocket._batch.layout import is_dense
 from gensocket._memory.recycle import LARGE
 
-Spans = list[tuple[int, int]]
-"""Where the large arrays lie, and last the pickle of the rest."""
+
+class Outbox:
+    """A worker's end, which holds one value. It is a memfd, so /dev/shm does not limit it."""
+
+    def __init__(self) -> None:
+        self._fd = memory_file("gensocket-worker")
+        self._memory = np.empty(0, np.uint8)
+        self._end = self._size_told = 0
+        self._reserved: dict[int, tuple[int, np.ndarray]] = {}
+        """By address: its offset, and a view, so that nothing else can come to lie there."""
+
+    def reserve(self, size: int) -> np.ndarray:
+        """Bytes that the next `put` need not copy, and that the one after may overwrite."""
+        start = -(-self._end // 64) * 64
+        self._end = start + size
+        if self._end > len(self._memory):
+            os.ftruncate(self._fd, self._end + self._end // 4)
+            self._memory = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
+        memory = self._memory[start : self._end]
+        self._reserved[memory.ctypes.data] = start, memory
+        return memory
+
+    def put(self, value: Any) -> None:
+        self._spans: list[tuple[int, int]] = []
+        """Where the large arrays lie, and last the pickle of the rest."""
+        self._store(dumps(value, lambda array: len(raw := array.raw()) < LARGE or self._store(raw)))
+
+    def announce(self, pipe: Connection) -> None:
+        has_grown = len(self._memory) > self._size_told
+        self._end, self._reserved, self._size_told = 0, {}, len(self._memory)
+        pipe.send((self._spans, has_grown))
+        if has_grown:
+            send_handle(pipe, self._fd, os.getppid())
+
+    def _store(self, buffer: Any) -> bool:
+        data = np.frombuffer(buffer, np.uint8)
+        if (address := data.ctypes.data) not in self._reserved:
+            (memory := self.reserve(len(data)))[:] = data
+            address = memory.ctypes.data
+        start = self._reserved[address][0]
+        self._spans.append((start, start + len(data)))
+        return False
 
 
-class Mailbox:
-    """Holds one value. It is a memfd, so the size of /dev/shm does not matter.
+class Inbox:
+    """The parent's end. Only its own child writes to it, which is why pickle is safe here."""
 
-    Only a process and its own child share one, which is why pickle is safe here.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self.file = io.FileIO(fd, "r+")
-        self._mapping: Any = b""
-        self._end = 0
-        self._reserved: dict[int, int] = {}
-        """By address, the offsets of what has been made in place for the next `put`."""
+    def __init__(self) -> None:
         self._views: Callable[[], object] = lambda: None
         close_in_children(self)
 
@@ -42,47 +77,21 @@ class Mailbox:
         """Whether some view of the last value is still alive."""
         return self._views() is not None
 
-    def reserve(self, size: int) -> np.ndarray:
-        """Bytes that the next `put` need not copy, and that the one after may overwrite."""
-        start = -(-self._end // 64) * 64
-        self._end = start + size
-        memory = self._bytes(self._end)[start : self._end]
-        self._reserved[memory.ctypes.data] = start
-        return memory
+    def receive(self, pipe: Connection) -> None:
+        self._spans, has_grown = pipe.recv()
+        if has_grown:
+            with open(recv_handle(pipe), "r+b", buffering=0) as file:
+                self._mapping: Any = mmap.mmap(file.fileno(), 0)
 
-    def put(self, value: Any) -> Spans:
-        spans: Spans = []
-
-        def store(buffer: Any) -> None:
-            data = np.frombuffer(buffer, np.uint8)
-            if (address := data.ctypes.data) not in self._reserved:
-                (memory := self.reserve(len(data)))[:] = data
-                address = memory.ctypes.data
-            spans.append((self._reserved[address], self._reserved[address] + len(data)))
-
-        try:
-            store(dumps(value, lambda array: len(raw := array.raw()) < LARGE or store(raw)))
-            return spans
-        finally:
-            self._end, self._reserved = 0, {}
-
-    def get(self, spans: Spans, lend: bool) -> Any:
+    def get(self, lend: bool) -> Any:
         """The value. With `lend`, its large arrays are views of this, and not copies."""
-        memory = self._bytes(spans[-1][1])
+        memory = np.frombuffer(self._mapping, np.uint8)
         self._views = weakref.ref(memory)
-        *arrays, rest = (memory[start:end] for start, end in spans)
+        *arrays, rest = (memory[start:end] for start, end in self._spans)
         return pickle.loads(rest.data, buffers=arrays if lend else map(np.copy, arrays))
 
     def close(self) -> None:
-        self._mapping = b""
-        self.file.close()
-
-    def _bytes(self, least: int) -> np.ndarray:
-        if len(self._mapping) < least:
-            if os.fstat(self.file.fileno()).st_size < least:
-                self.file.truncate(least + least // 4)
-            self._mapping = mmap.mmap(self.file.fileno(), 0)
-        return np.frombuffer(self._mapping, np.uint8)
+        self._mapping = None
 
 
 def dumps(value: Any, keeps_inside: Callable[[Any], Any] | None = None) -> memoryview:

@@ -16,11 +16,10 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import torch
@@ -29,16 +28,15 @@ from torch.utils.data._utils import collate as stock
 from gensocket._base.careful_fork import fork_worker
 from gensocket._base.errors import GensocketError, UsageError
 from gensocket._base.forks import close_in_children
-from gensocket._base.linux import memory_file
 from gensocket._memory.recycle import LARGE
 from gensocket._source import draws
 from gensocket._source.iterators import read_ahead
-from gensocket._source.mailbox import Mailbox, dumps, is_plain
+from gensocket._source.mailbox import Inbox, Outbox, dumps, is_plain
 from gensocket._source.tied_loaders import PROCESSES
 
 _POLL = 0.25  # Seconds between looks at whether a worker still lives.
 _LENT = 2  # Of a worker's results, those that may lie in its mailboxes. Further ones are copied.
-_outbox: Mailbox | None = None
+_outbox: Outbox | None = None
 """In a worker, where the result of the current call goes."""
 
 
@@ -85,7 +83,9 @@ class Workers:
 
     def close(self, patience: float = 0) -> None:
         """A worker that is in a call has `patience` seconds to finish it."""
-        workers, self._workers, end = self._workers, [], time.monotonic() + patience
+        # In a fork their pipes are closed already, and they are not its own to end.
+        workers = [worker for worker in self._workers if not worker.pipe.closed]
+        self._workers, end = [], time.monotonic() + patience
         with contextlib.ExitStack() as stack:
             for worker in workers:
                 stack.callback(worker.kill)
@@ -99,7 +99,7 @@ class _Worker:
         self._ahead, self._timeout = ahead, timeout
         self._waiting: deque[tuple[int, list[Any]]] = deque()
         """For each call under way, its mailbox and the list that will get its outcome."""
-        self._boxes: list[Mailbox] = []
+        self._boxes: dict[int, Inbox] = defaultdict(Inbox)
         self.pipe, theirs = multiprocessing.Pipe()
         close_in_children(self.pipe)
         with theirs:
@@ -115,13 +115,10 @@ class _Worker:
         if len(self._waiting) == self._ahead:
             self._collect()
         taken = {number for number, _ in self._waiting}
-        taken |= {number for number, box in enumerate(self._boxes) if box.is_lent}
+        taken |= {number for number, box in self._boxes.items() if box.is_lent}
         number = next(number for number in itertools.count() if number not in taken)
         try:
             self.pipe.send_bytes(dumps((number, method, arguments)))
-            if number == len(self._boxes):
-                self._boxes.append(box := Mailbox(memory_file("gensocket-worker")))
-                send_handle(self.pipe, box.file.fileno(), self.process.pid)
         except ConnectionError:
             raise self._died() from None
         outcome: list[Any] = []
@@ -140,19 +137,17 @@ class _Worker:
         self.process.kill()
         self.process.join()
         self.process.close()
-        for box in self._boxes:
-            box.close()
+        self._boxes.clear()
 
     def _collect(self) -> None:
-        spans = self._receive()
-        number, outcome = self._waiting.popleft()
-        lend = sum(box.is_lent for box in self._boxes) < _LENT
+        self._receive(box := self._boxes[self._waiting[0][0]])
+        outcome = self._waiting.popleft()[1]
         try:
-            outcome.extend(self._boxes[number].get(spans, lend))
+            outcome.extend(box.get(lend=sum(one.is_lent for one in self._boxes.values()) < _LENT))
         except Exception as error:  # It belongs to that call, which may not be the one awaited.
             outcome.extend((error, traceback.format_exc()))
 
-    def _receive(self) -> Any:
+    def _receive(self, box: Inbox) -> None:
         began = time.monotonic()
         # Another fork of this process may hold the worker's end of the pipe open.
         while not self.pipe.poll(_POLL):
@@ -161,7 +156,7 @@ class _Worker:
             if 0 < self._timeout < time.monotonic() - began:
                 raise GensocketError(f"A dataset worker timed out after {self._timeout} seconds.")
         try:
-            return self.pipe.recv()
+            box.receive(self.pipe)
         except (EOFError, ConnectionError):
             raise self._died() from None
 
@@ -185,25 +180,23 @@ def _work(target: object, pipe: Connection) -> None:
     _reopen_files()
     if stock.default_collate_fn_map[torch.Tensor] is stock.collate_tensor_fn:
         stock.default_collate_fn_map[torch.Tensor] = _stack
-    boxes: list[Mailbox] = []
+    boxes: dict[int, Outbox] = defaultdict(Outbox)
     with contextlib.suppress(EOFError, ConnectionError):  # The parent has closed the pipe.
         while True:
             number, method, arguments = pickle.loads(pipe.recv_bytes())
-            if number == len(boxes):
-                boxes.append(Mailbox(recv_handle(pipe)))
             _outbox = boxes[number]
             try:
-                spans = _send(_outbox, getattr(target, method)(*arguments))
+                _send(_outbox, getattr(target, method)(*arguments))
             except Exception as error:
-                spans = _outbox.put((_portable(error), f"\n{traceback.format_exc()}"))
+                _outbox.put((_portable(error), f"\n{traceback.format_exc()}"))
             with contextlib.suppress(Exception):  # A worker may end by SIGKILL, with no flush.
                 sys.stdout.flush()
-            pipe.send(spans)
+            _outbox.announce(pipe)
 
 
-def _send(box: Mailbox, result: Any) -> Any:
+def _send(box: Outbox, result: Any) -> None:
     try:
-        return box.put((result, None))
+        box.put((result, None))
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         raise UsageError(
             f"A worker cannot send its batch ({error}). Have the dataset and collate_fn return "
@@ -238,7 +231,7 @@ def collate(samples: list[Any]) -> Any:
     return stock.collate(samples, collate_fn_map=functions)
 
 
-def _stack(rows: list[Any], box: Mailbox | None = None, **options: Any) -> Any:
+def _stack(rows: list[Any], box: Outbox | None = None, **options: Any) -> Any:
     """As a DataLoader's worker stacks tensors, but not in /dev/shm."""
     first = rows[0]
     is_alike = all(getattr(row, "dtype", None) == first.dtype for row in rows)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import gensocket
 from gensocket import Consumer, Server
-from gensocket.kit import fork_worker
+from gensocket.kit import Workers, as_producer, fork_worker
 from gensocket.producers.shuffle import Shuffle
 
 
@@ -126,3 +127,34 @@ def test_a_server_that_is_stopped_as_a_worker_starts_leaves_none(processes, numb
     workers = server.receive(), server.receive()
     eventually(lambda: not any(map(is_running, workers)), deadline=30)
     assert number == signal.SIGKILL or is_running(server.pid)
+
+
+def close_in_a_fork():
+    with contextlib.closing(Workers(os, 1)) as workers:
+        pid = workers.call("getpid")
+        if not (child := os.fork()):
+            try:
+                workers.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        return workers.call("getpid") == pid
+
+
+def test_a_fork_that_cleans_up_leaves_its_parents_workers_alone(processes):
+    assert processes.call(close_in_a_fork).receive()
+
+
+def test_a_loaders_worker_finishes_its_sample_when_a_pass_is_left(tmp_path):
+    class Caching(Pids):
+        def __getitem__(self, index):
+            with open(tmp_path / str(index), "w") as file:
+                file.write(str(sum(range(index * 10**6))))
+            return index
+
+    with contextlib.closing(as_producer(DataLoader(Caching(), num_workers=1))) as producer:
+        producer.setup(torch.device("cpu"), 0)
+        with contextlib.closing(producer.make_many([[0], [9]], 0)) as batches:
+            next(batches)
+            eventually((tmp_path / "9").exists)
+    assert int((tmp_path / "9").read_text()) == math.comb(9 * 10**6, 2)
