@@ -17,7 +17,7 @@ from gensocket.producers._diffusion.classes import Weights, check_names, check_w
 from gensocket.producers._diffusion.guidance import distilled_defaults, guidance_options
 from gensocket.producers._diffusion.hardness import Steerable
 from gensocket.producers._diffusion.lora import check_lora, find_lora, merge_lora
-from gensocket.producers._diffusion.noise import Float32Noise, noise_depends_on
+from gensocket.producers._diffusion.noise import Float32Noise
 from gensocket.producers._diffusion.parts import denoiser_of
 from gensocket.producers._diffusion.prompt_order import PromptOrder
 from gensocket.producers._diffusion.prompts import (
@@ -125,8 +125,8 @@ class TextToImage(Steerable):
             self._steps = self._steps or distilled.steps
             guidance = distilled.guidance if guidance is None else guidance
         options = guidance_options(pipeline, guidance, self._negative, self._steps)
-        scheduler = families.scheduler_for(pipeline, self._scheduler, distilled is not None)
-        steps = self._prepare(pipeline, scheduler)
+        keeps_its_own = distilled and self._scheduler == "auto"
+        steps = self._prepare(pipeline, "checkpoint" if keeps_its_own else self._scheduler)
         self._options = options | families.call_options(pipeline, steps, self._side, self._latents)
         if lora is not None:
             merge_lora(pipeline, lora, self._lora_scale)
@@ -136,9 +136,7 @@ class TextToImage(Steerable):
             denoiser_of(pipeline).compile()
         parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         dtypes = {weight.dtype for part in parts for weight in part.parameters()}
-        if self._serves_noise or any(
-            map(noise_depends_on, dtypes & {torch.float16, torch.bfloat16})
-        ):
+        if self._serves_noise or dtypes & {torch.float16, torch.bfloat16}:
             self._draws = Float32Noise()
             if denoiser_of(pipeline) is not None and not self._compile:
                 self._draws.skip(denoiser_of(pipeline))

@@ -6,14 +6,12 @@ import inspect
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from gensocket.kit import UsageError
-from gensocket.producers._diffusion.parts import decoder_of
 
 # A pipeline is refused if this matches its name or one of its arguments.
 _REFUSED = {
@@ -39,11 +37,6 @@ _BATCHED = re.compile(
     r"|Bria|Krea2|Ideogram4|StableUnCLIP|StableCascadeCombined)Pipeline"
 )
 _VARIED = re.compile(r"(StableDiffusion(3|XL)?|LatentConsistencyModel|Flux|(Qwen|Z)Image)Pipeline")
-# Their loops leave out steps that the other schedulers need.
-_SCHEDULERS = {
-    "Kandinsky3Pipeline": ("ddim", "ddpm"),
-    "LDMTextToImagePipeline": ("auto", "unipc", "dpmpp", "ddim", "ddpm"),
-}
 # A language model would rewrite the prompt at random, and the batch would hold the wrong one.
 _REWRITERS = ("use_pe", "enable_prompt_rewrite")
 
@@ -98,28 +91,6 @@ def from_images(pipeline: Any, options: dict[str, Any]) -> tuple[Any, dict[str, 
     varying = AutoPipelineForImage2Image.from_pipe(pipeline)
     varying.set_progress_bar_config(disable=True)
     return varying, {"guidance_scale": arguments_of(pipeline)["guidance_scale"].default} | options
-
-
-def scheduler_for(pipeline: Any, name: str | Path, distilled: bool) -> str | Path:
-    """`name`, where `auto` gives way to the checkpoint's scheduler if no other would be right."""
-    own = pipeline.scheduler
-    # Flow models and CogView keep a DDPM's betas in their configs, but use other noise levels.
-    other_levels = own.config.get("use_flow_sigmas") or "snr_shift_scale" in own.config
-    # The loops of IF and Kandinsky read their own scheduler's variance, or hold another copy of it.
-    fixed = other_levels or decoder_of(pipeline) is None
-    usable = _SCHEDULERS.get(type(pipeline).__name__, () if fixed else (name,))
-    if name == "auto" and (distilled or name not in usable):
-        name = "checkpoint"
-    if name not in ("checkpoint", *usable):
-        raise UsageError(
-            f"scheduler={name} cannot run this {type(pipeline).__name__}, which was made for "
-            f"{type(own).__name__}. Set scheduler=checkpoint."
-        )
-    if name == "checkpoint" and type(own).__name__ == "DPMSolverSDEScheduler":
-        raise UsageError(
-            f"{type(own).__name__} draws noise that cannot follow the seed. Set scheduler=dpmpp."
-        )
-    return name
 
 
 def call_options(pipeline: Any, steps: int, side: int | None, latents: bool) -> dict[str, Any]:

@@ -48,22 +48,11 @@ def uniforms(seed: int, split: str, indices: Sequence[int], purpose: str) -> np.
     return np.array([(derive_seed(seed, split, i, purpose) >> 10) / 2**53 for i in indices])
 
 
-def noise_depends_on(dtype: torch.dtype) -> bool:
-    """Whether this torch draws other numbers in `dtype` than in float32.
-
-    2.11 does so throughout, and 2.14 where the count is no multiple of 16.
-    """
-    full, other = (
-        torch.randn(40, dtype=one, generator=torch.Generator().manual_seed(0))
-        for one in (torch.float32, dtype)
-    )
-    return not torch.allclose(other.float(), full, atol=0.05)
-
-
 class Float32Noise(TorchFunctionMode):
     """Within this, the thread's `torch.randn` draws in float32 and then rounds.
 
-    Pipelines draw their own noise, in their own shapes and at any step, so it cannot be handed in.
+    Torch draws other numbers in half precision. And pipelines draw their own noise, in their own
+    shapes and at any step, so it cannot be handed in.
     """
 
     def __init__(self) -> None:

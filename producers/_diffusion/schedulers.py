@@ -21,6 +21,11 @@ _NAMED = {
 _NAMES = ("auto", *_NAMED, "checkpoint")
 # Distilled models have a DDPM's noise schedule, but work only with their own sampler.
 _DISTILLED = ("LCMScheduler", "TCDScheduler")
+# Their loops leave out steps that the other schedulers need.
+_ONLY = {
+    "Kandinsky3Pipeline": ("ddim", "ddpm"),
+    "LDMTextToImagePipeline": ("auto", "unipc", "dpmpp", "ddim", "ddpm"),
+}
 
 
 def check_scheduler(name: str | os.PathLike[str]) -> str | Path:
@@ -42,35 +47,40 @@ def check_scheduler(name: str | os.PathLike[str]) -> str | Path:
 
 def check_fittable(scheduler: Any) -> None:
     """Raise unless a table can solve the model for which `auto` chose this scheduler."""
-    if type(scheduler).__name__ != "FewStepScheduler":
+    if type(scheduler).__name__ != "FewStepScheduler" or not can_guess(scheduler.config):
         raise UsageError(
-            "A fitted solver cannot run a consistency, distilled or score-based model, which "
-            "needs its own scheduler. Serve it with scheduler=auto."
-        )
-    if not can_guess(scheduler.config):
-        raise UsageError(
-            "A fitted solver cannot run a model with dynamic thresholding. "
-            "Serve it with scheduler=auto."
+            "A fitted solver cannot run a model with dynamic thresholding, or a consistency, "
+            "distilled or score-based one, which needs its own scheduler. Set scheduler=auto."
         )
 
 
 def build_scheduler(name: str, pipeline: Any, steps: int | None) -> tuple[Any, int]:
-    """The scheduler for a pipeline's noise schedule, and `steps` or else its usual number."""
-    own = pipeline.scheduler
-    convertible = "beta_schedule" in own.config and hasattr(own, "alphas_cumprod")
-    if name == "auto" and (not convertible or type(own).__name__ in _DISTILLED):
-        name = "checkpoint"
-    if name == "checkpoint":
-        default = inspect.signature(pipeline.__call__).parameters.get("num_inference_steps")
-        scheduler, usual = own, getattr(default, "default", None) or 50
-    elif convertible:
+    """The scheduler for a pipeline's noise schedule, and `steps` or else its usual number.
+
+    `auto` gives way to the checkpoint's own if no other would be right.
+    """
+    own, taken = pipeline.scheduler, inspect.signature(pipeline.__call__).parameters
+    family, kind = type(pipeline).__name__, type(own).__name__
+    has_betas = "beta_schedule" in own.config and hasattr(own, "alphas_cumprod")
+    # Flow models and CogView keep a DDPM's betas in their configs, but use other noise levels.
+    other_levels = own.config.get("use_flow_sigmas") or "snr_shift_scale" in own.config
+    # The loops of IF and Kandinsky read their own scheduler's variance, or hold another copy of it.
+    is_tied = "prompt" in taken and decoder_of(pipeline) is None
+    usable = _ONLY.get(family, () if other_levels or is_tied else _NAMES) if has_betas else ()
+    if name == "checkpoint" or (name == "auto" and (name not in usable or kind in _DISTILLED)):
+        if kind == "DPMSolverSDEScheduler":
+            raise UsageError(
+                f"{kind} draws noise that cannot follow the seed. Set scheduler=dpmpp."
+            )
+        scheduler, usual = own, getattr(taken.get("num_inference_steps"), "default", None) or 50
+    elif name in usable:
         scheduler, usual = _convert(name, pipeline)
     else:
         raise UsageError(
-            f"scheduler={name} cannot run a model that was made for {type(own).__name__}. "
+            f"scheduler={name} cannot run this {family}, which was made for {kind}. "
             "Set scheduler=checkpoint."
         )
-    most = len(own.alphas_cumprod) if convertible else None
+    most = len(own.alphas_cumprod) if has_betas else None
     if most and steps and steps > most:
         raise UsageError(f"steps is {steps}, but the model has only {most} noise levels.")
     return scheduler, steps or min(usual, most or usual)

@@ -184,16 +184,22 @@ def test_the_stand_ins_for_channels_last_give_the_models_result(kind):
     torch.testing.assert_close(model(states, times).sample, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_flow_matching_unet_follows_its_velocity(tmp_path):
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+        diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+    ],
+)
+def test_a_flow_matching_unet_follows_its_velocity(tmp_path, scheduler):
     unet = tiny.unet()
     torch.nn.init.zeros_(unet.conv_out.weight)
     torch.nn.init.constant_(unet.conv_out.bias, 0.25)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     diffusers.DDPMPipeline(unet, scheduler).save_pretrained(tmp_path)
     producer = ready(Diffusion(model=tmp_path, steps=3))
     noise = producer._sampler.noise(producer._generators([0]))
     expected = ((noise - 0.25) / 2 + 0.5).clamp(0, 1)
-    torch.testing.assert_close(producer.make([0], 0)["image"], expected)
+    torch.testing.assert_close(producer.make([0], 0)["image"], expected, atol=1e-5, rtol=0)
 
 
 def test_the_command_reports_each_table_and_says_how_to_serve_it(processes, model, tmp_path):

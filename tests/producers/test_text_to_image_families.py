@@ -269,7 +269,7 @@ def test_a_scheduler_that_is_handed_no_generator_follows_the_seed_too(tmp_path):
     assert_same(producer.make([0, 1], 0)["image"][1], producer.make([1], 0)["image"][0])
 
 
-def test_half_precision_has_the_noise_of_float32_at_every_step(producer, tmp_path, monkeypatch):
+def test_half_precision_has_the_noise_of_float32_at_every_step(producer, tmp_path):
     drawn = []
 
     class Draws(torch.overrides.TorchFunctionMode):
@@ -278,7 +278,6 @@ def test_half_precision_has_the_noise_of_float32_at_every_step(producer, tmp_pat
                 drawn.append(kwargs["dtype"])
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(text_to_image, "noise_depends_on", lambda dtype: True)
     full = producer("sdxl", latents=True)
     half = loaded("sdxl", tmp_path, latents=True, dtype="float16")
     with Draws():
