@@ -122,9 +122,9 @@ def _from_repository(repository: hub.Repository, variant: str | None, dtypes: An
     try:
         return repository.read("the pipeline", read)
     except UsageError as error:
-        cached = hub.variants_in(hub.files_in(index.parent), _PARTS)
-        if only := not (variant or repository.is_local) and set().union(*cached) - {None}:
-            raise UsageError(f"{error} For the cached weights, set variant={min(only)}.") from error
+        cached = set().union(*hub.variants_in(hub.files_in(index.parent), _PARTS))
+        if not (variant or repository.is_local) and (only := min(filter(None, cached), default="")):
+            raise UsageError(f"{error} For the cached weights, set variant={only}.") from error
         raise
 
 

@@ -37,7 +37,7 @@ class Runner:
 
     def _run(self, inputs: Inputs) -> Fields:
         """For any output that is made from logits, this gives those, or what `_head` is given."""
-        request, head = self._request, self._head and self._head.layer
+        request, head = self._request, self._head.layer if self._head else None
         autocast = self._casts and torch.autocast(request.device.type, request.precision)
         with autocast or contextlib.nullcontext():
             result, layers = self._layers.run(lambda: self._forward(inputs), until=head)

@@ -98,8 +98,8 @@ class SequenceModel(Runner):
         if self._request.output == "hidden" and self._main == "input_ids":
             ones = torch.ones_like(inputs["input_ids"])
             made = {} if has_mask else {"attention_mask": ones if mask is None else mask}
-        lacks_mask = target is not None and "decoder_attention_mask" not in inputs
-        if lacks_mask and self._runs_decoder(inputs):
+        lacks_mask = self._runs_decoder(inputs) and "decoder_attention_mask" not in inputs
+        if lacks_mask and target is not None:
             made["decoder_attention_mask"] = (target != _IGNORED).long()
         is_harmed = self._harmful and mask is not None and not mask[:, self._harmful].all()
         # A classifier that has no id for padding takes no batch at all.
