@@ -27,7 +27,7 @@ def lock(folder: Path) -> IO[str]:
     """A file that keeps other jobs out of the folder until it is closed."""
     file = (folder / ".lock").open("w")
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock's, no fork inherits it.
     except BlockingIOError:
         raise UsageError(f"Another job is running in {folder}. Let it end first.") from None
     return file

@@ -15,7 +15,7 @@ from gensocket._share import hydra_job
 from gensocket._share.api import attach
 from gensocket._share.launch import StreamConfig
 from gensocket._train.distill import Distill
-from gensocket._train.held_out import NoHeldOut, held_out_config, parts, plain
+from gensocket._train.held_out import NoHeldOut, held_out_config, parts, plain, unsplit
 from gensocket._train.images import ImageTask
 from gensocket._train.models import SIZES
 from gensocket._train.sae import Autoencode
@@ -130,17 +130,19 @@ def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], 
         producer = settings.producer or (info["config"] or {}).get("producer")
         config = held_out_config(producer, settings.held_out, on_outputs, settings.validation)
         say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
+        options: Config = {"seed": info["seed"], "slots": 2, "device": "cpu"}
         fields = task.fields if all(task.fields) else None
-        with _attach(
-            config, settings, info["seed"], slots=2, device="cpu", fields=fields
-        ) as loader:
-            for key in ("classes", "vocabulary"):
-                ours, theirs = loader.info.get(key), info.get(key)
-                if ours != (theirs[: len(ours)] if ours and theirs else theirs):
+        with _attach(config, settings, fields=fields, **options) as loader:
+            for what, ours in _meaning(loader.info, task).items():
+                if ours != (theirs := _meaning(info, task)[what])[: len(ours) or None]:
                     raise UsageError(
-                        f"The held-out data has other {key} than the training data, so its labels "
-                        f"mean something else. Give both the same {key}, or set eval_steps=0."
+                        f"The held-out data has other {what} than the training data: {ours!r:.99}, "
+                        f"and not {theirs!r:.99}. Give both the same, or set eval_steps=0."
                     )
+            if twin := unsplit(producer, settings.held_out, on_outputs):
+                with _attach(twin, settings, alone=True, **options) as trained:
+                    if (start := _start(loader))[1] is not None and start == _start(trained):
+                        raise NoHeldOut("it has the training data's size and first samples")
             return list(itertools.islice(loader, settings.eval_steps))
     except ProducerError as error:
         if asked:
@@ -154,22 +156,25 @@ def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], 
     return []
 
 
-def _attach(
-    producer: Any,
-    settings: Settings,
-    seed: int = 0,
-    slots: int = 4,
-    alone: bool = False,
-    **rest: Any,
-) -> Consumer:
+def _meaning(info: Config, task: Task) -> Config:
+    """Of a stream's labels, tokens and images. Held-out data may lack the last of the classes."""
+    channels = info["fields"].get(task.fields[0], {}).get("shape", [])[1:-2]
+    return {key: info.get(key) or [] for key in ("classes", "vocabulary")} | {"channels": channels}
+
+
+def _start(loader: Consumer) -> tuple[int | None, int | None]:
+    """A stream's size and, if it is indexed, its first batch's checksum."""
+    return loader.info["size"], loader._session.describe().first
+
+
+def _attach(producer: Any, settings: Settings, alone: bool = False, **options: Any) -> Consumer:
     """To that config's stream, or else the running one. `alone`, it is not in `min_consumers`."""
-    where = seed or settings.data_seed or 0, settings.data_device
+    seed, slots = options.pop("seed", settings.data_seed or 0), options.pop("slots", 4)
+    own = producer and StreamConfig(producer, seed, settings.data_device, slots, settings.late_join)
     return attach(
-        StreamConfig(producer, *where, slots, settings.late_join)
-        if producer
-        else str(settings.name),
+        own or str(settings.name),
         min_consumers=settings.min_consumers and (1 if alone else settings.min_consumers),
         start_timeout=settings.start_timeout,
         connect_timeout=settings.connect_timeout,
-        **rest,
+        **options,
     )

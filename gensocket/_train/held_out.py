@@ -38,6 +38,16 @@ def held_out_config(
     return config
 
 
+def unsplit(producer: Any, changes: Config, on_outputs: bool) -> Config | None:
+    """The training data as held-out data is served, if a user's code may ignore its `split`."""
+    sources = [one for _, one in _sources(producer) if "split" in one]
+    if all(overlap.is_ours(one) and "dataset" not in one for one in sources):
+        return None
+    return plain(
+        producer, {k: v for k, v in changes.items() if overlap.NEUTRAL.search(k)}, on_outputs
+    )
+
+
 def plain(producer: Config, changes: Config, on_outputs: bool | None, test: bool = False) -> Config:
     """With `changes` to its sources, which are neither augmented nor steered.
 
@@ -56,9 +66,7 @@ def plain(producer: Config, changes: Config, on_outputs: bool | None, test: bool
         return {**producer, "source": source} if is_kept else source
     if isinstance(sources := producer.get("sources"), dict):
         own = changes.get("sources", {})
-        found = {
-            key: plain(one, own.get(key, {}), on_outputs, test) for key, one in sources.items()
-        }
+        found = {k: plain(one, own.get(k, {}), on_outputs, test) for k, one in sources.items()}
         return _merged(producer, changes) | {"sources": own | found}
     augments = "augment" in producer or (overlap.is_ours(producer) and target.endswith("Folder"))
     fair: Config = {"augment": False} if augments else {}
@@ -79,9 +87,8 @@ def parts(config: Any, key: str = "") -> Iterator[tuple[str, Config]]:
     if isinstance(config, dict):
         yield key, config
         yield from parts(config.get("source"), key if key.startswith("+") else f"{key}.source")
-        for name, source in (
-            sources if isinstance(sources := config.get("sources"), dict) else {}
-        ).items():
+        sources = config["sources"] if isinstance(config.get("sources"), dict) else {}
+        for name, source in sources.items():
             if (config.get("weights") or {}).get(name, 1):
                 yield from parts(source, f"{key}.sources.{name}")
 

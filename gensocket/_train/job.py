@@ -1,7 +1,6 @@
 """One training run, from attaching to the files in its folder."""
 
 import contextlib
-import itertools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,8 @@ def train(config: Config, folder: Path, number: int | None, typed: Collection[st
 
     With `resume`, it goes on in that folder, and takes only the `typed` keys of `config`.
     """
+    folder = checkpoint.find(config["resume"], typed, number) if config.get("resume") else folder
     with contextlib.ExitStack() as stack:
-        folder = (
-            checkpoint.find(config["resume"], typed, number) if config.get("resume") else folder
-        )
         stack.enter_context(checkpoint.lock(folder))
         config, saved = checkpoint.load(folder, config, typed)
         settings = Settings(config)
@@ -45,8 +42,7 @@ def train(config: Config, folder: Path, number: int | None, typed: Collection[st
         _write(folder / "info.json", info)
         report = Report(folder, number, trainer, data.total_steps(loader, settings))
         stack.enter_context(report.board)
-        if held_out := data.held_out(settings, info, task, report.say):
-            trainer.evaluate(itertools.islice(held_out, 1))  # Data that does not fit fails now.
+        held_out = data.held_out(settings, info, task, report.say)
 
         def save() -> None:
             state = trainer.state_dict() | {"loader": loader.state_dict(), "config": config}

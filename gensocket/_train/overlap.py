@@ -17,7 +17,7 @@ PROMPTS = ("prompts", "prompt_file")
 _Files = dict[str, os.stat_result]
 
 _PLACE = re.compile(r"(root|dir|directory|folder|path|file)s?$")
-_NEUTRAL = re.compile(
+NEUTRAL = re.compile(
     r"batch|shuffle|drop_last|workers|pin_memory|prefetch|endless|on_error|cache|download|augment"
     r"|transform|collate|resolution|min_area|pixels|dtype|size$|length$"
 )
@@ -56,9 +56,7 @@ def _prompts(chat: Config) -> set[str]:
     given = [chat["prompts"]] if isinstance(chat.get("prompts"), str) else chat.get("prompts") or []
     if (file := chat.get("prompt_file")) is not None:
         path = Path(to_absolute_path(os.path.expanduser(str(file))))
-        rows = read_prompts(
-            path, chat.get("prompt_field"), chat.get("encoding", "utf-8"), chats=True
-        )
+        rows = read_prompts(path, chat.get("prompt_field"), chat.get("encoding", "utf-8"), True)
         given = [prompt for _, prompt, _ in rows]
     chats = (messages_of(prompt, None, "A prompt") for prompt in given)
     asked = (" ".join(one["content"] for one in said if one["role"] == "user") for said in chats)
@@ -79,7 +77,7 @@ def _choices(config: Config, by_place: bool) -> Config:
         folders = config.get("classes") or [""]
         return {"paths": [os.path.join(str(place), str(one)) for one in folders], "split": ""}
     keys = [key for key in choices if not by_place or key == "split" or _PLACE.search(key)]
-    return {key: choices[key] for key in keys if not _NEUTRAL.search(key)}
+    return {key: choices[key] for key in keys if not NEUTRAL.search(key)}
 
 
 def _in_both(ours: _Files, theirs: _Files) -> list[str]:

@@ -31,10 +31,8 @@ class Report:
     def __init__(self, folder: Path, number: int | None, trainer: Trainer, total: Any) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._label, self._row = (
-            "" if number is None else f"#{number} ",
-            (number or 0) % MAX_WORKERS,
-        )
+        self._label = "" if number is None else f"#{number} "
+        self._row = (number or 0) % MAX_WORKERS
         self._trainer, self._total, self._first = trainer, total, trainer.steps + 1
         self._began = self._said = self._drawn = 0.0
         # A killed run may have logged steps that its checkpoint lacks.
@@ -57,9 +55,10 @@ class Report:
             self._said, self._began = now if is_due else self._said, self._began or now
         if has_bar and now - self._drawn > _BAR_INTERVAL:
             self._drawn, width = now, shutil.get_terminal_size().columns - 1
-            about: Any = {"unit": "step", "postfix": self._latest, "initial": self._first}
+            about: Any = {"prefix": self._label.strip(), "unit": "step", "postfix": self._latest}
+            seconds = now - self._began
             bar = tqdm.format_meter(
-                steps, self._total, now - self._began, width, self._label.strip(), **about
+                steps, self._total, seconds, width, initial=self._first, **about
             )
             # In one write, as a sweep's processes share the cursor, and tqdm has no lock for them.
             down, up = "\n" * self._row, "\x1b[A" * self._row
@@ -68,9 +67,8 @@ class Report:
     def trained(self, aloud: bool = True) -> dict[str, Any]:
         self._record("train", now := self._trainer.progress(), now)
         if aloud:
-            self.say(
-                f"step {now['steps']}: {_shown(now)}, {now['samples_per_second']:,.1f} samples/s"
-            )
+            rate = f"{now['samples_per_second']:,.1f} samples/s"
+            self.say(f"step {now['steps']}: {_shown(now)}, {rate}")
         return now
 
     def tested(self, figures: dict[str, Any]) -> dict[str, Any]:

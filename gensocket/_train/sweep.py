@@ -94,7 +94,7 @@ def _isolated(job: Callable[[], dict[str, Any]], number: int) -> dict[str, Any]:
                 answer.write(msgspec.json.encode(_attempt(job, number)))
                 sys.stdout.flush()
             finally:
-                os._exit(1)
+                os._exit(1)  # The status counts only where there is no answer.
         try:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         except BaseException:

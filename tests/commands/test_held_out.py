@@ -5,9 +5,11 @@ import json
 import shutil
 
 import pytest
-from test_train import FOLDER, held_out
+from sweep_producers import producers_in_threads
+from test_train import FOLDER, config, held_out
 
 from gensocket._base.errors import UsageError
+from gensocket._train import job
 from gensocket._train.held_out import NoHeldOut
 from gensocket._train.images import ImageTask
 from gensocket._train.settings import Settings
@@ -62,6 +64,27 @@ def test_a_validation_producer_keeps_its_stages_and_may_not_overlap():
     assert held_out(*keys, "validation.source.split=val")["keep"] == 0.5
     with pytest.raises(NoHeldOut, match=r"validation\.source\.split=val"):
         held_out(*keys)
+
+
+OWN = ["producer=dataset", "producer.dataset._target_=sweep_producers.digits", "max_steps=1"]
+OWN += ["model.num_classes=2"]
+
+
+@pytest.mark.parametrize("more", [[], ["producer.shuffle=false", "producer.batch_size=8"]])
+def test_a_dataset_that_ignores_its_split_is_not_scored(more, tmp_path):
+    with producers_in_threads():
+        assert job.train(config(*OWN, *more), tmp_path, None)["held_out"]
+        more = [*OWN, *more, "+producer.dataset.ignores=true"]
+        assert job.train(config(*more), tmp_path, None)["held_out"] is None
+        with pytest.raises(UsageError, match="size and first samples"):
+            job.train(
+                config(*more, "+held_out.split=val", "+held_out.batch_size=5"), tmp_path, None
+            )
+
+
+def test_held_out_images_that_the_model_cannot_read_are_refused_at_the_start(tmp_path):
+    with producers_in_threads(), pytest.raises(UsageError, match=r"other channels.*\[3\].*\[1\]"):
+        job.train(config(*OWN, "+held_out.dataset.channels=3"), tmp_path, None)
 
 
 def test_one_class_is_nothing_to_classify():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT
+from processes import ROOT, eventually
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_train import config, in_own_folder  # noqa: F401
 
@@ -117,8 +117,6 @@ def test_a_resume_that_would_be_another_run_names_the_cause():
         refused("optimizer.lr was 0.003, and is now 0.1", "optimizer.lr=0.1")
         refused("seed was 1, and is now 0", "seed=0")
         refused("max_steps was 2", "max_steps=4")  # Its schedule has run out.
-        with checkpoint.lock(Path("out")):
-            refused("Another job is running")
         assert Path("out/checkpoint.pt").read_bytes() == before
         run("max_steps=2")
     with gensocket.Server(shapes(), seed=4):
@@ -129,6 +127,14 @@ def test_a_resume_that_would_be_another_run_names_the_cause():
     refused("more than plain data")
     Path("out/checkpoint.pt").write_bytes(before[:999])
     refused("damaged")
+
+
+def test_a_job_that_still_runs_is_not_resumed(processes):
+    with gensocket.Server(shapes()):
+        train(processes, "epochs=999999", "checkpoint_every=1", "hydra.run.dir=out")
+        eventually(Path("out/checkpoint.pt").exists, "a checkpoint")
+        with pytest.raises(gensocket.GensocketError, match="Another job is running"):
+            run("resume=out")
 
 
 def test_a_terminal_gets_a_bar_on_each_jobs_own_line(monkeypatch):

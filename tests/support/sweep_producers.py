@@ -119,6 +119,12 @@ class Steered(Traced):
         return batch
 
 
+def digits(split="train", ignores=False, channels=1):
+    random = torch.Generator().manual_seed(0 if ignores else len(split))
+    images = torch.rand(40, channels, 4, 4, generator=random)
+    return torch.utils.data.TensorDataset(images, torch.arange(40) % 2)
+
+
 @contextlib.contextmanager
 def producers_in_threads():
     """For `gensocket.train`'s jobs in this process. One of their own would import torch again."""
