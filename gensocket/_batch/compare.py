@@ -1,6 +1,7 @@
 """Telling two batches apart, and telling what may not be in one."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,7 @@ def check_sendable(batch: Any) -> None:
 
 def difference(ours: Any, theirs: Any, tolerance: float = 0.0) -> str | None:
     """The first difference in words, or `None`. Only floats may differ by `tolerance`."""
-    left, right = dict(leaves(ours)), dict(leaves(theirs))
-    for path in left.keys() ^ right.keys():
-        return f"{key_name(path)} is in only one of them"
-    for path, value in left.items():
-        if found := _leaf_difference(value, right[path], tolerance):
-            return f"{key_name(path)} {found}"
-    return None
+    return next((f"{name} {how}" for name, how, *_ in _differing(ours, theirs, tolerance)), None)
 
 
 def distances(ours: Any, theirs: Any) -> dict[str, float]:
@@ -31,11 +26,17 @@ def distances(ours: Any, theirs: Any) -> dict[str, float]:
 
     It is infinite unless both are floats or uint8 of one shape.
     """
-    left, right, found = dict(leaves(ours)), dict(leaves(theirs)), {}
-    for path in left | right:
-        if _leaf_difference(one := left.get(path), other := right.get(path), 0):
-            found[key_name(path)] = _distance(one, other)
-    return found
+    return {name: _distance(*pair) for name, _, *pair in _differing(ours, theirs, 0)}
+
+
+def _differing(ours: Any, theirs: Any, tolerance: float) -> Iterator[tuple[str, str, Any, Any]]:
+    """Each field that differs, how it does, and its two values."""
+    left, right = dict(leaves(ours)), dict(leaves(theirs))
+    for path in left.keys() ^ right.keys():
+        yield key_name(path), "is in only one of them", None, None
+    for path, value in left.items():
+        if path in right and (how := _leaf_difference(value, right[path], tolerance)):
+            yield key_name(path), how, value, right[path]
 
 
 def _distance(ours: Any, theirs: Any) -> float:
@@ -43,12 +44,8 @@ def _distance(ours: Any, theirs: Any) -> float:
     if kind != _kind(theirs) or not any(word in kind for word in ("float", "complex", "uint8")):
         return math.inf
     rounding = 1e-2 if getattr(ours, "itemsize", 8) <= 2 else 0
-    ours, theirs = (
-        np.nan_to_num(
-            (as_array(one) if torch.is_tensor(one) else one) + np.float64(0), posinf=0, neginf=0
-        )
-        for one in (ours, theirs)
-    )
+    floats = (_as_array(one) + np.float64(0) for one in (ours, theirs))
+    ours, theirs = (np.nan_to_num(one, posinf=0, neginf=0) for one in floats)
     norm = max(np.linalg.norm(ours), np.linalg.norm(theirs))
     return float(np.linalg.norm(ours - theirs) / norm - rounding) if norm else math.inf
 
@@ -56,11 +53,9 @@ def _distance(ours: Any, theirs: Any) -> float:
 def _leaf_difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
     if _kind(ours) != _kind(theirs):
         return f"is {_kind(ours)}, then {_kind(theirs)}"
-    if isinstance(ours, torch.Tensor):
-        ours, theirs = as_array(ours), as_array(theirs)
-    elif isinstance(ours, (str, bytes)):  # NumPy would drop trailing zeros.
+    if isinstance(ours, (str, bytes)):  # NumPy would drop trailing zeros.
         return None if ours == theirs else "differs"
-    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    ours, theirs = _as_array(ours), _as_array(theirs)
     if ours.dtype.kind in "fc":
         apart = ~np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
         if apart.any():
@@ -76,10 +71,10 @@ def _kind(value: Any) -> str:
     return type(value).__name__
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    if tensor.is_complex():
-        tensor = tensor.to(torch.complex128)
-    elif tensor.is_floating_point():
-        tensor = tensor.double()  # NumPy has no bfloat16 or float8.
-    return tensor.numpy(force=True)
+def _as_array(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    value = value.detach().cpu()
+    if value.is_complex() or value.is_floating_point():  # NumPy has no bfloat16 or float8.
+        value = value.to(torch.complex128 if value.is_complex() else torch.float64)
+    return value.numpy(force=True)
