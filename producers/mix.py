@@ -3,18 +3,17 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from gensocket import kit
 from gensocket.kit import Samples, UsageError, checks
 from gensocket.producer import Producer
-from gensocket.producers._stages.buffer import Buffer
 from gensocket.producers._stages.common import like, with_field
 from gensocket.producers._stages.labels import Labels
-from gensocket.producers._stages.mix_reader import Feed
+from gensocket.producers._stages.mix_reader import Feed, Part
 from gensocket.producers._stages.ratio import Plan, Ratio
 from gensocket.producers._tensors import upload
 
@@ -80,9 +79,7 @@ class Mix(Producer):
             for column in example.columns.values()
         )
         self._device = device if on_device else torch.device("cpu")
-        self._example: Any = None
-        for name, example in examples.items():
-            self._conformed(name, example)
+        self._join(list(examples.items()))
 
     @property
     def indexed(self) -> bool:
@@ -94,43 +91,44 @@ class Mix(Producer):
     def make_many(self, requests: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         located = (self._ratio.locate(indices, self._seed) for indices in requests)
         plans, *copies = kit.tee(located, len(self._feeds) + 1)
-        buffer = Buffer(self.batch_size, "Mix", self.batch_size)
-        buffer.remove(buffer.add(self._example[1]))  # A batch has its fields even if it is empty.
-
-        def keep(name: str, samples: Samples) -> Sequence[int]:
-            return buffer.add(self._conformed(name, samples)) if samples.count else ()
-
         with contextlib.ExitStack() as stack:
-            readers = {}
-            for (name, feed), copy in zip(self._feeds.items(), copies, strict=True):
-                reader = feed.read(_numbers(copy, name), partial(keep, name))
-                readers[name] = stack.enter_context(kit.opened(reader))
+            readers = {
+                name: stack.enter_context(kit.opened(feed.read(_numbers(copy, name))))
+                for (name, feed), copy in zip(self._feeds.items(), copies, strict=True)
+            }
             for plan in plans:
-                found = sorted(
-                    (plan[name].rows[place], row, number)
-                    for number, name in enumerate(self.sources)
-                    for place, row in (next(readers[name]).items() if name in readers else ())
-                )
-                buffer.remove(rows := [row for _, row, _ in found])
-                batch = (samples := buffer.take(rows)).batch()
-                source = upload([number for *_, number in found], self._device, torch.int64)
-                is_bare = () in samples.columns
-                yield (batch, source) if is_bare else with_field(batch, "source", source)
+                yield self._batch(plan, {name: next(reader) for name, reader in readers.items()})
 
-    def _conformed(self, name: str, samples: Samples) -> Samples:
-        """With the mix's labels, fields and device. The first are an example for all others."""
-        batch = self._labels.renumbered(name, samples).batch()
-        if self._fields is not None:
-            own = {"index": torch.full((samples.count,), -1), **batch}
-            batch = like(batch, {key: own[key] for key in self._fields})
-        samples = kit.Splitter().split(kit.map_leaves(self._move, batch), samples.count)
-        first, example = self._example = self._example or (name, samples)
-        try:
-            example.check_joins(samples)
-        except kit.Unjoinable as error:
-            fix = _SAME_SHAPE if "samples of shape" in str(error) else _SAME_FIELDS
-            raise UsageError(f"Cannot mix {first!r} with {name!r}: {error}. {fix}") from None
-        return samples
+    def _batch(self, plan: Plan, answers: dict[str, list[Part]]) -> Any:
+        parts, rows, sources = [], [], []
+        for number, name in enumerate(self.sources):
+            for places, samples in answers.get(name, ()):
+                parts.append((name, samples))
+                rows += [plan[name].rows[place] for place in places]
+                sources += [number] * len(places)
+        order = np.argsort(rows).tolist()
+        joined = self._join([part for part in parts if part[1].count] or parts[:1])
+        source = upload([sources[row] for row in order], self._device, torch.int64)
+        samples = joined.take(order)
+        batch = samples.batch()
+        return (batch, source) if () in samples.columns else with_field(batch, "source", source)
+
+    def _join(self, parts: list[tuple[str, Samples]]) -> Samples:
+        ready: list[Samples] = []
+        for name, samples in parts:
+            batch = self._labels.renumbered(name, samples).batch()
+            if self._fields is not None:
+                own = {"index": torch.full((samples.count,), -1), **batch}
+                batch = like(batch, {key: own[key] for key in self._fields})
+            ready.append(kit.Splitter().split(kit.map_leaves(self._move, batch), samples.count))
+            try:
+                ready[0].check_joins(ready[-1])
+            except kit.Unjoinable as error:
+                raise UsageError(
+                    f"Cannot mix {parts[0][0]!r} with {name!r}: {error}. "
+                    + (_SAME_SHAPE if "samples of shape" in str(error) else _SAME_FIELDS)
+                ) from None
+        return Samples.join(ready)
 
     def _move(self, value: Any) -> Any:
         return upload(value, self._device) if isinstance(value, torch.Tensor) else value

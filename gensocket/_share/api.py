@@ -42,7 +42,7 @@ class _Shared(Consumer):
             super().__init__(stream, connect_timeout=timeout, **options)
             return
         if options.get("reconnect"):
-            self._revive = lambda: stream.start(time.monotonic() + timeout)
+            self._revive = functools.partial(_restart, stream, timeout)
         deadline, starts = time.monotonic() + timeout, 0
         while True:
             try:
@@ -60,6 +60,10 @@ class _Shared(Consumer):
         super().close()
         if isinstance(self._stream, InProcess):
             self._stream.close()
+
+
+def _restart(stream: StreamConfig | InProcess, timeout: float) -> None:
+    stream.start(time.monotonic() + timeout)
 
 
 def attach(
@@ -156,7 +160,7 @@ def share(
     if not isinstance(name, str | None):
         raise UsageError(f"name is a label, so it must be a string, not {name!r}.")
     in_process = {"min_consumers": 1, "reconnect": options.get("connect_timeout", 60)} | options
-    at_own_pace = {"on_lag": "own_pace"} | in_process
+    at_own_pace: dict[str, Any] = {"on_lag": "own_pace"} | in_process
     if isinstance(config, Producer):
         served: Any = {"seed": seed, "late_join": may_join}
         found = Fingerprint((config, served))
@@ -170,7 +174,7 @@ def share(
     check_iterable(config)
     _check_apply(options, late_join)
     if late_join and can_join_late(config):
-        at_own_pace = {"order": "any", "shard": False} | at_own_pace
+        at_own_pace |= {"order": options.get("order", "any"), "shard": False}
         return AnyOrder(config, name, seed or 0, functools.partial(attach, **at_own_pace))
     if late_join:
         log.warning(

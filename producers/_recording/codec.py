@@ -17,7 +17,7 @@ from gensocket.kit import Splitter, UsageError, kind_of, restore_kind
 
 # Every release of safetensors holds these. Other dtypes are stored as their bytes.
 _NATIVE = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
-_BUILT = {
+_BUILT: dict[str, Any] = {
     kind.__name__: kind for kind in (list, dict, collections.OrderedDict, tuple, bytes, bytearray)
 }
 

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from gensocket.kit import Samples, UsageError, epoch_requests, epoch_size, opene
 from gensocket.producer import Producer
 from gensocket.producers._stages.common import epoch_samples, probing
 
-Keep = Callable[[Samples], Sequence[Any]]
-"""Copies a batch, which the producer may then overwrite, and gives a handle for each sample."""
+Part = tuple[list[int], Samples]
+"""Some samples, and the place of each in the request that they answer."""
 
 _PROBES = 100
 
@@ -28,40 +28,42 @@ class Feed:
         self._newest: np.ndarray | None = None
         """Kept for a reader that is yet to come."""
         self._splitter = kit.splitter_for(source)
-        self._unread: tuple[list[Samples], Iterator[Samples]] | None = None
+        self._unread: tuple[Samples, Iterator[Samples]] | None = None
 
     def example(self) -> Samples:
         """A sample that shows the producer's fields."""
         if not self._source.indexed:
             # Kept for `read`, because a one-shot iterator cannot start again.
             batches = self._batches()
-            self._unread = [first := next(batches)], batches
-            return first.take([0])
+            self._unread = next(batches), batches
+            return self._unread[0].take([0])
         for number in range(_PROBES if epoch_size(self._source) != 0 else 0):
             before = probing.set(True)
             try:
-                [found] = self.read([[number]], lambda one: [Samples.join([one])] * one.count)
+                [[(_, samples)]] = self.read([[number]])
             finally:
                 probing.reset(before)
-            if found:
-                return found[0]
+            if samples.count:
+                return samples.take([0])
         raise UsageError(f"The source {self._name!r} gives no samples. Check its data.")
 
-    def read(self, requests: Iterable[list[int]], keep: Keep) -> Iterator[dict[int, Any]]:
-        """For each request, its samples' handles by place. A sequential one gives its next ones."""
-        return (self._seek if self._source.indexed else self._follow)(requests, keep)
+    def read(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
+        """The samples with these numbers. A sequential producer just gives its next ones."""
+        return self._seek(requests) if self._source.indexed else self._follow(requests)
 
     def close(self) -> None:
         if self._unread is not None:
             with opened(self._unread[1]):
                 self._unread = None
 
-    def _seek(self, requests: Iterable[list[int]], keep: Keep) -> Iterator[dict[int, Any]]:
+    def _seek(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
         plans, ahead = kit.tee(self._plans(requests))
         with opened(self._make(itertools.chain.from_iterable(ahead)), self._source) as batches:
             for plan in plans:
-                found, start = dict[int, Any](), 0
+                parts: list[Part] = []
+                start = 0
                 for _, indices in plan:
+                    _keep_last(parts)
                     kit.check_nesting(batch := next(batches))
                     samples = self._splitter.split(batch, len(indices))
                     if samples.count > len(indices):
@@ -71,9 +73,9 @@ class Feed:
                             "several views along a later dimension."
                         )
                     places = samples.places(indices) or range(samples.count)
-                    found.update(zip([start + at for at in places], keep(samples), strict=True))
+                    parts.append(([start + place for place in places], samples))
                     start += len(indices)
-                yield found
+                yield parts
 
     def _make(self, pieces: Iterator[tuple[int, list[int]]]) -> Iterator[Any]:
         # One call for each epoch, so that the producer reads ahead as it would for a server.
@@ -99,13 +101,22 @@ class Feed:
             order = self._newest = self._orders[epoch] = np.fromiter(drawn, np.int64)
         return order
 
-    def _follow(self, requests: Iterable[list[int]], keep: Keep) -> Iterator[dict[int, Any]]:
-        first, source = self._unread or ([], self._batches())
+    def _follow(self, requests: Iterable[list[int]]) -> Iterator[list[Part]]:
+        rest, source = self._unread or (None, self._batches())
         self._unread = None
         with opened(source) as batches:
-            kept = itertools.chain.from_iterable(map(keep, itertools.chain(first, batches)))
             for numbers in requests:
-                yield dict(enumerate(itertools.islice(kept, len(numbers))))
+                parts: list[Part] = []
+                start = 0
+                while start < len(numbers):
+                    if rest is None or not rest.count:
+                        _keep_last(parts)
+                        rest = next(batches)
+                    count = min(rest.count, len(numbers) - start)
+                    parts.append((list(range(start, start + count)), rest.take(slice(count))))
+                    rest = rest.take(slice(count, None))
+                    start += count
+                yield parts
 
     def _batches(self) -> Iterator[Samples]:
         for epoch in itertools.count():
@@ -120,3 +131,10 @@ class Feed:
                     "each source again when it ends, so it must work more than once. "
                     "An iterator does not."
                 )
+
+
+def _keep_last(parts: list[Part]) -> None:
+    """Copy the newest part, because the producer may make its next batch in the same memory."""
+    if parts:
+        places, samples = parts[-1]
+        parts[-1] = places, Samples.join([samples])

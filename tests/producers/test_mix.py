@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, RandomSampler
@@ -126,6 +127,13 @@ def test_tuples_gain_a_last_item():
     [(numbers, names, source)] = first(Mix(sources={"a": Pairs(), "b": Pairs()}), 1)
     assert names == [str(number) for number in numbers.tolist()]
     assert collections.Counter(source.tolist()) == {0: 32, 1: 32}
+
+
+def test_an_array_of_text_is_as_wide_whatever_was_read_before():
+    names = Map(source=Numbers(), function=lambda b: np.array([*map(str, b["index"].tolist())]))
+    with running(mix := Mix(sources={"a": names})):
+        widths = [text.dtype for text, _ in mix.make_many([[1], [1000], [1]], 0)]
+    assert widths == ["U1", "U4", "U1"]
 
 
 def test_info_names_sources_and_classes_and_counts_skips():
