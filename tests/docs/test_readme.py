@@ -9,9 +9,11 @@ import shlex
 import signal
 import sys
 
+from learners import Mirror, model
 from PIL import Image
 from processes import ROOT, eventually
 
+import gensocket
 from gensocket import Consumer
 from gensocket.status import streams
 
@@ -30,7 +32,7 @@ DEMO, TEST, INSTALL, SERVE, STATUS = (
     shlex.split(the_one(LINES, mark), comments=True)
     for mark in ("run.py demo", "run.py test", "pip install", "gensocket producer=", ".status")
 )
-SERVE_MINE, DIFF = the_one(CODE, "gensocket.serve("), the_one(CODE, "\n+")
+SERVE_MINE, DIFF = the_one(CODE, "gensocket.serve("), the_one(CODE, "gensocket.share(")
 READ = the_one([text for text in CODE if text != DIFF], "Consumer(")
 THIS_ENVIRONMENT = {"GENSOCKET_PYTHON": sys.executable}
 
@@ -41,7 +43,7 @@ def run(processes, command, *more, **keywords):
 
 
 def test_the_page_has_no_command_or_code_that_is_not_run():
-    assert (len(LINES), len(CODE)) == (6, 3)
+    assert (len(LINES), len(CODE)) == (7, 4)
 
 
 def test_the_demo(processes, tmp_path):
@@ -95,6 +97,17 @@ def test_the_one_line_change(processes):
 def steps_of(script):
     exec(script, {"seen": (seen := [])})
     return seen
+
+
+def test_closing_the_loop(processes):
+    command = shlex.split(the_one(LINES, "publish_every="))
+    assert "held-out" in run(processes, command, warm=True).succeeds()
+    versions = []
+    with gensocket.Server(Mirror(16, max_staleness=0)), Consumer() as loader:
+        names = {"loader": loader, "model": model()}
+        names["train_step"] = lambda _, batch: versions.append(int(batch["version"][0]))
+        exec(re.sub(r"(?m)^.", "", the_one(CODE, ".publish(")), names)
+    assert versions == [0, 1, 2, 3]
 
 
 def test_every_link_in_the_manual_leads_somewhere():
