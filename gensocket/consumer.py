@@ -61,7 +61,7 @@ class Consumer:
     # A subclass in `share` sets this, for jobs that start together.
     _cohort: Cohort | None = None
     # And this, which with `reconnect` is called before each attempt to find the next server.
-    _revive: Callable[[], None] | None = None
+    _revive: Callable[[], object] | None = None
 
     def __init__(
         self,

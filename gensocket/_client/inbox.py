@@ -27,7 +27,8 @@ class Inbox:
         self.records: deque[protocol.Record] = deque()
         self.is_alone = False
         self._started: protocol.Started | None = None
-        self._answer: protocol.Answer | None = None
+        self._answer: Any = None
+        self._unanswered = 0
 
     def describe(self, *, fields: bool = False) -> protocol.StreamInfo:
         """Wait until the source is set up, or with `fields` until it has made a batch."""
@@ -52,11 +53,11 @@ class Inbox:
         return self._started
 
     def question(self, message: protocol.Question) -> Any:
-        self._answer = None
+        self._unanswered += 1  # One that Ctrl-C has interrupted is still answered.
         self.connection.send(message)
-        while self._answer is None:
+        while self._unanswered:
             self.read()
-        return self._answer.value
+        return self._answer
 
     def read(self, wait: bool = True) -> bool:
         """File the next message, if one comes soon."""
@@ -66,8 +67,8 @@ class Inbox:
                 self.is_alone = is_alone
             case protocol.Started(self.number):
                 self._started = message
-            case protocol.Answer():
-                self._answer = message
+            case protocol.Answer(value):
+                self._answer, self._unanswered = value, self._unanswered - 1
             case protocol.StreamInfo():
                 self._pass_on_warnings(message)
                 self.description = message

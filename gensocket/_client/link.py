@@ -43,7 +43,7 @@ class Link:
         slots: Slots,
         timeout: float,
         patience: float | None,
-        revive: Callable[[], None] | None,
+        revive: Callable[[], object] | None,
     ) -> None:
         self.name = name
         self.slots = slots

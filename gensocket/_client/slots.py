@@ -125,7 +125,7 @@ class Slots:
     def _mapped(self, record: Record, known: dict[int, tuple[int, Block]]) -> _Slot:
         blocks = {region.block: self._map(region, known) for region in record.regions}
         if blocks != known:
-            host = memoryview(blocks[record.regions[0].block][1].data.numpy())
+            host = blocks[record.regions[0].block][1].data.numpy().data
             regions = record.regions if len(blocks) == 1 else ()
             self._slots[record.slot] = _Slot(blocks, regions, host)
         return self._slots[record.slot]

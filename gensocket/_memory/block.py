@@ -53,8 +53,6 @@ class Block:
 
 
 class Transport(Protocol):
-    name: str
-
     def allocate(self, size: int) -> Block:
         """A new block of at least `size` bytes."""
 

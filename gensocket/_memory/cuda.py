@@ -87,8 +87,6 @@ class Driver:
 class CudaIpc(Driver):
     """Blocks on one GPU. No other GPU may touch them: `Copier` goes by torch's own memory."""
 
-    name = "cuda-ipc"
-
     def __init__(self, index: int) -> None:
         super().__init__(index)
         cu = self.cu

@@ -19,8 +19,6 @@ _CGROUP_FILES = {
 
 
 class SharedMemory:
-    name = "shm"
-
     def allocate(self, size: int) -> Block:
         size = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         fd = memory_file("gensocket")

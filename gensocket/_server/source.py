@@ -194,7 +194,8 @@ class Source:
             if data is None:
                 return None
             stored = self._store(data, asked.batch[1], samples, slot)
-            return Record(asked.batch, False, 0, 0, 0, *stored.place, self._versions(data, stored))
+            place = *stored.place, self._versions(data, stored)
+            return Record(asked.batch, False, 0, 0, 0, *place)
 
     @contextlib.contextmanager
     def _aside(self, id: BatchId, samples: list[int]) -> Iterator[Any]:

@@ -111,7 +111,7 @@ class Reporter:
             # If no one holds the producer up, the fastest trainer sets its pace.
             slowest = max(attached, key=lambda t: (round(t.held_up, 2), t.meter.rate(now)))
             bottleneck = slowest.label if self._stood_still > 0.5 else "producer"
-        cluster, sources = dict(stream.cluster or {}), list(_sources(info, None))
+        cluster = dict(stream.cluster or {})
         return {
             "name": stream.options.name,
             "pid": os.getpid(),
@@ -130,21 +130,9 @@ class Reporter:
             "bottleneck": bottleneck,
             "trainers": [self._trainer(*pair, now) for pair in attached.items()],
             "time": cluster.pop("time") if cluster else stream.timing.shares(),
-            "caches": [
-                {"source": name, "hits": one["cache_hits"], "misses": one["cache_misses"]}
-                for name, one in sources
-                if _has_numbers(one, "cache_hits", "cache_misses")
-            ],
-            "replays": [
-                {"source": name, "reuse": one["reuse_reached"]}
-                for name, one in sources
-                if _has_numbers(one, "reuse_reached")
-            ],
-            "selections": [
-                {"source": name, "share_kept": one["share_kept"]}
-                for name, one in sources
-                if _has_numbers(one, "share_kept")
-            ],
+            "caches": _counters(info, hits="cache_hits", misses="cache_misses"),
+            "replays": _counters(info, reuse="reuse_reached"),
+            "selections": _counters(info, share_kept="share_kept"),
             "publishers": publishers(attached),
             "cluster": cluster or None,
         }
@@ -189,8 +177,13 @@ def _sources(info: Any, name: str | None) -> Iterator[tuple[str | None, dict[str
             yield from _sources(source, str(key) if name is None else f"{name}.{key}")
 
 
-def _has_numbers(info: dict[str, Any], *keys: str) -> bool:
-    return all(isinstance(info.get(key), int | float) for key in keys)
+def _counters(info: dict[str, Any], **keys: str) -> list[dict[str, Any]]:
+    """Of each source that has numbers under all those keys."""
+    return [
+        {"source": source} | {name: one[key] for name, key in keys.items()}
+        for source, one in _sources(info, None)
+        if all(isinstance(one.get(key), int | float) for key in keys.values())
+    ]
 
 
 def _doing(job: Job) -> str:

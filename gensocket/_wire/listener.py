@@ -282,5 +282,6 @@ def _put(client: Client, packet: bytes, block: Block | None = None) -> bool:
     except BlockingIOError:
         return False
     except OSError:  # The next poll finds the door shut.
-        client.door.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            client.door.shutdown(socket.SHUT_RDWR)
     return True
