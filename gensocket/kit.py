@@ -3,7 +3,6 @@
 from gensocket._base import checks as _checks
 from gensocket._base.careful_fork import fork_worker
 from gensocket._base.errors import UsageError, require
-from gensocket._base.linux import memory_file
 from gensocket._base.seeds import derive_seed
 from gensocket._base.waits import result as wait
 from gensocket._batch.compare import check_sendable, distances
@@ -57,7 +56,6 @@ __all__ = [
     "learners",
     "leaves",
     "map_leaves",
-    "memory_file",
     "opened",
     "read_ahead",
     "require",

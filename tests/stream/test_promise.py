@@ -167,6 +167,23 @@ def test_a_sampler_that_draws_from_numpy_is_seeded_or_refused(processes):
         passes()
 
 
+class NoLength:
+    def __iter__(self):
+        return (int(torch.randint(SIZE, ())) for _ in range(70))
+
+
+@pytest.mark.parametrize("options", [{"sampler": NoLength()}, {"shuffle": True}])
+def test_a_loader_with_no_index_lists_gives_a_second_trainer_the_same_epochs(options):
+    def passes():
+        with Consumer() as loader:
+            return [torch.cat(list(loader)).tolist() for _ in range(2)]
+
+    source = DataLoader(torch.arange(SIZE)[:, None], None, num_workers=1, **options)
+    with Server(source, seed=5, slots=2):
+        first = passes()
+        assert passes() == first and first[0] != first[1]
+
+
 def test_a_latecomer_starts_from_the_first_batch_and_they_share_once_it_has_caught_up(caplog):
     with Server(source := Numbers(800), seed=1, epochs=2), Consumer() as early:
         head = indices(take(batches := iter(early), 20))
