@@ -1,6 +1,7 @@
 """All that decides a source's samples: its code and settings, its files, and its models."""
 
 import contextlib
+import functools
 import glob
 import hashlib
 import importlib.metadata
@@ -97,8 +98,7 @@ class Key:
         """The facts, with the files and revisions as they are at this moment."""
         facts = dict(self._inside.facts)
         known: dict[str, bytes] = {}
-        installed = (importlib.metadata.distributions(name=name) for name in _LIBRARIES.split())
-        stamp = hashlib.sha256(repr([one.version for each in installed for one in each]).encode())
+        stamp = hashlib.sha256(repr(list(map(_release, _LIBRARIES.split()))).encode())
         for path, texts in self._inside.texts.items():
             names = sorted({text for text in texts if len(text) < 4096 and text.isprintable()})
             # "." and "/" are far more often separators than folders.
@@ -146,6 +146,13 @@ def _is_all_ours(part: Producer) -> bool:
     if built_in(part) == "Chat":  # What a server runs can change unseen.
         return vars(part)["_url"] is None
     return built_in(part) in STEADY | {"Mix", "Cache"}
+
+
+@functools.cache
+def _release(library: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(library)
+    return None
 
 
 def _state(name: str, stamp: Any) -> bytes:
