@@ -38,8 +38,11 @@ def load(split: str) -> tuple[torch.Tensor, torch.Tensor]:
     return batch["image"], batch["label"]
 
 
-def train_generator(folder: Path, steps: int, seed: int) -> None:
-    """Train a class-conditional UNet, and save it as a diffusers pipeline."""
+def train_generator(folder: Path, steps: int, seed: int, unlabelled: int = 0) -> None:
+    """Train a class-conditional UNet, and save it as a diffusers pipeline.
+
+    The `unlabelled` first images of each batch get the label 10, which guidance needs.
+    """
     # Imported here, so that the classifiers' processes need not load it.
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
@@ -49,7 +52,7 @@ def train_generator(folder: Path, steps: int, seed: int) -> None:
         sample_size=8,
         in_channels=1,
         out_channels=1,
-        num_class_embeds=10,
+        num_class_embeds=11 if unlabelled else 10,
         block_out_channels=(32, 32),
         down_block_types=("DownBlock2D",) * 2,
         up_block_types=("UpBlock2D",) * 2,
@@ -63,9 +66,10 @@ def train_generator(folder: Path, steps: int, seed: int) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
     for _ in range(steps):
         rows = torch.randint(len(images), (BATCH_SIZE,))
-        clean = images[rows] * 2 - 1
+        clean, given = images[rows] * 2 - 1, labels[rows]
+        given[:unlabelled] = 10
         noise, times = torch.randn_like(clean), torch.randint(1000, (BATCH_SIZE,))
-        guess = unet(scheduler.add_noise(clean, noise, times), times, labels[rows]).sample
+        guess = unet(scheduler.add_noise(clean, noise, times), times, given).sample
         optimizer.zero_grad()
         nn.functional.mse_loss(guess, scheduler.get_velocity(clean, noise, times)).backward()
         optimizer.step()

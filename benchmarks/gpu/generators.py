@@ -54,12 +54,16 @@ def tuning(bench: Bench) -> Iterator[Row]:
 
 
 def image_stages(bench: Bench) -> Iterator[Row]:
-    from benchmarks import publish, selection, variations
+    from benchmarks import hardness, publish, selection, variations
 
     device, repeats = torch.device(bench.device), bench.repeats(5)
     options = {"batch_size": 1} if bench.rehearsal else {}
     yield variations.cost(device, repeats, models.ddpm(bench), **options)
     yield selection.cost(*((64, 4) if bench.rehearsal else (256, 224)), device, repeats)
+    small = (
+        {"width": 32, "learner_width": 2, "batch_size": 1, "steps": 2} if bench.rehearsal else {}
+    )
+    yield hardness.cost(device, bench.repeats(3), **small)
     yield publish.cost(*((2, 8) if bench.rehearsal else (24, 1024)), device, repeats)
 
 

@@ -27,5 +27,5 @@ views: null  # a number: each sample holds that many images of its prompt, along
 size: null  # null: endless; a number: a fixed set, made again in a new order in each epoch
 split: train  # any name; splits share no sample, so use another for validation
 learner: null  # a classifier of the served images, which holds the weights that trainers publish
-hardness: null  # how far each step is pushed toward images on which the learner is unsure; null: 0.15 with a learner
+hardness: null  # how far each step is pushed toward images on which the learner is unsure; null: 0.4 with a learner
 max_staleness: null  # a publisher gets no sample from weights more than this many versions old; null: no bound

@@ -11,7 +11,7 @@ from gensocket.producers._diffusion.parts import decoder_of
 from gensocket.producers._diffusion.sampler import decoded
 from gensocket.producers._learner import entropy, learner_of, logits_of
 
-_USUAL = 0.15
+_USUAL = 0.4
 
 
 class Steerable(DiffusionBase):
@@ -47,8 +47,9 @@ class Steerable(DiffusionBase):
 class Push:
     """Moves a denoiser's guess at the clean sample up the gradient of a learner's entropy.
 
-    The move's root mean square is `hardness` times the noise that is left, whatever the gradient's
-    scale. It makes another denoiser, which any solver can follow in any number of steps.
+    The move's root mean square is `hardness` times the noise's variance, whatever the gradient's
+    scale, so the last steps clean up after it. That makes another denoiser, which any solver can
+    follow in any number of steps.
     """
 
     def __init__(
@@ -65,14 +66,13 @@ class Push:
         # By timestep: the guess's weights of the state and the output, and a move's in the output.
         if name == "FlowMatchEulerDiscreteScheduler":
             noise = torch.linspace(0, 1, scheduler.config.num_train_timesteps + 1)
-            rows = torch.ones_like(noise), noise, torch.ones_like(noise)
+            rows = torch.ones_like(noise), noise, noise
         elif hasattr(scheduler, "alphas_cumprod") and kind in ("epsilon", "v_prediction", "sample"):
             signal, noise = scheduler.alphas_cumprod.sqrt(), (1 - scheduler.alphas_cumprod).sqrt()
-            one = torch.ones_like(noise)
             rows = {
-                "epsilon": (1 / signal, noise / signal, signal),
-                "v_prediction": (signal, noise, one),
-                "sample": (0 * one, -one, -noise),
+                "epsilon": (1 / signal, noise / signal, signal * noise),
+                "v_prediction": (signal, noise, noise),
+                "sample": (0 * noise, -torch.ones_like(noise), -(noise**2)),
             }[kind]
         else:
             raise UsageError(f"hardness cannot steer a model of {name}. Use producer=select.")

@@ -8,7 +8,7 @@ import tiny_transformers
 import torch
 from steering import published
 from torch import nn
-from toy_producers import first
+from toy_producers import first, running
 
 from gensocket.kit import UsageError
 from gensocket.producers.class_diffusion import ClassDiffusion
@@ -180,3 +180,17 @@ def test_refusals(options, message):
 def test_a_pipeline_that_cannot_be_steered_is_refused():
     with pytest.raises(UsageError, match=r"cannot steer a FluxPipeline.*select"):
         images(from_text("flux", learner=Brightness()))
+
+
+@pytest.mark.cuda
+def test_graphs_follow_the_learner_as_eager_steps_do():
+    def shifts(graphs):
+        producer = generator(learner=Brightness(), graphs=graphs, dtype="float32")
+        with running(producer, device=torch.device("cuda")):
+            lighter = producer.make([0, 1, 2], 0)["image"]
+            producer.learner.module.edge.fill_(-1)
+            return lighter - producer.make([0, 1, 2], 0)["image"]
+
+    graphed = shifts(True)
+    assert graphed.mean() > 0.05
+    torch.testing.assert_close(graphed, shifts(False), atol=0.02, rtol=0)
