@@ -31,7 +31,7 @@ class Distill:
                 f"logits for each token, and {listed(info)}. Use producer=teacher."
             )
         encoders = list(info.get("encoders", {}).values())
-        teacher = next((one for one in reversed(encoders) if one.get("output") in _LOGITS), {})
+        teacher: Any = next((one for one in reversed(encoders) if one.get("output") in _LOGITS), {})
         if settings.kl == "reverse" and teacher.get("output") == "sampled_logits":
             raise UsageError(
                 "kl=reverse needs the teacher's own probabilities, and sampled_logits are weights "
@@ -48,7 +48,10 @@ class Distill:
         checks.whole("model.vocab_size", vocab_size, least=max(needed, 1))
         marks = [name for name in (_MASK, "labels") if shapes.get(name) == tokens]
         self.fields = ["input_ids", *taught, *marks]
-        self.facts = {"vocab_size": vocab_size, "vocabulary": info.get("vocabulary")}
+        self.facts: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "vocabulary": info.get("vocabulary"),
+        }
         self.temperature, self.kl = teacher.get("temperature", 1.0), settings.kl
 
     def score(self, model: nn.Module, batch: Any, device: torch.device, first: int) -> Score | None:

@@ -89,5 +89,5 @@ class Trainer:
     def _figures(self, scores: Sequence[Sums]) -> dict[str, Any]:
         if not scores:
             raise UsageError("The stream gave no samples. Check its data.")
-        totals = {key: sum(sums[key].cpu().double() for sums in scores) for key in scores[0]}
+        totals: Any = {key: sum(sums[key].cpu().double() for sums in scores) for key in scores[0]}
         return {name: float(value) for name, value in self._task.figures(totals).items()}

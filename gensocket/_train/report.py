@@ -35,6 +35,7 @@ class Report:
         self._row = (number or 0) % MAX_WORKERS
         self._trainer, self._total, self._first = trainer, total, trainer.steps + 1
         self._began = self._said = self._drawn = 0.0
+        self._has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         # A killed run may have logged steps that its checkpoint lacks.
         self.board = SummaryWriter(str(folder), purge_step=self._first, flush_secs=5)
         self._file = folder / "metrics.jsonl"
@@ -43,13 +44,13 @@ class Report:
         self._file.write_bytes(b"".join(kept))
 
     def say(self, text: str) -> None:
-        if sys.stderr.isatty():  # The bars are drawn again below the text.
+        if self._has_bar:  # The bars are drawn again below the text.
             print("\r\x1b[J", end="", file=sys.stderr, flush=True)
         log.info("%s%s", self._label, printable(text))
 
     def step(self) -> None:
         """On a terminal there is a bar, and elsewhere a line now and then."""
-        now, steps, has_bar = time.monotonic(), self._trainer.steps, sys.stderr.isatty()
+        now, steps, has_bar = time.monotonic(), self._trainer.steps, self._has_bar
         if (is_due := now - self._said > _LINE_INTERVAL) or steps % RECENT_STEPS == 0:
             self._latest = _shown(self.trained(aloud=is_due and not has_bar))
             self._said, self._began = now if is_due else self._said, self._began or now

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -206,18 +207,21 @@ def test_an_error_reaches_the_other_machine_after_the_batches_before_it(
     assert "KeyError: 'no sample 121'" in command.output
 
 
-def test_a_sweep_reads_one_stream_on_both_machines(processes, cluster, tmp_path):
-    serve(processes, cluster, "producer=shapes", "min_consumers=3", "cluster.cpus=0")
-    output = processes.command(
-        ROOT / "examples" / "cluster_sweep.py",
-        *("--address", cluster.address, "--steps", 60, "--results", tmp_path / "results"),
-        *("--rates", 0, 3e-3, 1e-2),
-    ).succeeds()
+def test_the_manuals_sweep_reads_one_stream_on_both_machines(processes, cluster, tmp_path):
+    page = (ROOT / "docs/cluster.md").read_text()
+    server, sweep = (
+        shlex.split(re.search(pattern, page, re.M)[1], comments=True)
+        for pattern in (r"^python -m gensocket (.*address=auto.*)", r"^python (examples/.*)")
+    )
+    auto = {"RAY_ADDRESS": cluster.address}
+    processes.serve(*server, "cluster.cpus=0", "cluster.timeout=60", env=auto, warm=False)
+    small = ("--steps", 60, "--cpus", 0.6, "--results", tmp_path / "results")
+    output = processes.command(*sweep, *small, env=auto, cwd=ROOT).succeeds()
     trials = re.findall(
         r"^rate (\S+): loss (\S+), samples (\S+), node (\w+)$", output, re.MULTILINE
     )
-    assert len(trials) == 3, output
-    assert trials[-1][0] == "0"  # The one that does not learn is worst.
+    assert len(trials) == 4, output
+    assert trials[-1][0] == "0.0003"  # The one that learns slowest is worst.
     assert {trial[2] for trial in trials} == {f"0..{60 * 64 - 1}"}
     assert len({trial[3] for trial in trials}) == 2
 

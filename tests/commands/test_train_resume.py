@@ -70,8 +70,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_evaluating_changes_none(proce
 
 
 def test_a_sweep_resumes_each_job_where_it_was(processes):
-    keys = ["-m", "hydra/launcher=basic", *MORTAL, "max_steps=10", "checkpoint_every=4,8"]
-    keys.remove("checkpoint_every=4")
+    keys = ["-m", "hydra/launcher=basic", MORTAL[0], "max_steps=10", "checkpoint_every=4,8"]
     with gensocket.Server(shapes(), seed=3):
         assert train(processes, *keys, "hydra.sweep.dir=out", die="step 6").wait() == 1
         assert [path.parent.name for path in Path("out").glob("*/checkpoint.pt")] == ["0"]
@@ -141,6 +140,7 @@ def test_a_terminal_gets_a_bar_on_each_jobs_own_line(monkeypatch):
     ours, theirs = pty.openpty()
     with open(theirs, "w") as terminal, gensocket.Server(shapes()), monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
+        patch.setenv("TERM", "xterm")
         job.train(config("epochs=2"), Path.cwd(), 1)
         shown = os.read(ours, 4096).decode()
     os.close(ours)
