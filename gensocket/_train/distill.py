@@ -75,8 +75,7 @@ class Distill:
         if self.kl == "forward":
             losses = -(teacher.exp() * student).sum(-1)
         else:
-            student, teacher = _with_rest(student), _with_rest(teacher)
-            losses = (student.exp() * (student - teacher)).sum(-1)
+            losses = _reverse_kl(student, teacher)
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         pairs = real[:, :-1] & real[:, 1:]
         if "labels" in given:  # A place teaches the token after it.
@@ -103,10 +102,15 @@ class Distill:
         }
 
 
-def _with_rest(logprobs: Tensor) -> Tensor:
-    """With all other tokens as one more. Without it, a student gains by fleeing the known ones."""
-    rest = 1 - logprobs.exp().sum(-1, keepdim=True)
-    return torch.cat([logprobs, rest.clamp(min=_LEAST_REST).log()], -1)
+def _reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """From the log-probabilities of some tokens. The others count as one, of the least among these.
+
+    Left out, they would be a place to flee to. With all that the teacher leaves over, a student
+    would gain by spending that much on any of them, however wrong.
+    """
+    ours, theirs = ((1 - x.exp().sum(-1)).clamp(min=_LEAST_REST).log() for x in (student, teacher))
+    rest = ours.exp() * (ours - theirs.minimum(teacher.amin(-1)))
+    return (student.exp() * (student - teacher)).sum(-1) + rest
 
 
 class Student(nn.Module):

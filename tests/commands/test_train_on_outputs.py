@@ -159,7 +159,8 @@ def test_reverse_kl_from_a_teachers_top_logits_leads_to_the_teacher():
     for _ in range(200):
         loss = task.score(lambda *_, **__: logits.expand(4, 6, 8), batch, CPU, 0).loss
         logits.data -= torch.autograd.grad(loss, logits)[0]
-    torch.testing.assert_close(logits.softmax(0)[:3], teacher[:3], atol=1e-3, rtol=0)
+    # The other five, of which nothing is known, get no more than the least of these.
+    torch.testing.assert_close(logits.softmax(0)[:3], teacher[:3] / 0.95, atol=1e-3, rtol=0)
     with pytest.raises(gensocket.GensocketError, match="output=top_logits"):
         task_for(Distill, batch, "kl=reverse", output="sampled_logits")
 
