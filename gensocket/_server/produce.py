@@ -51,10 +51,12 @@ class ProducerLoop:
             self._setup()
             self.set_up.put(None)
             while not self._stream.stopping:
-                if (task := self._stream.next_task(self._catch_up)) is not None:
+                if (task := self._stream.next_task()) is not None:
                     self._make(task)
                 elif self._stream.questions:
                     self._answer()
+                elif not (self._is_described or self._stream.stopping):
+                    self._describe()
         except (KeyboardInterrupt, Terminated):
             self._stream.stop()
             raise
@@ -143,10 +145,6 @@ class ProducerLoop:
             stream.is_quick = now - began < _QUICK
             if not (stream.is_quick and stream.will_look):
                 stream.ring()
-
-    def _catch_up(self) -> None:
-        if not self._is_described:
-            self._describe()
 
     def _describe(self) -> None:
         stream, source = self._stream, self._source

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gensocket._base import checks, waits
+from gensocket._base import checks
 from gensocket._base.limits import MAX_SLOTS, MAX_TRAINERS
 from gensocket._memory.devices import gpu_index
 from gensocket._memory.pool import Pool, Stored
@@ -140,12 +140,8 @@ class Stream:
             os.eventfd_write(self.fileno(), 1)
             self.is_rung = True  # Last, or a Ctrl-C between the two would silence the next ring.
 
-    def next_task(self, at_rest: Callable[[], None]) -> Task | None:
-        """Wait until the producer has a batch to make. `None` is a question, or the stream's stop.
-
-        If that takes a while, `at_rest` is called once.
-        """
-        has_rested = False
+    def next_task(self) -> Task | None:
+        """The producer's next. `None` is a question, the stream's stop, or a while with no task."""
         while True:
             with self.lock:
                 if self.stopping or self.questions:
@@ -155,10 +151,9 @@ class Stream:
                 if self.will_look:
                     self.ring()
             try:
-                waits.get(self._nudges) if has_rested else self._nudges.get(timeout=_REST)
+                self._nudges.get(timeout=_REST)
             except queue.Empty:
-                has_rested = True
-                at_rest()
+                return None
 
     def nudge(self) -> None:
         """Wake the producer's thread."""
