@@ -86,8 +86,8 @@ class Push:
         guesses = of_state * states - of_output * output[:, :channels]
         # A backward pass through a decoder takes gigabytes for each image.
         slopes = torch.cat([*map(self._slope, guesses.split(1 if self._decoder else len(states)))])
-        unit = torch.nn.functional.normalize(slopes.double(), dim=(1, 2, 3), eps=1e-100)
-        pushed[:, :channels] -= self._hardness * states[0].numel() ** 0.5 * gain * unit
+        unit = torch.nn.functional.normalize(slopes.double().flatten(1), eps=1e-100)
+        pushed[:, :channels] -= self._hardness * unit.shape[1] ** 0.5 * gain * unit.view_as(states)
         return pushed
 
     @torch.inference_mode(False)
@@ -101,8 +101,8 @@ class Push:
         logits = logits_of(self._learner, seen)
         if not self._is_checked:
             self._check_bytes(seen.detach().round())
-        if not logits.requires_grad:
-            raise UsageError("hardness needs a learner whose logits have a gradient by its input.")
+        if logits.ndim != 2 or not logits.requires_grad:
+            raise UsageError("hardness needs one row of logits an image, which have a gradient.")
         # The logarithm has the same direction, which does not vanish where the learner is sure.
         unsure = entropy(logits.double()).clamp(min=1e-300).log()
         return torch.autograd.grad(unsure.sum(), guesses)[0]

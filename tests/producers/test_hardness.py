@@ -169,6 +169,7 @@ def linear(inputs, outputs):
         ({"learner": linear(192, 1)}, "a logit for each class"),
         ({"learner": linear(192, 2), "pixels": "uint8"}, "failed on torch.uint8"),
         ({"learner": ScalesOnlyBytes(), "pixels": "uint8"}, "scale both alike"),
+        ({"learner": nn.Conv2d(3, 2, 1)}, "one row of logits an image"),
         ({"learner": Detached()}, "have a gradient"),
     ],
 )
