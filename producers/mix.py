@@ -69,7 +69,8 @@ class Mix(Producer):
         infos = {name: source.info() for name, source in self._used.items()}
         _check_alike(examples)
         batches = {name: one.batch() for name, one in examples.items()}
-        self._fields = _fields(batches, infos, self._drop)
+        self._filled = ["index", *(["publisher", "version"] if kit.learners(self) else [])]
+        self._fields = _fields(batches, infos, self._drop, self._filled)
         self._shared = _shared_info(infos)
         if "label" not in self._drop:
             self._labels.settle(infos, examples)
@@ -118,7 +119,7 @@ class Mix(Producer):
         for name, samples in parts:
             batch = self._labels.renumbered(name, samples).batch()
             if self._fields is not None:
-                own = {"index": torch.full((samples.count,), -1), **batch}
+                own = {**dict.fromkeys(self._filled, torch.full((samples.count,), -1)), **batch}
                 batch = like(batch, {key: own[key] for key in self._fields})
             ready.append(kit.Splitter().split(kit.map_leaves(self._move, batch), samples.count))
             try:
@@ -177,8 +178,10 @@ def _check_alike(examples: dict[str, Samples]) -> None:
             )
 
 
-def _fields(examples: dict[str, Any], infos: dict[str, Any], drop: list[Any]) -> list[Any] | None:
-    """The keys of the mix's batches, or `None` if those are no dicts."""
+def _fields(
+    examples: dict[str, Any], infos: dict[str, Any], drop: list[Any], filled: list[str]
+) -> list[Any] | None:
+    """The keys of the mix's batches, or `None` if they are no dicts. Some may lack the `filled`."""
     if not all(isinstance(batch, Mapping) for batch in examples.values()):
         if drop:
             raise UsageError("drop is for dicts. Name a tuple's fields with the map stage.")
@@ -193,12 +196,14 @@ def _fields(examples: dict[str, Any], infos: dict[str, Any], drop: list[Any]) ->
             f"The mix adds a field 'source', and {owners['source']} have their own. Rename it with "
             "the map stage, or set drop=[source]."
         )
-    if odd := {k: names for k, names in owners.items() if len(names) < len(infos) and k != "index"}:
+    if odd := {
+        k: names for k, names in owners.items() if len(names) < len(infos) and k not in filled
+    }:
         raise UsageError(
             f"Of the sources {list(infos)}, only some have these fields: {odd}. Add them to the "
             f"others with the map stage, or set drop=[{','.join(map(str, [*drop, *odd]))}]."
         )
-    if drop and not owners.keys() - {"index"}:
+    if drop and not owners.keys() - filled:
         raise UsageError(f"With drop={drop}, the sources have no data field in common.")
     return list(owners)
 

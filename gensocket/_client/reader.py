@@ -25,9 +25,10 @@ _BRISK_STEPS = 32
 _SAVING = 0.0002
 _MAX_DROPS = 1000
 _STALE = (
-    "Stream {!r} cannot keep to max_staleness={}. Its producer must call learner.latest() for each "
-    "batch, and no stage may keep samples for long. The ranks of a job cannot drop a sequential "
-    "source's stale batches, so they need to publish less often, or a higher bound."
+    "Stream {!r} cannot keep to max_staleness={}. The published weights must have no NaNs, and its "
+    "producer must call learner.latest() for each batch. The ranks of a job cannot drop a "
+    "sequential source's stale samples, so give the producer the batch_size of all ranks together "
+    "and publish once a step, or raise the bound."
 )
 
 

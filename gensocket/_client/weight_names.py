@@ -1,6 +1,6 @@
 """Which of the learner's tensors a trainer's are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,14 +10,17 @@ from gensocket._source.learner import LearnerSpec
 
 _WRAPPERS = {"module", "_orig_mod", "base_layer", "default"}
 """Parts of a name that DDP, `torch.compile` and peft add."""
+_NO_WEIGHTS = "_extra_state", "n_averaged"
 
 
 def for_learner(model: Any, learner: LearnerSpec) -> dict[str, torch.Tensor]:
     """A module's or state dict's tensors by the learner's names. Raises unless they all fit."""
     state = model.state_dict() if isinstance(model, torch.nn.Module) else model
+    state = dict(state) if isinstance(state, Iterator) else state  # Of `named_parameters`.
     if not isinstance(state, Mapping):
         raise UsageError(f"publish takes a module or a state dict, not a {type(model).__name__}.")
-    state = {name: value for name, value in state.items() if not str(name).endswith("_extra_state")}
+    is_a_modules = hasattr(state, "_metadata")
+    state = {name: value for name, value in state.items() if not str(name).endswith(_NO_WEIGHTS)}
     for name, value in state.items():
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             raise UsageError(
@@ -26,7 +29,8 @@ def for_learner(model: Any, learner: LearnerSpec) -> dict[str, torch.Tensor]:
             )
     if not state:
         raise UsageError("There are no weights in what was given to publish.")
-    names = _match({str(name): tuple(value.shape) for name, value in state.items()}, learner)
+    shapes = {str(name): tuple(value.shape) for name, value in state.items()}
+    names = _match(shapes, learner, is_a_modules)
     tensors: dict[str, torch.Tensor] = {}
     for name, value in zip(names, state.values(), strict=True):
         twin = tensors.setdefault(learner.ties.get(name, name), value)
@@ -38,9 +42,11 @@ def for_learner(model: Any, learner: LearnerSpec) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _match(shapes: dict[str, tuple[int, ...]], learner: LearnerSpec) -> list[str]:
+def _match(
+    shapes: dict[str, tuple[int, ...]], learner: LearnerSpec, is_a_modules: bool
+) -> list[str]:
     """A submodule's names lack its own, so it goes in the one place where it fits."""
-    if shapes.items() <= learner.shapes.items():
+    if shapes == learner.shapes:
         return list(shapes)
     known, given = {_bare(name): name for name in learner.shapes}, list(map(_bare, shapes))
     places = [name.removesuffix(given[0]) for name in known if f".{name}".endswith(f".{given[0]}")]
@@ -54,12 +60,12 @@ def _match(shapes: dict[str, tuple[int, ...]], learner: LearnerSpec) -> list[str
                 break
         else:
             fits[place] = names
-    if "" in fits or len(fits) == 1:
+    if len(fits) == 1 or ("" in fits and not is_a_modules):
         return fits[min(fits)]
     if fits:
         raise UsageError(
             f"These weights fit the learner in several places, such as {sorted(fits)[:3]}. "
-            "Publish a state dict with their full names."
+            "Publish a plain dict of them, under their full names."
         )
     raise UsageError(
         f"These weights do not fit the producer's learner: {why}. Give the producer a learner "

@@ -39,6 +39,8 @@ class Stored:
     """If the next batch of that form may simply be written over it, at those offsets."""
     keepers: float = 0
     """While there are any, the slot's next batch gets new memory."""
+    is_private: bool = False
+    """It was made for one trainer, and is no part of the stream."""
     copied: set[int] = field(default_factory=set)
     """The blocks whose host copy is up to date."""
 
@@ -137,7 +139,7 @@ class Pool:
         kept: list[Stored] = []
         with self.lock:
             for stored in reversed(self.intact.values()):
-                if sum(one.count for one in kept) < wanted:
+                if sum(one.count for one in kept) < wanted and not stored.is_private:
                     stored.keepers += 1
                     kept.append(stored)
         return kept

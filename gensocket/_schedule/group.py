@@ -72,7 +72,9 @@ class Group:
         return [job for job in self.jobs if job.options.on_lag != "skip"]
 
     def is_waited_for(self) -> bool:
-        return any(rank.waiting_since is not None for job in self.jobs for rank in job.reading)
+        """By all the ranks of some job, since any of them may yet publish."""
+        waits = ({rank.waiting_since is not None for rank in job.reading} for job in self.jobs)
+        return {True} in waits
 
     def unread(self, first: BatchId | None = None) -> int:
         """Batches that can be read, and that some job has yet to pass, or from `first` on."""

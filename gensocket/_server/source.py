@@ -194,6 +194,7 @@ class Source:
             if data is None:
                 return None
             stored = self._store(data, asked.batch[1], samples, slot)
+            stored.is_private = True
             place: Any = *stored.place, self._versions(data, stored)
             return Record(asked.batch, False, 0, 0, 0, *place)
 

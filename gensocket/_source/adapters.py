@@ -15,7 +15,6 @@ from torch.utils.data import (
     Dataset,
     IterableDataset,
     IterDataPipe,
-    MapDataPipe,
     RandomSampler,
     SequentialSampler,
     default_collate,
@@ -52,10 +51,12 @@ def as_producer(source: Any, name: str | None = None) -> Producer:
         return source
     check_iterable(source, name)
     check_whole(source)
-    if _is_plain_loader(source):
-        adapter: Adapter = IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
+    if not _is_plain_loader(source):
+        adapter: Adapter = Batches(source)
+    elif isinstance(source.dataset, IterDataPipe):
+        adapter = PipeLoader(source)
     else:
-        adapter = Batches(source)
+        adapter = IndexedLoader(source) if _is_indexable(source) else OrderedLoader(source)
     stock = (None, default_collate, default_convert, PerSample)
     adapter.rows_are_samples = getattr(source, "collate_fn", None) in stock
     return adapter
@@ -95,7 +96,7 @@ def check_whole(source: Any) -> None:
 
 def _is_plain_loader(source: object) -> bool:
     """Whether `source` is a DataLoader that iterates as torch's own does."""
-    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterDataPipe | MapDataPipe):
+    if not isinstance(source, DataLoader):
         return False
     methods = ("__iter__", "_get_iterator")
     return all(getattr(type(source), name) is getattr(DataLoader, name) for name in methods)
@@ -345,3 +346,14 @@ class OrderedLoader(_Loader):
         else:
             seed = derive_seed(self.batch_seed, "sampler", epoch)
             yield from sampled(self._own._index_sampler, seed)
+
+
+class PipeLoader(OrderedLoader):
+    """A DataLoader of an `IterDataPipe`, which only torch's own workers shard and shuffle."""
+
+    def batches(self, epoch: int, first: int = 0) -> Iterator[Any]:
+        self._tell(epoch)
+        generator = copy.deepcopy(self._own.generator)
+        draws = 3 if self.given.num_workers else 2  # What torch draws in each epoch.
+        torch.empty(epoch * draws, dtype=torch.int64).random_(generator=generator)
+        return iter(_with(self._own, generator=generator, persistent_workers=False))

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import get_total_norm
 
 from gensocket._base import checks
 from gensocket._base.errors import UsageError
+from gensocket._base.limits import MAX_TRAINERS
 from gensocket._batch.splitter import Splitter
 from gensocket._memory import runtime
 from gensocket._source.chain import chain
@@ -75,27 +77,32 @@ class Learner:
             raise UsageError("The learner has lazy layers. Call it on one batch first.")
         if max_staleness is not None:
             max_staleness = checks.whole("max_staleness", max_staleness, least=0)
-        self.module = copying.deepcopy(module) if copy else module
+        self.module = (copying.deepcopy(module) if copy else module).eval().requires_grad_(False)
         self.max_staleness = max_staleness
         self._turns: Iterator[Weights] = itertools.repeat(Weights())
         self._holds = 0, 0
         """The publisher and the version of the weights in `module`."""
+        self._diverged: dict[int, int] = {}
+        """By publisher: its latest version that had NaNs."""
         self._own: dict[str, torch.Tensor] = {}
         """What it had before a trainer's weights replaced it, on the host."""
 
     def setup(self, device: torch.device) -> None:
-        """Freeze the module, in evaluation mode on `device`."""
-        self.module.to(device).eval().requires_grad_(False)
+        """Move the module, which is frozen and in evaluation mode, to `device`."""
+        self.module.to(device)
 
     def latest(self) -> nn.Module:
         """The module, with the newest weights of the publisher whose turn it is.
 
         What that one has not published, and everything while there is none, is the module's own.
+        Weights with NaNs lose their turn, so that a run which diverges stops no other.
         """
-        weights = next(self._turns)
-        if self._holds != (weights.publisher, weights.version):
-            self._load(weights.tensors)
-            self._holds = weights.publisher, weights.version
+        for weights in itertools.chain(itertools.islice(self._turns, MAX_TRAINERS), [Weights()]):
+            name = weights.publisher, weights.version
+            if name != self._holds and self._diverged.get(weights.publisher) != weights.version:
+                self._load(weights)
+            if name == self._holds:
+                break
         return self.module
 
     def stamp(self, batch: Any) -> Any:
@@ -119,8 +126,12 @@ class Learner:
         return vars(self) | {"_turns": itertools.repeat(Weights())}
 
     @torch.inference_mode()  # A module that was built in this mode can change in no other.
-    def _load(self, published: Mapping[str, torch.Tensor]) -> None:
-        state = _tensors(self.module)
+    def _load(self, weights: Weights) -> None:
+        published, state = weights.tensors, _tensors(self.module)
+        if get_total_norm([one for one in published.values() if one.is_floating_point()]).isnan():
+            self._diverged[weights.publisher] = weights.version
+            return
+        self._holds = weights.publisher, weights.version
         saved = {id(state[name]) for name in self._own}  # A tied tensor has several names.
         for name, tensor in state.items():
             if name in published and id(tensor) not in saved:

@@ -56,6 +56,11 @@ class Buffered(Producer):
         self._thread = threading.Thread(target=self._work, name=_THREAD, daemon=True)
         self._thread.start()
         wait(self._submit(functools.partial(self._set_up_source, device)))
+        if any(learner.max_staleness is not None for learner in kit.learners(self.source)):
+            raise UsageError(
+                f"{type(self).__name__} keeps samples for later, so most would be dropped as too "
+                "stale. Leave out this stage, or its source's max_staleness."
+            )
         self.batch_size = self.batch_size or self.source.batch_size
         self._check_capacity()
         self.endless = is_endless(self.source)

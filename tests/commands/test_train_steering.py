@@ -33,7 +33,7 @@ def versions(batches):
 
 def test_a_sweeps_jobs_steer_one_producer_only_if_their_models_are_the_same(processes):
     Path("conf/producer").mkdir(parents=True)
-    mine = "_target_: sweep_producers.Steered\nlearner: null\nmax_staleness: 1"
+    mine = "_target_: sweep_producers.Steered\nlearner: null\nmax_staleness: null"
     Path("conf/producer/mine.yaml").write_text(mine)
     sweep(
         processes,

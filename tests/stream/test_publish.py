@@ -10,12 +10,15 @@ from learners import SUPPORT, Mirror, Sequential, command, fill, is_whole, model
 from processes import eventually, parent
 from sources import Numbers, in_thread, status, take
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import gensocket
 from gensocket import Consumer, ProducerError, Server
 from gensocket.kit import Learner, UsageError
 from gensocket.producers.cache import Cache
 from gensocket.producers.map import Map
+from gensocket.producers.mix import Mix
+from gensocket.producers.shuffle import Shuffle
 
 
 def weights_in(batch):
@@ -47,7 +50,8 @@ def prefixed(prefix, value):
         (lambda: nn.DataParallel(model(3.0)), {"body": [3], "head": [3]}),
         (lambda: prefixed("_orig_mod.module.", 3.0), {"body": [3], "head": [3]}),
         (lambda: model(3.0).bfloat16(), {"body": [3], "head": [3]}),
-        (lambda: dict(model(3.0).named_parameters()), {"body": [3], "head": [3]}),
+        (lambda: AveragedModel(model(3.0)), {"body": [3], "head": [3]}),
+        (lambda: model(3.0).named_parameters(), {"body": [3], "head": [3]}),
         (lambda: model(3.0).head, {"body": [0], "head": [3]}),
         (lambda: {"head.bias": torch.full((2,), 3.0)}, {"body": [0], "head": [0, 3]}),
     ],
@@ -99,6 +103,25 @@ def test_weights_that_do_not_fit_are_the_trainers_error(learner, given, message)
         assert weights_in(next(iter(loader))) == {"body": [1], "head": [1]}
 
 
+def test_a_submodule_is_not_taken_for_the_layer_that_has_its_names():
+    trained = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4)))
+    learner = nn.ModuleDict({"0": trained[0], "1": trained[1]})
+    with Server(Mirror(learner=learner)), Consumer() as loader:
+        with pytest.raises(UsageError, match="several places"):
+            loader.publish(trained[1])
+        assert loader.publish(dict(trained[1].state_dict())) == 1
+
+
+def test_weights_with_nans_lose_their_turn():
+    with Server(Mirror(max_staleness=0)), Consumer() as loader, Consumer() as diverged:
+        diverged.publish(model(torch.nan))
+        eventually(lambda: status()["publishers"])
+        assert all(is_whole(b) and b["version"][0] == at for b, at in take(steps(loader), 4))
+        loader.close()
+        with pytest.raises(UsageError, match="NaN"):
+            take(diverged, 3)
+
+
 def test_a_producer_with_no_learner_takes_no_weights():
     with Server(Numbers()), Consumer() as loader, pytest.raises(UsageError, match="learner="):
         loader.publish(model())
@@ -107,6 +130,7 @@ def test_a_producer_with_no_learner_takes_no_weights():
 def test_a_learner_may_be_a_config_or_a_function():
     config = {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2}
     assert Learner(config).latest().weight.shape == (2, 3)
+    assert not Learner(model).latest().training
     assert list(Learner(model).latest()) == ["body", "head"]
     for wrong in ("resnet18", {"in_features": 3}, nn.LazyLinear(2)):
         with pytest.raises(UsageError, match="learner"):
@@ -178,16 +202,48 @@ def test_one_thread_can_read_for_two_publishers_with_no_staleness():
                 assert batch["publisher"][0] != loader.publisher or batch["version"][0] == latest
 
 
-def test_the_ranks_of_a_job_stay_in_step_when_one_publishes():
+@pytest.mark.parametrize(
+    ("source", "bound", "publishes"), [(Mirror, 1, 2), (Mirror, 0, 1), (Sequential, 0, 1)]
+)
+def test_the_ranks_of_a_job_stay_in_step_when_one_publishes(source, bound, publishes):
     def rank(number):
-        with Consumer(shard=(number, 2), batch_size=1) as loader:
-            got = list(steps(loader, publishes=2 * (number == 0)))
-        assert all(latest - batch["version"].min() <= 1 for batch, latest in got)
-        return [int(batch["index"]) for batch, _ in got]
+        with Consumer(shard=(number, 2), steps_per_epoch=6, batch_size=2) as loader:
+            return [batch for batch, _ in steps(loader, publishes=publishes * (number == 0))]
 
-    with Server(Mirror(24, max_staleness=1)):
-        ranks = [in_thread(rank, number) for number in range(2)]
-        assert sorted(ranks[0]() + ranks[1]()) == list(range(24))
+    with Server(source(24, max_staleness=bound)):
+        first, second = (run() for run in [in_thread(rank, number) for number in range(2)])
+    for got in (first, second) if publishes == 1 else (first,):
+        assert all(step * publishes - b["version"].min() <= bound for step, b in enumerate(got))
+    assert sorted(torch.cat([batch["index"] for batch in first + second])) == list(range(24))
+
+
+def test_real_samples_mix_with_steered_ones():
+    def unstamped(batch):
+        return {
+            "body": -torch.ones(len(batch["index"]), 2),
+            "head": -torch.ones(len(batch["index"]), 2),
+        }
+
+    real = Map(source=Numbers(), function=unstamped)
+    with Server(Mix(sources={"real": real, "made": Mirror(max_staleness=0)})), Consumer() as loader:
+        for batch, latest in take(steps(loader), 6):
+            assert is_whole(batch) and set(batch["version"].tolist()) == {-1, latest}
+
+
+def test_a_stage_that_keeps_samples_refuses_a_bound():
+    with Server(Shuffle(source=Mirror(max_staleness=2))), Consumer() as loader:  # noqa: SIM117
+        with pytest.raises(ProducerError, match="keeps samples for later"):
+            next(iter(loader))
+
+
+def test_peek_leaves_out_what_was_made_again_for_one_trainer():
+    with Server(Mirror(max_staleness=0)), Consumer() as loader:
+        loader.publish(model(1.0))
+        batches = iter(loader)
+        next(batches)
+        loader.publish(model(2.0))
+        next(batches)
+        assert gensocket.peek()["version"].unique().tolist() == [2]
 
 
 def publish_for_ever(width):
