@@ -16,6 +16,7 @@ from gensocket._base.errors import GensocketError, UsageError
 from gensocket._batch.layout import Packing
 from gensocket._client.weight_names import for_learner
 from gensocket._memory import runtime
+from gensocket._memory.copy import overwrite
 from gensocket._memory.pool import Pool, Stored
 from gensocket._source.learner import LearnerSpec
 from gensocket._wire import protocol
@@ -93,17 +94,14 @@ class Publisher:
         stored.blocks[0].data[0] = 1
         connection.tell(protocol.Publish(self.id, version, self.staleness, *place), fds)
 
-    @torch.no_grad()
     def _write(self, slot: int, tensors: dict[str, torch.Tensor], uuid: str | None) -> Stored:
         """Tensors that are on the GPU `uuid` stay there, and others go by the host."""
         stored, views = self._slots.get(slot, (None, {}))
-        is_on_host = all(
-            runtime.index_of(one) is None for one in (*views.values(), *tensors.values())
-        )
-        if stored is not None and is_on_host and _layout(views) == _layout(tensors):
-            # The pool is slower: it plans each write and leaves torch's threads idle.
-            for view, tensor in zip(views.values(), tensors.values(), strict=True):
-                view.copy_(tensor)
+        if (
+            stored is not None
+            and list(views) == list(tensors)
+            and overwrite(views.values(), tensors.values())
+        ):
             return stored
 
         def home(tensor: torch.Tensor) -> int | None:
@@ -125,8 +123,3 @@ class Publisher:
             time.sleep(_NAP)
             with contextlib.suppress(GensocketError):  # The next batch will raise it.
                 connection.check()
-
-
-def _layout(tensors: dict[str, torch.Tensor]) -> list[tuple[str, torch.dtype]]:
-    """A name has only one shape, the learner's."""
-    return [(name, tensor.dtype) for name, tensor in tensors.items()]

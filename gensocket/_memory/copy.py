@@ -4,6 +4,8 @@ Ordering needs no IPC events: a batch is announced, and a slot released, only af
 """
 
 import ctypes
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from gensocket._memory.cuda import streams_in_use
 from gensocket._memory.pinning import staging_for
 from gensocket._memory.recycle import LARGE, Recycler
 
+_PER_THREAD = 2**24
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memmove", ctypes.PyDLL(None))
 )
@@ -34,6 +37,33 @@ def same_bytes(source: torch.Tensor, strides: tuple[int, ...]) -> bool:
         and is_dense(source)
         and not (source.is_conj() or source.is_neg())
     )
+
+
+def overwrite(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> bool:
+    """Copy host tensors over others of their shapes and layouts, or say that they are not such.
+
+    It has threads of its own. Torch's meet after each tensor, which took 25 times as long while
+    another process kept the cores busy.
+    """
+    moves = []
+    for target, source in zip(targets, sources, strict=True):
+        is_on_host = runtime.index_of(target) is runtime.index_of(source) is None
+        if not (
+            is_on_host and source.dtype == target.dtype and same_bytes(source, target.stride())
+        ):
+            return False
+        moves.append((target.data_ptr(), source.data_ptr(), source.nbytes))
+    ways = min(torch.get_num_threads(), 1 + sum(size for _, _, size in moves) // _PER_THREAD)
+
+    def move(way: int) -> None:
+        for target, source, size in moves:
+            start, stop = size * way // ways, size * (way + 1) // ways
+            move_bytes(target + start, source + start, stop - start)
+
+    with ThreadPoolExecutor(ways) as threads:
+        threads.map(move, range(1, ways))
+        move(0)
+    return True
 
 
 def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:

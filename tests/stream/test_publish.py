@@ -270,6 +270,12 @@ def test_a_publisher_that_is_killed_tears_nothing_and_is_forgotten(processes):
         assert status()["publishers"] == []
 
 
+def test_large_weights_are_copied_whole_by_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    with Server(Mirror(width=3001, max_staleness=0)), Consumer() as loader:
+        assert all(is_whole(batch) for batch, _ in take(steps(loader, model(width=3001)), 6))
+
+
 def test_publishing_reuses_its_memory():
     with Server(Mirror()), Consumer() as loader:
         got = steps(loader)
