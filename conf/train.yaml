@@ -15,8 +15,9 @@ kl: forward  # task=distill's divergence from the teacher: forward or reverse.
 max_steps: null  # Stop after this many steps...
 epochs: null  # ...or this many passes, whichever comes first. With neither: 200 steps.
 batch_size: null  # Samples in a step. null takes the producer's batches.
+drop_last: false  # Leave out an epoch's last batch if it is short.
 publish_every: null  # Steps between sending the weights to the producer, as its learner.
-checkpoint_every: null  # Steps between checkpoints. null saves only at the end.
+checkpoint_every: null  # Steps between checkpoints. null saves only at the end, and on Ctrl-C.
 resume: null  # Go on with the job, or with -m and its arguments the sweep, in this folder.
 seed: 0  # Fixes what the model draws from torch, NumPy and Python, such as its first weights.
 data_seed: null  # Fixes the data. null: 0, or the running stream's own seed.

@@ -15,6 +15,4 @@ def _main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
-    hydra_app.run(
-        _main, interrupted="Interrupted. Jobs with a checkpoint go on with resume=FOLDER."
-    )
+    hydra_app.run(_main, interrupted="Interrupted.")

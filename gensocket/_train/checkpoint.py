@@ -3,13 +3,11 @@
 import fcntl
 import os
 import re
-import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-import yaml
 from hydra.utils import to_absolute_path
 
 from gensocket._base.errors import UsageError
@@ -42,24 +40,31 @@ def save(folder: Path, state: dict[str, Any]) -> None:
     partial.replace(folder / _FILE)
 
 
-def find(resume: Any, typed: Collection[str], number: int | None) -> Path:
-    """The job's folder. In a sweep's, one that has no checkpoint yet starts afresh."""
-    folder = Path(to_absolute_path(os.path.expanduser(str(resume).removesuffix(_FILE))))
-    if (folder / _FILE).is_file():
-        return folder
-    if not ((folder / "multirun.yaml").is_file() and any(folder.glob(f"*/{_FILE}"))):
+def find(resume: Any, own: Path) -> Path:
+    """The folder to go on in. A run's `own` may have no checkpoint yet, as when it is requeued."""
+    folder = Path(to_absolute_path(os.path.expanduser(str(resume).removesuffix(_FILE)))).resolve()
+    if own.resolve() == folder or (own.resolve().parent == folder and is_sweep(folder)):
+        return own
+    if not is_in(folder):
         raise UsageError(
-            f"There is no {_FILE} in {folder}. Give resume the folder of a job or a sweep. One "
-            "that did not finish has a checkpoint only if it had checkpoint_every."
+            f"There is no {_FILE} in {folder}. Give resume the folder of a job or a sweep. To "
+            "start a run there if it has none, also set hydra.run.dir, or hydra.sweep.dir, to it."
         )
-    words = yaml.safe_load((folder / "multirun.yaml").read_bytes())["hydra"]["overrides"]["task"]
-    if number is None or not keys_of(words) <= set(typed):
-        raise UsageError(
-            f"{folder} is a sweep's. Resume one job from its own folder, or all with the sweep's "
-            f"arguments: {shlex.join(['-m', *words, f'resume={resume}'])}"
-        )
-    (folder / str(number)).mkdir(exist_ok=True)
-    return folder / str(number)
+    return folder
+
+
+def is_in(folder: Path) -> bool:
+    """Whether it is the folder of a job, or of a sweep, that has saved one."""
+    return (folder / _FILE).exists() or (is_sweep(folder) and any(folder.glob(f"*/{_FILE}")))
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / "multirun.yaml").exists()
+
+
+def settled(overrides: list[str]) -> list[str]:
+    """Those that a resume may not change."""
+    return [word for word in overrides if not _MAY_CHANGE.match(word.lstrip("+~").split("@")[-1])]
 
 
 def keys_of(overrides: list[str]) -> set[str]:
@@ -79,7 +84,9 @@ def load(folder: Path, config: Config, typed: Collection[str]) -> tuple[Config, 
         raise UsageError(f"{folder / _FILE} has no place in a stream, so its run cannot go on.")
     config = state["config"] | {key: config[key] for key in typed if key in config}
     for key, old, new in _differences(state["config"], config, ""):
-        if not _MAY_CHANGE.match(key) or (key == "max_steps" and config.get("schedule")):
+        if key == "max_steps" and config.get("schedule"):
+            raise UsageError(f"Cannot change max_steps: the run's schedule was made for {old}.")
+        if not _MAY_CHANGE.match(key):
             raise UsageError(
                 f"Cannot resume: {key} was {old!r:.200}, and is now {new!r:.200}. Give resume "
                 "alone to go on with the run's own settings, or leave it out to start a new run."

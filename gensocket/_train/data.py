@@ -20,7 +20,7 @@ from gensocket._train.images import ImageTask
 from gensocket._train.models import SIZES
 from gensocket._train.sae import Autoencode
 from gensocket._train.settings import Config, Settings
-from gensocket._train.task import Task
+from gensocket._train.task import Task, field_at
 from gensocket._wire.address import is_live
 from gensocket.consumer import Consumer
 
@@ -41,7 +41,7 @@ def training_stream(settings: Settings, device: torch.device) -> Consumer:
             vars(settings),
         )
     producer = settings.producer and _steered(settings)
-    options: dict[str, Any] = {"batch_size": settings.batch_size, "device": device}
+    options: dict[str, Any] = {key: vars(settings)[key] for key in ("batch_size", "drop_last")}
     # One model may feed many kinds of job, so look first, and copy only this one's fields.
     with _attach(producer, settings, alone=True, device="cpu") as look:
         info, name = look.info, look.info["name"]
@@ -55,7 +55,7 @@ def training_stream(settings: Settings, device: torch.device) -> Consumer:
             )
         if info["endless"] and settings.max_steps is None:
             raise UsageError(f"Stream {name!r} is endless and has no epochs. Set max_steps.")
-        return _attach(producer, settings, **options)
+        return _attach(producer, settings, device=device, **options)
 
 
 def _steered(settings: Settings) -> Config:
@@ -131,9 +131,12 @@ def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], 
         config = held_out_config(producer, settings.held_out, on_outputs, settings.validation)
         say(f"Reading up to {settings.eval_steps} held-out batches (eval_steps).")
         options: Config = {"seed": info["seed"], "slots": 2, "device": "cpu"}
-        fields = task.fields if all(task.fields) else None
+        fields = task.fields if on_outputs and all(task.fields) else None
         with _attach(config, settings, fields=fields, **options) as loader:
-            for what, ours in _meaning(loader.info, task).items():
+            # Its fields may have other names, as a tuple's have.
+            alike = Settings({"task": task.name, "model": task.facts})
+            own = task if on_outputs else choose_task(loader.info, alike)
+            for what, ours in _meaning(loader.info, own).items():
                 if ours != (theirs := _meaning(info, task)[what])[: len(ours) or None]:
                     raise UsageError(
                         f"The held-out data has other {what} than the training data: {ours!r:.99}, "
@@ -143,14 +146,17 @@ def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], 
                 with _attach(twin, settings, alone=True, **options) as trained:
                     if (start := _start(loader))[1] is not None and start == _start(trained):
                         raise NoHeldOut("it has the training data's size and first samples")
-            return list(itertools.islice(loader, settings.eval_steps))
+            names = dict(zip(task.fields, own.fields, strict=True))
+            read = itertools.islice(loader, settings.eval_steps)
+            found = [{new: field_at(one, old) for new, old in names.items()} for one in read]
+            return [one.get("", one) for one in found]
     except ProducerError as error:
         if asked:
             raise
         reason = f"split=test failed: {str(error).splitlines()[-1]}"
     except NoHeldOut as error:
         if asked:
-            raise UsageError(f"{asked[0]} is set, but there is no held-out data: {error}") from None
+            raise UsageError(f"{asked[0]} is set, but no data is held out: {error}") from None
         reason = str(error)
     say(f"No held-out data, so the results are training figures: {reason}")
     return []
@@ -158,7 +164,7 @@ def held_out(settings: Settings, info: Config, task: Task, say: Callable[[str], 
 
 def _meaning(info: Config, task: Task) -> Config:
     """Of a stream's labels, tokens and images. Held-out data may lack the last of the classes."""
-    channels = info["fields"].get(task.fields[0], {}).get("shape", [])[1:-2]
+    channels = [task.facts.get("in_channels")]
     return {key: info.get(key) or [] for key in ("classes", "vocabulary")} | {"channels": channels}
 
 

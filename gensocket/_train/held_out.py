@@ -33,7 +33,7 @@ def held_out_config(
         if shared := overlap.shared(source, trained):
             name = next((name for name in _EXAMPLES if name in source), "root")
             raise NoHeldOut(
-                f"it trains on {shared}. Name other data: {key}.{name}={_EXAMPLES[name]}"
+                f"the job trains on {shared}. Name other data: {key}.{name}={_EXAMPLES[name]}"
             )
     return config
 

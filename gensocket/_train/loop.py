@@ -33,6 +33,8 @@ class Trainer:
         self._parts = {"model": self.model, "optimizer": self.optimizer}
         if settings.schedule:
             self._parts["schedule"] = build(settings.schedule, "schedule", _args_=[self.optimizer])
+            if isinstance(self._parts["schedule"], torch.optim.lr_scheduler.ReduceLROnPlateau):
+                raise UsageError("A schedule is given no metric. Choose one that goes by steps.")
         self.steps, self._samples, self._seconds = 0, 0, 0.0
         self._recent: deque[Sums] = deque(maxlen=RECENT_STEPS)
 
@@ -42,7 +44,12 @@ class Trainer:
         began = time.monotonic() - self._seconds
         while not (last and self.steps >= last) and (batch := next(batches, None)) is not None:
             self._seed(derive_seed(self._settings.seed, self.steps))
-            score = self._task.score(self.model.train(), batch, self._device, self._samples)
+            try:
+                score = self._task.score(self.model.train(), batch, self._device, self._samples)
+            except ValueError as error:
+                if not (self.steps and "more than 1 value per channel" in str(error)):
+                    raise
+                continue  # Batch normalisation cannot learn from a last batch of one sample.
             if score is None:  # The producer skipped them all.
                 continue
             self.optimizer.zero_grad()
@@ -57,8 +64,20 @@ class Trainer:
 
     def progress(self) -> dict[str, Any]:
         """The mean of the latest steps. It waits for the device."""
+        self.check()
         figures = self._figures(self._recent) | {"steps": self.steps, "samples": self._samples}
-        return figures | {"samples_per_second": self._samples / self._seconds}
+        rate = float(self.optimizer.param_groups[0].get("lr") or 0)
+        return figures | {"lr": rate, "samples_per_second": self._samples / self._seconds}
+
+    def check(self, weights: bool = False) -> None:
+        """Raise unless the latest loss, and perhaps every weight, is finite."""
+        values = [*self._recent[-1].values()] if self._recent else []
+        values += self.model.parameters() if weights else []
+        if not all(value.isfinite().all() for value in values):
+            raise UsageError(
+                f"Training diverged: the loss or the weights are not finite at step {self.steps}. "
+                "Lower optimizer.lr, or check the data. Any earlier checkpoint is kept."
+            )
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:

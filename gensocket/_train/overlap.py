@@ -40,7 +40,7 @@ def shared(one: Config, other: Config, by_place: bool = False) -> str | None:
     split = ours.pop("split")
     if not _splits_meet(split, theirs.pop("split")) or ours.keys() != theirs.keys():
         return None
-    found = f"split={split}" if "split" in one else "the same data"
+    found = f"split={split}" if "split" in one else "the very data that it would be scored on"
     for key, value in ours.items():
         if value != theirs[key]:
             if not _PLACE.search(key):

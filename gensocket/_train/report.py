@@ -115,6 +115,4 @@ def _shown(figures: dict[str, Any]) -> str:
 
 
 def _cell(figures: dict[str, Any], key: str) -> str:
-    if figures.get(key) is None:  # JSON has no NaN.
-        return "diverged" if key == "loss" else "-"
-    return f"{figures[key]:{FIGURES[key]}}"
+    return "-" if figures.get(key) is None else f"{figures[key]:{FIGURES[key]}}"  # JSON has no NaN.

@@ -160,7 +160,7 @@ def test_a_served_list_of_tuples_needs_only_its_class_count(tmp_path, caplog):
         ("task=sae", "Use producer=activations"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("model._target_=no.such", "Cannot import no.such"),
-        ("+held_out.root=val", "held_out is set, but there is no held-out data"),
+        ("+held_out.root=val", "held_out is set, but no data is held out"),
         ("kl=reverse", "kl is for task=distill"),
         ("schedule=cosine", "Set max_steps"),
         ("checkpoint_every=0", "checkpoint_every must"),
@@ -188,7 +188,9 @@ def test_an_interrupted_run_is_no_success_and_an_unread_key_is_named(processes):
         run.wait_for("Training on stream")
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130
-    assert "does not read lr" in run.output and "resume=FOLDER" in run.output
+    assert "does not read lr" in run.output and re.search(
+        "Saved step .* resume=/.*outputs", run.output
+    )
 
 
 def test_a_stream_without_images_is_refused(tmp_path):

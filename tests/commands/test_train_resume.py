@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import ROOT, eventually
+from sweep_producers import producers_in_threads
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_train import config, in_own_folder  # noqa: F401
 
@@ -76,10 +77,11 @@ def test_a_sweep_resumes_each_job_where_it_was(processes):
         assert [path.parent.name for path in Path("out").glob("*/checkpoint.pt")] == ["0"]
         refused = train(processes, "resume=out")
         assert refused.wait() == 1
-        advice = re.search("arguments: (.*)", refused.output)[1].split()
+        advice = re.search("gensocket.train (.*)", refused.output)[1].split()
         assert "#0 Training on" in (output := train(processes, *advice).succeeds())
     assert re.findall(r"(#\d) .* from step (\d+)", output) == [("#0", "4")]
-    assert saved("out/0")["steps"] == 10
+    assert saved("out/0")["steps"] == 10 and not Path("multirun").exists()
+    assert Path("out/results.jsonl").read_text().count('"metric"') == 2
     assert_same("out/0", "out/1")
 
 
@@ -115,7 +117,7 @@ def test_a_resume_that_would_be_another_run_names_the_cause():
         before = Path("out/checkpoint.pt").read_bytes()
         refused("optimizer.lr was 0.003, and is now 0.1", "optimizer.lr=0.1")
         refused("seed was 1, and is now 0", "seed=0")
-        refused("max_steps was 2", "max_steps=4")  # Its schedule has run out.
+        refused("schedule was made for 2", "max_steps=4")
         assert Path("out/checkpoint.pt").read_bytes() == before
         run("max_steps=2")
     with gensocket.Server(shapes(), seed=4):
@@ -134,6 +136,55 @@ def test_a_job_that_still_runs_is_not_resumed(processes):
         eventually(Path("out/checkpoint.pt").exists, "a checkpoint")
         with pytest.raises(gensocket.GensocketError, match="Another job is running"):
             run("resume=out")
+
+
+def test_a_used_folder_is_only_ever_resumed_and_from_any_directory(processes):
+    Path("elsewhere").mkdir()
+    Path("own.py").write_text("from gensocket._train.models import cnn")
+    keys = ["hydra.run.dir=out", "model._target_=own.cnn", "max_steps=3"]
+    with gensocket.Server(shapes(), seed=3):
+        train(processes, *keys, "resume=out").succeeds()  # As a job that may be requeued starts.
+        before = {path: path.read_bytes() for path in Path("out").rglob("*.*") if path.is_file()}
+        again = train(processes, *keys)
+        assert again.wait() == 1 and "Add resume=out" in again.output
+        assert before == {path: path.read_bytes() for path in before}
+        words = ("-m", "gensocket.train", "resume=../out")
+        assert (
+            "already finished" in processes.command(*words, cwd="elsewhere", warm=True).succeeds()
+        )
+    assert Path("out/train.log").read_text().count("Training on") == 2
+    assert Path("out/.hydra/config.yaml").read_bytes() == before[Path("out/.hydra/config.yaml")]
+    assert not list(Path("elsewhere").iterdir()) and not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("kill", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+)
+def test_a_signal_saves_every_job_of_a_sweep(processes, kill, number):
+    keys = ["-m", "hydra.sweep.dir=out", "hydra.launcher.n_jobs=2", "seed=0,1,2", "epochs=999999"]
+    with gensocket.Server(shapes(), seed=3):
+        sweep = train(processes, *keys)
+        sweep.wait_for("#0 step 1:"), sweep.wait_for("#1 step 1:")
+        kill(sweep.pid, number)
+        assert sweep.wait() == 130, sweep.output
+    assert sorted(path.parent.name for path in Path("out").glob("*/checkpoint.pt")) == ["0", "1"]
+    assert f"-m seed=0,1,2 epochs=999999 resume={Path.cwd()}/out" in sweep.output
+
+
+def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
+    batches = [(torch.full((2, 1, 8, 8), x), torch.tensor([0, 1])) for x in (0.0, 1.0, torch.nan)]
+    with gensocket.Server(batches), pytest.raises(gensocket.GensocketError, match="diverged"):
+        run("model.num_classes=2", "checkpoint_every=1")
+    assert saved("out")["steps"] == 2
+
+
+def test_tuples_with_a_lone_last_sample_train_and_are_scored_on_dicts():
+    batches = [(torch.rand(n, 3, 8, 8), torch.zeros(n).long()) for n in (2, 1)]
+    scored = ["producer@validation=dataset", "validation.dataset._target_=sweep_producers.digits"]
+    keys = ["model=resnet18", "model.num_classes=2", "+validation.dataset.channels=3", "epochs=2"]
+    with gensocket.Server(batches), producers_in_threads():
+        result = run(*scored, *keys, "+validation.dataset.named=true")
+    assert (result["train"]["samples"], result["held_out"]["samples"]) == (4, 40)
 
 
 def test_a_terminal_gets_a_bar_on_each_jobs_own_line(monkeypatch):

@@ -119,10 +119,11 @@ class Steered(Traced):
         return batch
 
 
-def digits(split="train", ignores=False, channels=1):
+def digits(split="train", ignores=False, channels=1, named=False):
     random = torch.Generator().manual_seed(0 if ignores else len(split))
     images = torch.rand(40, channels, 4, 4, generator=random)
-    return torch.utils.data.TensorDataset(images, torch.arange(40) % 2)
+    pairs = torch.utils.data.TensorDataset(images, torch.arange(40) % 2)
+    return [{"image": image, "label": label} for image, label in pairs] if named else pairs
 
 
 @contextlib.contextmanager
