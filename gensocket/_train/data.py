@@ -107,7 +107,8 @@ def batches(loader: Consumer, settings: Settings) -> Iterator[Any]:
     skips = settings.publish_every and loader.state_dict()["stream"]
     while settings.epochs is None or loader.state_dict()["passes"] < settings.epochs:
         for batch in loader:
-            if not (skips := skips and "version" in batch and not batch["version"].any()):
+            skips = skips and "version" in batch and max(batch["version"].tolist(), default=0) == 0
+            if not skips:
                 yield batch
 
 

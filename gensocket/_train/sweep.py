@@ -132,7 +132,7 @@ def run_job(config: DictConfig) -> float:
     # Hydra's own list of jobs starts again from #0 in each wave.
     log.info("#%d is %s", number, printable(" ".join(hydra.overrides.task)))
     with stopping.put_off(stop):
-        result = {"error": "Interrupted."} if stop.exists() else _isolated(run, number)
+        result: Any = {"error": "Interrupted."} if stop.exists() else _isolated(run, number)
     with _results_file(hydra).open("ab") as file:
         file.write(msgspec.json.encode({"job": number, "overrides": typed, **result}) + b"\n")
     return math.nan if result.get("metric") is None else result["metric"]

@@ -187,6 +187,15 @@ def test_tuples_with_a_lone_last_sample_train_and_are_scored_on_dicts():
     assert (result["train"]["samples"], result["held_out"]["samples"]) == (4, 40)
 
 
+def test_short_batches_can_be_dropped_and_a_schedule_needs_no_metric():
+    plateau = "+schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau"
+    with gensocket.Server(shapes()):
+        trained = run("epochs=1", "drop_last=true")["train"]
+        assert (trained["samples"], trained["lr"]) == (40, 0.003)
+        with pytest.raises(gensocket.GensocketError, match="given no metric"):
+            run(plateau, "max_steps=2")
+
+
 def test_a_terminal_gets_a_bar_on_each_jobs_own_line(monkeypatch):
     ours, theirs = pty.openpty()
     with open(theirs, "w") as terminal, gensocket.Server(shapes()), monkeypatch.context() as patch:
