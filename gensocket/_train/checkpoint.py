@@ -1,6 +1,7 @@
 """Saving a job, and finding the state and the config with which it goes on."""
 
 import fcntl
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -14,6 +15,10 @@ from gensocket._base.errors import UsageError
 from gensocket._train.settings import Config
 
 _FILE = "checkpoint.pt"
+_OURS = re.compile(
+    r"checkpoint\.pt|(info|result)\.json|(metrics|results)\.jsonl|events\.out\.tfevents\..*"
+    r"|\.hydra|train\.log|multirun\.yaml"
+)
 _MAY_CHANGE = re.compile(
     r"(resume|name|max_steps|epochs|\w*device|checkpoint_every|eval_\w+|held_out|validation|metric"
     r"|min_consumers|\w+_timeout)\b|producer\..*(workers|prefetch|cache_gb|compile)"
@@ -56,6 +61,18 @@ def find(resume: Any, own: Path) -> Path:
 def is_in(folder: Path) -> bool:
     """Whether it is the folder of a job, or of a sweep, that has saved one."""
     return (folder / _FILE).exists() or (is_sweep(folder) and any(folder.glob(f"*/{_FILE}")))
+
+
+def set_aside(folder: Path) -> Path:
+    """Move what an earlier run or sweep wrote, so that a new one destroys none of it."""
+    jobs = [path.parent for path in folder.glob(f"*/{_FILE}")] if is_sweep(folder) else []
+    for job in jobs or [folder]:
+        lock(job).close()
+    free = (folder / "earlier" / str(number) for number in itertools.count(1))
+    (aside := next(path for path in free if not path.exists())).mkdir(parents=True)
+    for path in [*jobs, *(path for path in folder.iterdir() if _OURS.fullmatch(path.name))]:
+        path.rename(aside / path.name)
+    return aside
 
 
 def is_sweep(folder: Path) -> bool:

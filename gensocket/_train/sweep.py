@@ -75,10 +75,8 @@ def _choose_folder(config: DictConfig, mode: str) -> None:
     with hydra_app.short_errors():
         if not config.get("resume"):
             if checkpoint.is_in(own):
-                raise UsageError(
-                    f"{own} holds a run's checkpoint. Add resume={own} to go on with it, or delete "
-                    f"it, or set another hydra.{mode}.dir."
-                )
+                aside = printable(checkpoint.set_aside(own))
+                print(f"The earlier run is now in {aside}, which resume= takes.", flush=True)
             return (own / stopping.FILE).unlink(missing_ok=True)
         folder = checkpoint.find(config.resume, own).resolve()
         is_sweep = checkpoint.is_sweep(folder)

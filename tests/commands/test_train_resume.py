@@ -138,22 +138,24 @@ def test_a_job_that_still_runs_is_not_resumed(processes):
             run("resume=out")
 
 
-def test_a_used_folder_is_only_ever_resumed_and_from_any_directory(processes):
+def test_a_used_folder_is_resumed_from_any_directory_or_set_aside(processes):
     Path("elsewhere").mkdir()
     Path("own.py").write_text("from gensocket._train.models import cnn")
     keys = ["hydra.run.dir=out", "model._target_=own.cnn", "max_steps=3"]
     with gensocket.Server(shapes(), seed=3):
         train(processes, *keys, "resume=out").succeeds()  # As a job that may be requeued starts.
         before = {path: path.read_bytes() for path in Path("out").rglob("*.*") if path.is_file()}
-        again = train(processes, *keys)
-        assert again.wait() == 1 and "Add resume=out" in again.output
-        assert before == {path: path.read_bytes() for path in before}
         words = ("-m", "gensocket.train", "resume=../out")
         assert (
             "already finished" in processes.command(*words, cwd="elsewhere", warm=True).succeeds()
         )
     assert Path("out/train.log").read_text().count("Training on") == 2
     assert Path("out/.hydra/config.yaml").read_bytes() == before[Path("out/.hydra/config.yaml")]
+    kept = {name: Path("out", name).read_bytes() for name in ("checkpoint.pt", "metrics.jsonl")}
+    with gensocket.Server(shapes(), seed=3):
+        assert "now in out/earlier/1" in train(processes, *keys[:2], "max_steps=1").succeeds()
+    assert kept == {name: Path("out/earlier/1", name).read_bytes() for name in kept}
+    assert len(list(Path("out").glob("events.*"))) == 1
     assert not list(Path("elsewhere").iterdir()) and not Path("outputs").exists()
 
 
