@@ -20,8 +20,8 @@ from gensocket.producers.chat import Chat
 
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, THEIRS, UNTRAINED = "on-policy", "the teacher's answers", "untrained"
-LAYERS = (*range(4), *range(8, 13), *range(19, 30))
-STEPS, BATCH, TOKENS, RATE = 20, 4, 12, 2e-4
+LAYERS = (*range(4), *range(8, 12), *range(24, 30))
+STEPS, BATCH, TOKENS, RATE = 40, 4, 32, 3e-4
 SAMPLING: dict[str, Any] = {"system": "", "max_new_tokens": TOKENS, "top_k": None}
 QUESTIONS = (
     *("What is a {}?", "Describe a {}.", "Tell me about a {}."),
