@@ -52,7 +52,9 @@ def _match(
     places = [name.removesuffix(given[0]) for name in known if f".{name}".endswith(f".{given[0]}")]
     fits, why = {}, f"it has no {next(iter(shapes))!r}. Its names are like {list(known)[:3]}"
     for place in sorted(places, key=len, reverse=True):
-        names = [known.get(place + name, "") for name in given]
+        exact = [place + name for name in shapes]
+        is_exact = learner.shapes.keys() >= set(exact)  # A layer may have a wrapper's name.
+        names = exact if is_exact else [known.get(place + name, "") for name in given]
         for (name, shape), ours in zip(shapes.items(), names, strict=True):
             if (wanted := learner.shapes.get(ours)) != shape:
                 why = f"{name!r} has shape {shape}, and its own {wanted}"

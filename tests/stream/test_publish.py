@@ -122,6 +122,15 @@ def test_weights_with_nans_lose_their_turn():
             take(diverged, 3)
 
 
+def test_a_layer_may_have_a_wrappers_name():
+    learner = model()
+    learner.head.module = model().head
+    with Server(Mirror(max_staleness=0, learner=learner)), Consumer() as loader:
+        loader.publish({"head.bias": torch.ones(2)})
+        loader.publish({"head.module.bias": -torch.ones(2)})
+        assert weights_in(next(iter(loader)))["head"] == [-1, 1]
+
+
 def test_a_producer_with_no_learner_takes_no_weights():
     with Server(Numbers()), Consumer() as loader, pytest.raises(UsageError, match="learner="):
         loader.publish(model())
