@@ -90,7 +90,7 @@ def shared(
     start.wait(_PATIENCE)
     began = time.monotonic()
     with together() as loader:
-        yield loader, began
+        yield itertools.chain.from_iterable(itertools.repeat(loader)), began
 
 
 @contextlib.contextmanager
