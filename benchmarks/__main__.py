@@ -24,7 +24,7 @@ _MINUTES = {
     "chat": 10,
     "encode": 2,
     "teacher": 15,
-    "on_policy": 8,
+    "on_policy": 15,
     "replay": 4,
     "selection": 1,
     "publish": 2,
