@@ -131,8 +131,12 @@ class ProducerLoop:
         try:
             if batch is not None and batch.last and batch.payload:
                 source.check_last(task, batch)
-        finally:  # The batch is good, even if looking past it raises.
+        except Exception:
+            # The batch is good. At a stop it is withheld, since a trainer that had it would not
+            # know that its epoch is over, and would ask the next server for a batch past the end.
             self._publish(batch, began)
+            raise
+        self._publish(batch, began)
 
     def _publish(self, batch: Batch | None, began: float) -> None:
         stream, now, self._is_described = self._stream, time.monotonic(), False

@@ -1,9 +1,12 @@
 """Trainers that outlive their server."""
 
 import random
+import signal
+import threading
 
 import pytest
 import torch
+from processes import parent
 from sources import Numbers, declared, in_thread, indices, take
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
@@ -178,6 +181,25 @@ def test_a_skipping_trainer_gets_no_sample_twice(restart):
 
 def serve_numbers():
     gensocket.serve(Numbers(203))
+
+
+class StoppedAtTheEnd(Numbers):
+    def make_many(self, requests, epoch):
+        yield from super().make_many(requests, epoch)
+        if threading.current_thread() is threading.main_thread():  # Only under `serve`.
+            parent().receive()
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_server_that_is_stopped_as_it_looks_past_the_last_batch(processes, restart):
+    first = processes.call(gensocket.serve, StoppedAtTheEnd(24))
+    with trainer() as loader:
+        had = take(batches := iter(loader), 2)
+        first.send()
+        rest = in_thread(list, batches)
+        first.wait()
+        restart(StoppedAtTheEnd(24))
+        assert sorted(indices(had + rest())) == list(range(24))
 
 
 def test_the_hook_replaces_a_killed_server(processes, restart):
