@@ -192,13 +192,13 @@ class StoppedAtTheEnd(Numbers):
 
 
 def test_a_server_that_is_stopped_as_it_looks_past_the_last_batch(processes, restart):
-    first = processes.call(gensocket.serve, StoppedAtTheEnd(24))
+    first = processes.call(gensocket.serve, StoppedAtTheEnd(24, shuffle=False), slots=1)
     with trainer() as loader:
         had = take(batches := iter(loader), 2)
         first.send()
         rest = in_thread(list, batches)
         first.wait()
-        restart(StoppedAtTheEnd(24))
+        restart(StoppedAtTheEnd(24, shuffle=False))
         assert sorted(indices(had + rest())) == list(range(24))
 
 
