@@ -86,6 +86,8 @@ class Control:
                 self._checked = now
                 listener.keep_address()
         with stream.lock:
+            if stream.stopping:  # A signal may have left the scheduler half changed.
+                return True
             stream.is_rung = False
             if stream.description is not self._described:
                 self._described = stream.description

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 
 import gensocket
 from gensocket import Consumer, GensocketError, ProducerError, ProducerLost, Server, StreamEnded
+from gensocket._schedule.scheduler import Scheduler
 
 ALL = list(range(203))
 
@@ -200,6 +201,26 @@ def test_a_server_that_is_stopped_as_it_looks_past_the_last_batch(processes, res
         first.wait()
         restart(StoppedAtTheEnd(24, shuffle=False))
         assert sorted(indices(had + rest())) == list(range(24))
+
+
+def serve_and_stop_inside_the_scheduler():
+    made = Scheduler.made
+
+    def cut_short(scheduler, batch):
+        made(scheduler, batch)
+        if batch.id[1] == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    Scheduler.made = cut_short
+    gensocket.serve(Numbers(shuffle=False), slots=1)
+
+
+def test_nothing_is_announced_after_a_signal_has_cut_into_the_scheduler(processes):
+    processes.call(serve_and_stop_inside_the_scheduler)
+    had = []
+    with Consumer() as loader, pytest.raises(StreamEnded):
+        had.extend(iter(loader))
+    assert indices(had) == list(range(24))
 
 
 def test_the_hook_replaces_a_killed_server(processes, restart):
